@@ -1,0 +1,1 @@
+"""Data sets: their sources, the order of their samples, and their augmentation."""

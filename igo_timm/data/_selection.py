@@ -1,0 +1,166 @@
+"""Which rows train and which evaluate."""
+
+import logging
+import warnings
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import datasets
+import numpy as np
+
+from igo_timm._errors import IGOError
+from igo_timm.data._columns import image_column, label_column
+from igo_timm.data._info import DataInfo
+from igo_timm.data._labels import NO_LABEL, read_labels
+from igo_timm.data._order import Purpose, sample_draws
+from igo_timm.data._samples import Samples
+from igo_timm.data._settings import DEFAULT_HOLDOUT, DataSettings
+from igo_timm.data._split_names import find_split, named_split, split_role
+
+_logger = logging.getLogger(__name__)
+_SELECTION_SEED = 0  # Not the run's, so that runs of different seeds train and score on the same samples.
+
+
+class Selection(NamedTuple):
+    """The samples of a run."""
+
+    train: Samples
+    eval: Samples
+    held_out: bool
+
+
+def select_for_training(splits: Mapping[str, datasets.Dataset], settings: DataSettings) -> Selection:
+    """Choose both parts, holding one out where the data set has nothing to evaluate on."""
+    name = _train_name(splits, settings)
+    if name is None:
+        raise IGOError(
+            f"None of the splits {list(splits)} is named for training; choose one with --train-split."
+        )
+    reader = _Reader(splits, settings, name)
+    train = reader.require(name)
+    evaluation = None if settings.holdout else reader.evaluation(besides=name)
+    if evaluation is not None:
+        return _limited(train, evaluation, settings, held_out=False)
+    if len(train) < 2:
+        raise IGOError(f"The split {name!r} has one labelled row, too few to hold any out for evaluation.")
+    selection = _hold_out(train, settings)
+    _logger.info(
+        "Holding out %g%% of the split %r for evaluation, the same rows for every seed.",
+        100 * (settings.holdout or DEFAULT_HOLDOUT),
+        name,
+    )
+    return selection
+
+
+def select_for_scoring(
+    splits: Mapping[str, datasets.Dataset], settings: DataSettings, stored: DataInfo
+) -> Selection:
+    """Choose a finished run's own held-out part, or else the evaluation split, or else the only split."""
+    name = (
+        _train_name(splits, settings) if settings.train_split in (None, *splits) or stored.held_out else None
+    )
+    reader = _Reader(splits, settings, name or next(iter(splits)))
+    train = reader.read(name or next(iter(splits)))
+    if stored.held_out and settings.val_split is None and len(train) > 1:
+        selection = _hold_out(train, settings)
+        if selection.train.fingerprint() == stored.fingerprint:
+            return selection
+    evaluation = reader.evaluation(besides=None)
+    if evaluation is None:
+        if len(splits) > 1:
+            raise IGOError(
+                f"None of the splits {list(splits)} is for evaluation; choose one with --val-split."
+            )
+        evaluation = reader.require(train.split)
+        warnings.warn(
+            f"The data set has no evaluation split, so all of {train.split!r} is scored. "
+            "Any image in it that the run trained on inflates the score.",
+            stacklevel=2,
+        )
+    return _limited(train if name else train[np.arange(0)], evaluation, settings, held_out=False)
+
+
+def _train_name(splits: Mapping[str, datasets.Dataset], settings: DataSettings) -> str | None:
+    if settings.train_split is not None:
+        return named_split(splits, settings.train_split, "--train-split")
+    first = next(iter(splits))
+    if len(splits) == 1 and split_role(first) is None:
+        return first
+    return find_split(splits, "train", "--train-split")
+
+
+class _Reader:
+    """Reads the labelled rows of any split, from the columns found in one of them."""
+
+    def __init__(
+        self, splits: Mapping[str, datasets.Dataset], settings: DataSettings, model_split: str
+    ) -> None:
+        self._splits = splits
+        self._val_split = settings.val_split
+        self._input_key = image_column(splits[model_split], settings.input_key)
+        self._target_key = label_column(splits[model_split], settings.target_key)
+
+    def read(self, name: str) -> Samples:
+        split = self._splits[name]
+        if split.format["type"] == "custom":
+            warnings.warn(
+                f"The transform set on the split {name!r} is not applied; see augment.", stacklevel=2
+            )
+        labels = read_labels(split, self._target_key)
+        images = split.select_columns([image_column(split, self._input_key)]).with_format("arrow")
+        labelled = labels.codes != NO_LABEL
+        if not labelled.all():
+            warnings.warn(
+                f"Leaving out {(~labelled).sum()} of the {len(split)} rows of the split {name!r}: "
+                f"they have no label. The first is row {labelled.argmin()}.",
+                stacklevel=2,
+            )
+        return Samples(name, images, np.arange(len(split)), labels)[labelled]
+
+    def require(self, name: str) -> Samples:
+        samples = self.read(name)
+        if not samples:
+            raise IGOError(f"No row of the split {name!r} has a label in the column {self._target_key!r}.")
+        return samples
+
+    def evaluation(self, besides: str | None) -> Samples | None:
+        if self._val_split is not None:
+            name = named_split(self._splits, self._val_split, "--val-split")
+            if name == besides:
+                warnings.warn(f"The split {name!r} serves both training and evaluation.", stacklevel=2)
+            return self.require(name)
+        others = [name for name in self._splits if name != besides]
+        for role in ("validation", "test"):
+            found = find_split(others, role, "--val-split")
+            if found is not None and (samples := self.read(found)):  # Test labels are often withheld.
+                return samples
+        return None
+
+
+def _hold_out(samples: Samples, settings: DataSettings) -> Selection:
+    count = min(max(round(len(samples) * (settings.holdout or DEFAULT_HOLDOUT)), 1), len(samples) - 1)
+    chosen = _stratified(samples, count)
+    return _limited(samples[~chosen], samples[chosen], settings, held_out=True)
+
+
+def _limited(train: Samples, evaluation: Samples, settings: DataSettings, held_out: bool) -> Selection:
+    def limit(samples: Samples, count: int | None) -> Samples:
+        return samples if count is None else samples[_stratified(samples, count)]
+
+    return Selection(
+        limit(train, settings.train_num_samples), limit(evaluation, settings.val_num_samples), held_out
+    )
+
+
+def _stratified(samples: Samples, count: int) -> np.ndarray:
+    """Return a mask of `count` random samples, in which each class has about its share."""
+    codes = samples.labels.codes
+    draws = sample_draws(len(codes), _SELECTION_SEED, 0, Purpose.SELECTION)
+    by_class = np.lexsort((draws, codes))
+    sizes = np.bincount(codes)
+    sorted_codes = codes[by_class]
+    rank_in_class = np.arange(len(codes)) - (sizes.cumsum() - sizes)[sorted_codes]
+    quantile = (rank_in_class + 0.5) / sizes[sorted_codes]
+    chosen = np.zeros(len(codes), dtype=bool)
+    chosen[by_class[np.lexsort((draws[by_class], quantile))[:count]]] = True
+    return chosen
