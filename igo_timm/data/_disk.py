@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 
 from igo_timm._errors import IGOError
 from igo_timm.data._info import DataInfo
-from igo_timm.data._pixels import make_transform
+from igo_timm.data._pixels import empty_pixels, make_transform
 from igo_timm.data._samples import Samples
 from igo_timm.data._split import Split
 from igo_timm.data._workers import load_in_workers
@@ -45,7 +45,7 @@ class _BatchReader(Dataset[Tensor | IGOError]):
 
     def __getitem__(self, indices: np.ndarray) -> Tensor | IGOError:
         transform = make_transform(self._info, training=self._draws is not None)
-        pixels = np.empty((len(indices), *self._info.input_size, self._info.in_chans), dtype=np.uint8)
+        pixels = empty_pixels(len(indices), self._info)
         try:
             with _global_generators_kept():
                 for position, image in enumerate(self._samples[indices].decoded()):

@@ -13,8 +13,7 @@ from igo_timm.data._split_names import split_role
 
 # HEIC is listed so that such photos fail by name, and are not left out, where Pillow lacks the plugin.
 IMAGE_SUFFIXES = frozenset(
-    f".{name}"
-    for name in "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp".split()
+    ".avif .bmp .gif .heic .heif .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff .webp".split()  # noqa: SIM905
 )
 
 _Tree: TypeAlias = dict[tuple[str, ...], list[str]]  # From a folder's relative path to its own images.
@@ -69,6 +68,12 @@ def _split_trees(tree: _Tree) -> dict[str, _Tree]:
     # A folder `train` of images beside `tulip` and `turtle` is a class, as in CIFAR-100.
     if not named or not (len(named) == len(children) or any(map(_is_nested, named))):
         return {"train": tree}
+    if len(named) == 1 and len(children) > 2:
+        name = next(filter(split_role, children))
+        raise IGOError(
+            f"The folder {name!r} may be a split or a class. If a split, point --dataset at it; "
+            "if a class, move its images out of its subfolders."
+        )
     if () in tree:
         warnings.warn(f"Leaving out images beside the split folders, such as {tree[()][0]!r}.", stacklevel=2)
     return {name: _unwrap(child) for name, child in children.items()}

@@ -1,7 +1,6 @@
 """Labels of any type as names, and the one map from names to the model's outputs."""
 
 import unicodedata
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -50,7 +49,7 @@ def read_labels(split: datasets.Dataset, key: str) -> Labels:
     values, feature = distinct.to_pylist(), split.features[key]
     declared = isinstance(feature, datasets.ClassLabel)
     if declared:
-        names = _numbered_twins([_tidy(name) for name in feature.names])
+        names = [_tidy(name) for name in feature.names]
         codes = [NO_LABEL if value is None or value < 0 else value for value in values]
         if max(codes) >= len(names):
             raise IGOError(f"The column {key!r} holds the label {max(codes)}, but has {len(names)} classes.")
@@ -88,13 +87,3 @@ def _value_name(value: object, key: str) -> str:
     raise IGOError(
         f"The column {key!r} holds {value!r}; a label is a name or a whole number. See --target-key."
     )
-
-
-def _numbered_twins(names: list[str]) -> list[str]:
-    """Keep classes of one name apart, such as ImageNet's two cranes."""
-    seen: Counter[str] = Counter()
-    numbered = []
-    for name in names:
-        seen[name] += 1
-        numbered.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
-    return numbered

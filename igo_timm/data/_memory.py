@@ -11,7 +11,7 @@ from igo_timm.data._split import Split
 
 
 class MemorySplit(Split):
-    """A split whose images are one uint8 tensor."""
+    """A split whose images are one tensor of packed pixels."""
 
     def __init__(
         self, pixels: np.ndarray, targets: np.ndarray, info: DataInfo, seed: int, device: torch.device
@@ -22,5 +22,6 @@ class MemorySplit(Split):
     def _pixels(
         self, index_batches: Sequence[np.ndarray], on_device: Sequence[Tensor], epoch: int | None
     ) -> Generator[Tensor, None, None]:
+        buffer = self._images.new_empty((max(map(len, on_device)), *self._images.shape[1:]))
         for indices in on_device:
-            yield self._images.index_select(0, indices)
+            yield torch.index_select(self._images, 0, indices, out=buffer[: len(indices)])

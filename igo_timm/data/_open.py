@@ -1,7 +1,6 @@
 """Open a data set for a run."""
 
 import logging
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from igo_timm.data._disk import DiskSplit
 from igo_timm.data._info import DataInfo
 from igo_timm.data._memory import MemorySplit
-from igo_timm.data._pixels import decode_all
+from igo_timm.data._pixels import decode_all, image_bytes
 from igo_timm.data._preprocessing import MEMORY_PATH_BYTES, describe
 from igo_timm.data._samples import Samples
 from igo_timm.data._selection import select_for_scoring, select_for_training
@@ -68,26 +67,24 @@ def open_data(
     train, evaluation, held_out = selection
 
     decoded_train = None
-    if stored is not None:
-        counts = {"train_samples": len(train), "eval_samples": len(evaluation)}
-        info = replace(stored, fingerprint=train.fingerprint(), held_out=held_out, **counts)  # type: ignore[arg-type]
-    else:
+    if stored is None:
         info = describe(selection, settings, model_cfg or {}, pretrained)
-    image_bytes = info.in_chans * math.prod(info.input_size)
-    if stored is None and not pretrained:
-        if info.data_path == "memory":
-            measured = decoded_train = decode_all(train, info)
-        else:
-            count = min(_MEASURED_SAMPLES, _MEASURED_BYTES // image_bytes)
-            measured = decode_all(train.spread(count), info)
-        # A border was black while it was measured, and now takes the mean's colour.
-        decoded_train = None if info.crop_mode == "border" else decoded_train
-        info = replace(info, mean=measured["mean"].tolist(), std=measured["std"].tolist())
+        if not pretrained:
+            info, decoded_train = _with_measured_statistics(info, train)
+    else:
+        info = replace(
+            stored,
+            train_samples=len(train),
+            eval_samples=len(evaluation),
+            fingerprint=train.fingerprint(),
+            held_out=held_out,
+        )
 
     # Both paths score alike, so data that is only scored need not fit where the run's own did.
-    in_memory = info.data_path == "memory" and not (
-        eval_only and len(evaluation) * image_bytes > MEMORY_PATH_BYTES
+    too_large = (
+        eval_only and len(evaluation) * image_bytes(info.in_chans, info.input_size) > MEMORY_PATH_BYTES
     )
+    in_memory = info.data_path == "memory" and not too_large
 
     def make_split(samples: Samples, decoded: dict[str, np.ndarray] | None = None) -> Split:
         if not in_memory or not samples:
@@ -110,3 +107,15 @@ def open_data(
         "memory" if in_memory else "disk",
     )
     return data
+
+
+def _with_measured_statistics(
+    info: DataInfo, train: Samples
+) -> tuple[DataInfo, dict[str, np.ndarray] | None]:
+    """Fill in mean and std. Also return the decoded training split, where it can be used as it is."""
+    in_memory = info.data_path == "memory"
+    count = min(_MEASURED_SAMPLES, _MEASURED_BYTES // image_bytes(info.in_chans, info.input_size))
+    decoded = decode_all(train if in_memory else train.spread(max(count, 1)), info)
+    measured = replace(info, mean=decoded["mean"].tolist(), std=decoded["std"].tolist())
+    # A border was black just now, and is to have the mean's colour.
+    return measured, decoded if in_memory and info.crop_mode != "border" else None

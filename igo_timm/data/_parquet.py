@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from igo_timm._errors import IGOError
 from igo_timm.data._cache import cache_entry
 from igo_timm.data._columns import stores_images
-from igo_timm.data._split_names import split_role
+from igo_timm.data._split_names import is_plain_split_name, split_role
 
 _SHARD_MARK = re.compile(r"[-_.]\d+-of-\d+.*|[-_.]?(part|shard)?[-_.]?\d+$")
 
@@ -33,14 +33,14 @@ def read_parquet(files: list[Path], root: Path) -> dict[str, datasets.Dataset]:
     for file in files:
         shards[_split_name(file.relative_to(root))].append(file)
     if not any(map(split_role, shards)):
-        return {"train": _read_split(files)}
+        return {"train": _read_split("train", files)}
     for name, members in shards.items():
         folders = sorted({str(file.parent) for file in members})
         if len(folders) > 1:
             raise IGOError(
                 f"The split {name!r} is in {folders[0]!r} and {folders[1]!r}; give --dataset one of them."
             )
-    return {name: _read_split(members) for name, members in shards.items()}
+    return {name: _read_split(name, members) for name, members in shards.items()}
 
 
 def _split_name(file: Path) -> str:
@@ -50,23 +50,41 @@ def _split_name(file: Path) -> str:
     ['train', 'val']
     """
     stem = _SHARD_MARK.sub("", file.stem)
-    if split_role(file.parent.name) and not split_role(stem):
-        return file.parent.name
-    return stem or file.parent.name
+    folder = file.parent.name
+    if is_plain_split_name(folder) or (split_role(folder) and not split_role(stem)):
+        return folder
+    return stem or folder
 
 
-def _read_split(files: list[Path]) -> datasets.Dataset:
+def _read_split(name: str, files: list[Path]) -> datasets.Dataset:
     _warn_of_missing_shards(files)
+    _require_same_classes(files)
     # `datasets` keys its copy by modification time, which copying tools preserve. They cannot set ctime.
     stats = [file.stat() for file in files]
     key = [(str(f), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in zip(files, stats, strict=True)]
     patterns = [glob.escape(str(file)) for file in files]
+    shown = datasets.NamedSplit(split_role(name) or "other")  # In the progress bar.
     try:
         # Unlike `load_dataset`, this reports no download count over the network.
-        return datasets.Dataset.from_parquet(patterns, cache_dir=str(cache_entry("parquet", key)))
+        return datasets.Dataset.from_parquet(
+            patterns, split=shown, cache_dir=str(cache_entry("parquet", key))
+        )
     except (datasets.exceptions.DatasetGenerationError, ValueError) as error:
         cause = " ".join(str(error.__cause__ or error).split())[:200]
         raise IGOError(f"Cannot read the split of {str(files[0])!r} as one table: {cause}") from error
+
+
+def _require_same_classes(files: list[Path]) -> None:
+    """`datasets` would read every file's label numbers by the first file's names."""
+
+    def classes(file: Path) -> dict[str, list[str]]:
+        features = datasets.Features.from_arrow_schema(pq.read_schema(file))
+        return {key: item.names for key, item in features.items() if isinstance(item, datasets.ClassLabel)}
+
+    first = classes(files[0])
+    for file in files[1:]:
+        if classes(file) != first:
+            raise IGOError(f"{str(files[0])!r} and {str(file)!r} are of one split, but list other classes.")
 
 
 def _warn_of_missing_shards(files: list[Path]) -> None:

@@ -1,5 +1,10 @@
-"""Samples as uint8 arrays of the model's input size, by timm's transforms."""
+"""Samples at the model's input size, by timm's transforms.
 
+Pixels are packed, so that moving one is a single look-up: a grey one is a uint8, and a colour one an int32
+whose bytes are red, green, blue and one unused.
+"""
+
+import math
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import TypeAlias
@@ -15,12 +20,27 @@ from igo_timm.data._samples import Samples
 
 Transform: TypeAlias = Callable[[Image.Image], np.ndarray]
 
-_CACHE_FORMAT = 1  # Raise it whenever decoding or resizing changes.
+_CACHE_FORMAT = 2  # Raise it whenever decoding or resizing changes.
 _MIN_CACHED_SAMPLES = 2000  # Fewer decode in a moment, and would only litter the cache.
 
 
+def _packed_dtype(in_chans: int) -> np.dtype:
+    """Return the type of one packed pixel."""
+    return np.dtype(np.uint8 if in_chans == 1 else np.int32)
+
+
+def image_bytes(in_chans: int, input_size: list[int]) -> int:
+    """Return the size of one packed image."""
+    return _packed_dtype(in_chans).itemsize * math.prod(input_size)
+
+
+def empty_pixels(count: int, info: DataInfo) -> np.ndarray:
+    """Return room for `count` images."""
+    return np.empty((count, *info.input_size), dtype=_packed_dtype(info.in_chans))
+
+
 def make_transform(info: DataInfo, training: bool = False) -> Transform:
-    """Return timm's transform up to, but without, normalisation. It gives height × width × channels."""
+    """Return timm's transform without its last steps, giving packed pixels instead of a normalised tensor."""
     height, width = info.input_size
     mode = "L" if info.in_chans == 1 else "RGB"
     timm_transform = create_transform(
@@ -32,12 +52,15 @@ def make_transform(info: DataInfo, training: bool = False) -> Transform:
         crop_mode=info.crop_mode,
         normalize=False,
     )
+    *steps, _to_tensor = timm_transform.transforms
 
     def transform(image: Image.Image) -> np.ndarray:
         image = image if image.mode == mode else image.convert(mode)
-        if not training and info.crop_pct == 1 and image.size == (width, height):
-            return np.asarray(image).reshape(height, width, info.in_chans)
-        return timm_transform(image).permute(1, 2, 0).numpy()
+        if training or info.crop_pct != 1 or image.size != (width, height):
+            for step in steps:
+                image = step(image)
+        packed = image.tobytes("raw", "L" if mode == "L" else "RGBX")
+        return np.frombuffer(packed, _packed_dtype(info.in_chans)).reshape(height, width)
 
     return transform
 
@@ -58,17 +81,19 @@ def decode_all(samples: Samples, info: DataInfo) -> dict[str, np.ndarray]:
 
 def _decode_all(samples: Samples, info: DataInfo) -> dict[str, np.ndarray]:
     transform = make_transform(info)
-    pixels = np.empty((len(samples), *info.input_size, info.in_chans), dtype=np.uint8)
-    images = tqdm(samples.decoded(), f"Decoding {samples.split}", len(samples), leave=False, delay=1)
+    pixels = empty_pixels(len(samples), info)
+    images = tqdm(
+        samples.decoded(), f"Decoding {samples.split}", len(samples), leave=False, delay=1, disable=None
+    )
     for index, image in enumerate(images):
         pixels[index] = transform(image)
-    return {"pixels": pixels, **_moments(pixels)}
+    return {"pixels": pixels, **_moments(pixels, info.in_chans)}
 
 
-def _moments(pixels: np.ndarray) -> dict[str, np.ndarray]:
+def _moments(pixels: np.ndarray, in_chans: int) -> dict[str, np.ndarray]:
     """Sum in integers, so that every machine finds the same statistics."""
-    flat = pixels.reshape(-1, pixels.shape[-1])
-    counts = np.zeros((flat.shape[1], 256), dtype=np.int64)
+    flat = pixels.reshape(-1, 1).view(np.uint8)[:, :in_chans]
+    counts = np.zeros((in_chans, 256), dtype=np.int64)
     for start in range(0, len(flat), 2**18):
         counts += [np.bincount(channel, minlength=256) for channel in flat[start : start + 2**18].T]
     levels = np.arange(256)

@@ -1,6 +1,5 @@
 """The preprocessing that suits a data set and a model."""
 
-import math
 import warnings
 from collections import Counter
 from collections.abc import Mapping
@@ -9,8 +8,10 @@ from typing import Any
 import psutil
 
 from igo_timm._errors import IGOError
+from igo_timm.data._augment import MAX_ROTATED_SIDE
 from igo_timm.data._info import DataInfo
 from igo_timm.data._labels import merge_classes
+from igo_timm.data._pixels import image_bytes
 from igo_timm.data._selection import Selection
 from igo_timm.data._settings import DataSettings
 
@@ -39,9 +40,8 @@ def describe(
             input_size, crop_pct, crop_mode = [height, width], 1.0, "center"
     if settings.img_size is not None:
         input_size = [settings.img_size] * 2
-    augment_batches = max(input_size) <= SMALL_SIDE or settings.data_path == "memory"
-    augment = settings.augment or ("paper" if augment_batches else "imagenet")
-    num_bytes = (len(selection.train) + len(selection.eval)) * in_chans * math.prod(input_size)
+    augment = _augment(settings, max(input_size))
+    num_bytes = (len(selection.train) + len(selection.eval)) * image_bytes(in_chans, input_size)
     return DataInfo(
         class_names=class_names,
         in_chans=in_chans,
@@ -84,6 +84,16 @@ def _pretrained_statistics(model_cfg: Mapping[str, Any], in_chans: int) -> tuple
             f"not {in_chans} channels with mean {mean} and std {std}."
         )
     return mean * (in_chans // len(mean)), std * (in_chans // len(std))
+
+
+def _augment(settings: DataSettings, side: int) -> str:
+    if settings.augment == "paper" and side > MAX_ROTATED_SIDE:
+        raise IGOError(f"--augment paper takes inputs of up to {MAX_ROTATED_SIDE} pixels a side, not {side}.")
+    if settings.augment is not None:
+        return settings.augment
+    if side <= SMALL_SIDE:
+        return "paper"
+    return "crop_flip" if settings.data_path == "memory" else "imagenet"
 
 
 def _data_path(wanted: str, augment: str, num_bytes: int) -> str:

@@ -39,6 +39,8 @@ def select_for_training(splits: Mapping[str, datasets.Dataset], settings: DataSe
     reader = _Reader(splits, settings, name)
     train = reader.require(name)
     evaluation = None if settings.holdout else reader.evaluation(besides=name)
+    if unused := [other for other in splits if other not in (name, evaluation and evaluation.split)]:
+        _logger.info("Not using the splits %s.", unused)
     if evaluation is not None:
         return _limited(train, evaluation, settings, held_out=False)
     if len(train) < 2:
@@ -56,28 +58,31 @@ def select_for_scoring(
     splits: Mapping[str, datasets.Dataset], settings: DataSettings, stored: DataInfo
 ) -> Selection:
     """Choose a finished run's own held-out part, or else the evaluation split, or else the only split."""
-    name = (
-        _train_name(splits, settings) if settings.train_split in (None, *splits) or stored.held_out else None
-    )
+    try:
+        name = _train_name(splits, settings)
+    except IGOError:  # Other data than the run's need not have its training split.
+        name = None
     reader = _Reader(splits, settings, name or next(iter(splits)))
-    train = reader.read(name or next(iter(splits)))
-    if stored.held_out and settings.val_split is None and len(train) > 1:
+    train = None if name is None else reader.read(name)
+    lost_holdout = stored.held_out and settings.val_split is None
+    if lost_holdout and train is not None and len(train) > 1:
         selection = _hold_out(train, settings)
         if selection.train.fingerprint() == stored.fingerprint:
             return selection
-    evaluation = reader.evaluation(besides=None)
+    evaluation = reader.evaluation(besides=name)
     if evaluation is None:
         if len(splits) > 1:
             raise IGOError(
-                f"None of the splits {list(splits)} is for evaluation; choose one with --val-split."
+                f"No labelled split in {list(splits)} is for evaluation; choose one with --val-split."
             )
-        evaluation = reader.require(train.split)
-        warnings.warn(
-            f"The data set has no evaluation split, so all of {train.split!r} is scored. "
+        evaluation = train or reader.require(*splits)
+    if lost_holdout:
+        _logger.warning(
+            "This is not the data that the run held a part out of, so all of the split %r is scored. "
             "Any image in it that the run trained on inflates the score.",
-            stacklevel=2,
+            evaluation.split,
         )
-    return _limited(train if name else train[np.arange(0)], evaluation, settings, held_out=False)
+    return _limited(train or evaluation[np.arange(0)], evaluation, settings, held_out=False)
 
 
 def _train_name(splits: Mapping[str, datasets.Dataset], settings: DataSettings) -> str | None:
@@ -110,9 +115,12 @@ class _Reader:
         images = split.select_columns([image_column(split, self._input_key)]).with_format("arrow")
         labelled = labels.codes != NO_LABEL
         if not labelled.all():
+            row = int(labelled.argmin())
+            cell = images[row].column(0)[0].as_py()
+            first = repr(cell["path"]) if isinstance(cell, dict) and cell.get("path") else f"row {row}"
             warnings.warn(
                 f"Leaving out {(~labelled).sum()} of the {len(split)} rows of the split {name!r}: "
-                f"they have no label. The first is row {labelled.argmin()}.",
+                f"they have no label. The first is {first}.",
                 stacklevel=2,
             )
         return Samples(name, images, np.arange(len(split)), labels)[labelled]

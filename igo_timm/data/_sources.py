@@ -47,7 +47,7 @@ def load_splits(source: Source) -> dict[str, datasets.Dataset]:
 
 
 def _read(source: str | os.PathLike[str]) -> Mapping[str, datasets.Dataset] | datasets.Dataset:
-    name = os.fspath(source)
+    name = os.fspath(source).removeprefix("hfds/")  # As timm's scripts spell a Hub name.
     if not name:
         raise IGOError(f"{_ALLOWED}, not an empty name.")
     path = Path(name).expanduser().absolute()
@@ -97,7 +97,7 @@ def _read_saved(folder: Path) -> datasets.DatasetDict | datasets.Dataset:
 
 
 def _walk(folder: Path, above: frozenset[Path]) -> Iterator[str]:
-    """Yield the visible files. Unlike timm's walk, this stops at link cycles and fails on unreadable folders."""
+    """Yield the visible files. Unlike timm's walk, it stops at link cycles and unreadable folders."""
     real = folder.resolve()
     if real in above:
         return

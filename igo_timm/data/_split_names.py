@@ -24,10 +24,15 @@ def split_role(name: str) -> str | None:
     return roles.pop() if len(roles) == 1 else None
 
 
+def is_plain_split_name(name: str) -> bool:
+    """Tell `Train` from `train_extra`."""
+    return name.lower() in _ROLES
+
+
 def find_split(names: Collection[str], role: str, flag: str) -> str | None:
     """Return the split that plays a role, if any. A plain `train` wins over `train_extra`."""
     found = [name for name in names if split_role(name) == role]
-    found = [name for name in found if name.lower() in _ROLES] or found
+    found = [name for name in found if is_plain_split_name(name)] or found
     if len(found) > 1:
         raise IGOError(f"The splits {found} could each be the {role} split; choose one with {flag}.")
     return found[0] if found else None
