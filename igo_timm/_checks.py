@@ -1,0 +1,56 @@
+"""Checks of single settings, with messages that name the setting and what it allows."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from igo_timm._errors import IGOError
+
+
+def check_number(
+    name: str,
+    value: Any,
+    *,
+    above: float | None = None,
+    at_least: float | None = None,
+    below: float | None = None,
+    at_most: float | None = None,
+) -> None:
+    """Require a finite number within the given bounds."""
+    if (
+        isinstance(value, numbers.Real)
+        and not isinstance(value, bool)
+        and math.isfinite(value)
+        and (above is None or float(value) > above)
+        and (at_least is None or float(value) >= at_least)
+        and (below is None or float(value) < below)
+        and (at_most is None or float(value) <= at_most)
+    ):
+        return
+    bounds = {"above": above, "at least": at_least, "below": below, "at most": at_most}
+    allowed = " and ".join(f"{words} {bound:g}" for words, bound in bounds.items() if bound is not None)
+    raise IGOError(f"{name} must be a finite number {allowed}, not {value!r}")
+
+
+def check_whole(name: str, value: Any, *, at_least: int = 1, at_most: int | None = None) -> None:
+    """Require an integer within the given bounds."""
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < at_least:
+        raise IGOError(f"{name} must be a whole number of at least {at_least}, not {value!r}")
+    if at_most is not None and int(value) > at_most:
+        raise IGOError(f"{name} must be at most {at_most:,}, not {value!r}")
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise IGOError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def check_names(names: Iterable[str], known: Collection[str]) -> None:
+    """Refuse a misspelt setting, which would otherwise be ignored or give a bare TypeError."""
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"did you mean {close[0]}? " if close else ""
+            raise IGOError(f"unknown setting {name!r}; {hint}The settings are {', '.join(known)}")

@@ -1,0 +1,151 @@
+"""Teaching timm's optimizer and scheduler factories our names.
+
+This module may run while one of ours is importing timm, so it imports timm and our optimizers late.
+"""
+
+import functools
+import inspect
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from igo_timm._checks import check_names
+from igo_timm._errors import IGOError
+from igo_timm.theory._config import SETTING_NAMES, with_settings
+from igo_timm.theory._noise import OWN_OPTIMIZERS, PLANNED_OPTIMIZERS, split_optimizer_name
+
+SCHEDULER_NAMES = ("igo", *OWN_OPTIMIZERS, *PLANNED_OPTIMIZERS)
+_OPTIMIZERS = {
+    "shb": ("igo_timm.optim._shb.SHB", "Stochastic heavy ball"),
+    "qhm": ("igo_timm.optim._qhm.QHM", "Quasi-hyperbolic momentum"),
+    "nshb": ("igo_timm.optim._qhm.QHM", "Normalised stochastic heavy ball"),
+}
+_OPTIMIZER_KEYWORDS = tuple(name for name in SETTING_NAMES if name not in ("optimizer", "momentum"))
+# timm's scheduler options that a plan cannot honour, with the values that leave them off.
+_REFUSED_OPTIONS = {
+    "min_lr": (0, None),
+    "warmup_prefix": (False,),
+    "cooldown_epochs": (0,),
+    "noise": (None,),
+    "cycle_mul": (1,),
+    "cycle_limit": (1,),
+    "k_decay": (1,),
+}
+
+
+def install() -> None:
+    import timm.scheduler
+    from timm.optim._optim_factory import OptimInfo, default_registry
+    from timm.scheduler import scheduler_factory
+
+    # The wrapper goes first: without it, timm would build plain SHB for `igo_shb`.
+    create = _wrap_create_optimizer(default_registry, default_registry.create_optimizer)
+    default_registry.create_optimizer = create  # type: ignore[method-assign]
+    create = _wrap_create_scheduler(scheduler_factory.create_scheduler_v2)
+    scheduler_factory.create_scheduler_v2 = timm.scheduler.create_scheduler_v2 = create
+    for rule, (path, description) in _OPTIMIZERS.items():
+        defaults = {"nu": 1.0} if rule == "nshb" else None
+        for name, suffix in ((rule, ""), (f"igo_{rule}", ", driven by a graduated plan")):
+            info = OptimInfo(
+                name, path, description + suffix, has_eps=False, has_momentum=True, defaults=defaults
+            )
+            default_registry.register(info)
+
+    import igo_timm.models._convnet
+    import igo_timm.models._resnet
+    import igo_timm.models._wide_resnet  # noqa: F401
+
+
+def _wrap_create_optimizer(registry: Any, create: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(create)
+    def create_optimizer(model_or_params: Any, opt: str, *args: Any, **kwargs: Any) -> Any:
+        rule, planned = split_optimizer_name(opt)
+        settings = _take_plan_settings(registry, rule, create, kwargs)
+        if not planned and not settings and rule not in OWN_OPTIMIZERS:
+            return create(model_or_params, opt, *args, **kwargs)
+
+        from igo_timm.optim._link import request_plan, warn_of_adam_settings
+
+        with_settings(None, **settings)
+        optimizer = create(model_or_params, opt, *args, **kwargs)
+        if planned or settings:
+            request_plan(optimizer, opt, settings)
+        warn_of_adam_settings(optimizer, "use --opt adamw --sched igo")
+        return optimizer
+
+    return create_optimizer
+
+
+def _take_plan_settings(
+    registry: Any, rule: str, create: Callable[..., Any], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """Remove the plan's settings from `kwargs`, but leave any that the optimizer has a use for itself."""
+    ours = rule in OWN_OPTIMIZERS
+    if not ours and kwargs.keys().isdisjoint(_OPTIMIZER_KEYWORDS):
+        return {}
+    accepted = inspect.signature(registry.get_optimizer_class(rule, bind_defaults=False)).parameters
+    if ours:
+        general = [name for name in inspect.signature(create).parameters if name != "kwargs"]
+        own = [name for name in accepted if name != "params"]
+        check_names(kwargs.keys() - general, list(dict.fromkeys([*_OPTIMIZER_KEYWORDS, *own])))
+        if rule != "qhm" and (kwargs.get("nu", 1) != 1 or kwargs.get("variant", "paper") != "paper"):
+            raise IGOError(f"nu and variant are settings of qhm and igo_qhm, not of {rule}")
+    return {name: kwargs.pop(name) for name in _OPTIMIZER_KEYWORDS if name in kwargs and name not in accepted}
+
+
+def _wrap_create_scheduler(create: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(create)
+
+    @functools.wraps(create)
+    def create_scheduler_v2(*args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        call.apply_defaults()
+        options = dict(call.arguments)
+        if not follows_plan(options["optimizer"], options["sched"]):
+            return create(*args, **kwargs)
+        return _create_plan_scheduler(**options), options["num_epochs"]
+
+    return create_scheduler_v2
+
+
+def follows_plan(optimizer: Any, sched: str | None) -> bool:
+    """Whether this pair asks for a plan. A pair that contradicts itself is an error."""
+    if sched not in SCHEDULER_NAMES and "igo_timm.optim._link" not in sys.modules:
+        return False
+
+    from igo_timm.optim._link import describe, plan_request
+
+    request = plan_request(optimizer)
+    if sched in SCHEDULER_NAMES:
+        named, actual = sched.removeprefix("igo_"), describe(optimizer)["optimizer"]
+        if named not in ("igo", actual) and (named, actual) not in (("shb", "momentum"), ("qhm", "nshb")):
+            raise IGOError(f"the scheduler {sched} contradicts the optimizer, {actual}; use --sched igo")
+        return True
+    if request is None:
+        return False
+    if not split_optimizer_name(request.name)[1]:
+        raise IGOError(f"the plan settings {', '.join(request.settings)} need --sched igo, not {sched}")
+    if sched != "cosine":
+        raise IGOError(
+            f"{request.name} brings its own schedule and cannot follow --sched {sched}; leave --sched out, "
+            f"or use --opt {request.name.replace('igo_', '')}"
+        )
+    warnings.warn(f"The plan of {request.name} replaces timm's default cosine schedule.", stacklevel=3)
+    return True
+
+
+def _create_plan_scheduler(optimizer: Any, **options: Any) -> Any:
+    from igo_timm.optim._scheduler import IGOScheduler
+
+    for name, off in _REFUSED_OPTIONS.items():
+        if options[name] not in off:
+            raise IGOError(f"a plan cannot honour {name}={options[name]}; leave it out")
+    return IGOScheduler(
+        optimizer,
+        epochs=options["num_epochs"],
+        warmup_epochs=options["warmup_epochs"],
+        warmup_lr=options["warmup_lr"],
+        t_in_epochs=options["step_on_epochs"],
+        updates_per_epoch=options["updates_per_epoch"],
+    )

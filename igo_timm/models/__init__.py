@@ -1,0 +1,1 @@
+"""Networks for 32×32 images, registered with timm."""

@@ -1,0 +1,1 @@
+"""The optimizers, and the scheduler that applies a plan to one."""

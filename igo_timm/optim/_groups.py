@@ -1,0 +1,67 @@
+"""Reading a plan's starting point from an optimizer's groups, and writing a stage to them."""
+
+from typing import Any
+
+from torch.optim import Optimizer
+
+from igo_timm._errors import IGOError
+from igo_timm.optim._link import describe, plan_request
+from igo_timm.theory._config import IGOConfig, with_settings
+from igo_timm.theory._make_plan import MOVES_MOMENTUM
+from igo_timm.theory._plan import Plan, Stage, warmup_factor
+
+
+def starting_point(
+    optimizer: Optimizer, config: IGOConfig | None, **settings: Any
+) -> tuple[IGOConfig, float]:
+    """The config completed from the optimizer, and the starting lr: that of its fastest group.
+
+    The groups remember their starting values, because a resumed optimizer holds decayed ones.
+    """
+    request = plan_request(optimizer)
+    if request is not None:
+        if config is not None and request.settings:
+            raise IGOError("plan settings were given to both the optimizer and the scheduler; choose one")
+        settings = request.settings | settings
+    config = with_settings(config, **settings)
+    groups = optimizer.param_groups
+    for group in groups:
+        group.setdefault("initial_lr", group["lr"])
+        if "momentum" in group:
+            group.setdefault("initial_momentum", group["momentum"])
+    momenta = {group.get("initial_momentum", _first_beta(group)) for group in groups}
+    if len(momenta) > 1 and config.method in MOVES_MOMENTUM:
+        raise IGOError(f"method {config.method} needs one momentum in all groups, not {sorted(momenta)}")
+
+    decided = describe(optimizer) | {"momentum": max(momenta)}
+    for name, default in (("momentum", None), ("nu", None), ("variant", "paper")):
+        asked = getattr(config, name)
+        if name in decided and asked not in (default, decided[name]):
+            raise IGOError(f"the plan's {name} is {asked}, but the optimizer's is {decided[name]}")
+    config = with_settings(config, **decided)
+    if request is not None:
+        request.settled = True
+    return config, float(max(group["initial_lr"] for group in groups))
+
+
+def stage_rates(
+    optimizer: Optimizer, plan: Plan, stage: Stage, done: float = 0, warmup: float = 0, warmup_lr: float = 0
+) -> list[float]:
+    """Each group's lr, before timm's `lr_scale`. `done` and `warmup` are in samples, or both in epochs."""
+    starts = (float(group["initial_lr"]) for group in optimizer.param_groups)
+    return [
+        stage.lr * (start / plan[0].lr) * warmup_factor(done, warmup, warmup_lr / start if start else 0)
+        for start in starts
+    ]
+
+
+def write_momentum(optimizer: Optimizer, plan: Plan, stage: Stage) -> None:
+    if plan[-1].momentum != plan[0].momentum:
+        for group in optimizer.param_groups:
+            group["momentum"] = stage.momentum
+
+
+def _first_beta(group: dict[str, Any]) -> float:
+    """Adam's β₁ is reported as its momentum. No plan moves it."""
+    betas = group.get("betas")
+    return float(betas[0]) if betas and betas[0] is not None and 0 <= betas[0] < 1 else 0.0

@@ -1,0 +1,90 @@
+"""What ties an optimizer to a plan: the settings it was created with, and the paper's name for it."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from igo_timm._errors import IGOError
+from igo_timm.optim._qhm import QHM
+from igo_timm.optim._shb import SHB
+
+_ADAM_SIZED_LR = 1e-3
+_ADAM_SIZED_DECAY = 1e-2
+
+
+@dataclass
+class PlanRequest:
+    """Left on an optimizer that was created with an `igo_*` name or with plan settings."""
+
+    name: str
+    settings: dict[str, Any]
+    settled: bool = False  # A scheduler has taken it up, or the user was told that none has.
+
+    def __call__(self, *_: Any) -> None:
+        """Runs before each step of the optimizer."""
+        if not self.settled:
+            self.settled = True
+            warnings.warn(
+                f"The optimizer {self.name} is stepping without its plan, so nothing is graduated. Call "
+                f"timm.scheduler.create_scheduler_v2(optimizer, sched='igo', num_epochs=...) and step it.",
+                stacklevel=2,
+            )
+
+
+def innermost(optimizer: Any) -> Optimizer:
+    """The optimizer inside Accelerate's wrapper and timm's Lookahead, which share its groups."""
+    for wrapped in ("optimizer", "_base_optimizer"):
+        optimizer = getattr(optimizer, wrapped, optimizer)
+    return optimizer
+
+
+def request_plan(optimizer: Optimizer, name: str, settings: dict[str, Any]) -> None:
+    inner, request = innermost(optimizer), PlanRequest(name, settings)
+    vars(inner)["_igo_request"] = request
+    inner.register_step_pre_hook(request)
+
+
+def plan_request(optimizer: Optimizer) -> PlanRequest | None:
+    return getattr(innermost(optimizer), "_igo_request", None)
+
+
+def describe(optimizer: Optimizer) -> dict[str, Any]:
+    """The `IGOConfig` fields that the optimizer decides: its timm name and, for QHM, ν and the variant."""
+    inner = innermost(optimizer)
+    if isinstance(inner, SHB):
+        return {"optimizer": "shb"}
+    if isinstance(inner, QHM):
+        kinds = {(group["nu"], group["variant"]) for group in inner.param_groups}
+        if len(kinds) > 1:
+            raise IGOError("a plan needs one nu and one variant in all parameter groups")
+        ((nu, variant),) = kinds
+        return {"optimizer": "nshb"} if nu == 1 else {"optimizer": "qhm", "nu": nu, "variant": variant}
+    if isinstance(inner, torch.optim.SGD):
+        plain = not any(group["nesterov"] or group["dampening"] for group in inner.param_groups)
+        return {"optimizer": "momentum" if plain else "sgd"}
+    # A foreign class may share a name with one of the paper's optimizers, and still differ from it.
+    name = type(inner).__name__.lower().replace("_", "")
+    return {"optimizer": f"{name} (foreign)" if name in ("sgd", "momentum", "shb", "qhm", "nshb") else name}
+
+
+def warn_of_adam_settings(optimizer: Optimizer, keep_adamw: str) -> None:
+    """`keep_adamw` is the host's way to put AdamW under the plan."""
+    inner = innermost(optimizer)
+    if not isinstance(inner, SHB | QHM):
+        return
+    lr = max(group.get("initial_lr", group["lr"]) for group in inner.param_groups)
+    weight_decay = max(group["weight_decay"] for group in inner.param_groups)
+    faults = []
+    if lr <= _ADAM_SIZED_LR:
+        faults.append(f"lr {lr:g} (it needs about 0.01 to 0.1)")
+    if weight_decay >= _ADAM_SIZED_DECAY:
+        faults.append(f"weight decay {weight_decay:g} (it needs about 1e-4 to 1e-3)")
+    if faults:
+        warnings.warn(
+            f"{type(inner).__name__} was given an Adam-sized {' and '.join(faults)}. "
+            f"To keep AdamW under the plan, {keep_adamw}.",
+            stacklevel=2,
+        )

@@ -1,0 +1,230 @@
+"""Solving learning rate, momentum and batch size for a falling noise target."""
+
+import math
+import warnings
+from typing import Any
+
+from igo_timm._checks import check_number, check_whole
+from igo_timm._errors import IGOError
+from igo_timm.theory._config import MAX_STAGES, IGOConfig, with_settings
+from igo_timm.theory._noise import (
+    DEFAULT_NU,
+    UNCOVERED,
+    Noise,
+    formula_of,
+    paper_constants,
+    split_optimizer_name,
+)
+from igo_timm.theory._plan import Plan, Stage
+from igo_timm.theory._shapes import batch_factor, target_factor
+
+DEFAULT_BATCH_SIZE = 256
+DEFAULT_MOMENTUM = 0.9
+MOVES_MOMENTUM = ("momentum", "momentum_batch", "lr_momentum")
+_GROWS_BATCH = ("lr_batch", "momentum_batch")
+_MIN_STAGES = 10
+_LARGEST_BATCH = 2**40  # Keeps a plan finite where nothing else caps the batch.
+
+
+def make_plan(
+    config: IGOConfig | None = None,
+    *,
+    lr: float = 0.1,
+    epochs: float = 200,
+    total_samples: int | None = None,
+    **settings: Any,
+) -> Plan:
+    """Compute the stages of a run. Stage s of M aims at δ_0·((M − s)/M)^power.
+
+    Args:
+        config: The plan's settings. Any of its fields may be given as a keyword instead. `optimizer` is
+            a timm name here, `"shb"` by default. Without `num_samples`, a stage is an epoch and only
+            `max_batch_size` caps the batch.
+        lr: The starting learning rate.
+        epochs: The run's length.
+        total_samples: The run's length in samples, in place of `epochs`.
+
+    >>> plan = make_plan(method="lr_batch", lr=0.1, momentum=0.9, batch_size=256, epochs=200)
+    >>> round(plan[100].lr, 7), plan[100].momentum, plan[100].batch_size
+    (0.0539276, 0.9, 430)
+    """
+    config = with_settings(config, **settings)
+    check_number("lr", lr, above=0, at_most=1e30)
+    check_number("epochs", epochs, above=0, at_most=MAX_STAGES)
+    if total_samples is not None:
+        check_whole("total_samples", total_samples)
+        epochs = total_samples / config.num_samples if config.num_samples else 1
+    elif config.num_samples:
+        total_samples = math.ceil(epochs * config.num_samples)
+    if config.variance == "auto":
+        raise IGOError(
+            "variance=auto needs the model and its data, so only igo_timm's own trainer offers it; "
+            "here, give the variance and grad_norm that `igo-timm measure` or measure_noise reports"
+        )
+    momentum = DEFAULT_MOMENTUM if config.momentum is None else config.momentum
+    noise, noise_note = _choose_noise(config, momentum)
+    _check_method(config, noise, momentum)
+
+    asked = config.batch_size or DEFAULT_BATCH_SIZE
+    if config.max_batch_size is not None and config.max_batch_size < asked:
+        raise IGOError(
+            f"max_batch_size must be at least the starting batch, {asked}, not {config.max_batch_size}"
+        )
+    multiple = config.batch_multiple or 1
+    cap = _cap(multiple, config.max_batch_size, config.num_samples)
+    first_batch = _fit(asked, multiple, cap)
+    count = _count_stages(config, epochs, total_samples, first_batch)
+    if total_samples is not None:
+        cap = _cap(multiple, cap, total_samples // count)
+
+    notes = [noise_note] if noise_note else []
+    if first_batch != asked:
+        notes.append(f"The starting batch is {first_batch}, not {asked}, to fit batch_multiple and the caps.")
+    _warn_of_weak_plans(config, count)
+    stages, lr_takes_over = _solve(config, noise, count, lr, momentum, first_batch, cap)
+    return Plan(stages, total_samples, lr_takes_over, tuple(notes))
+
+
+def _choose_noise(config: IGOConfig, momentum: float) -> tuple[Noise, str | None]:
+    """The optimizer's noise, and a note where it rests on something that the user did not give."""
+    optimizer = config.optimizer or "shb"
+    rule, _ = split_optimizer_name(optimizer)
+    if rule != "qhm" and (
+        config.variant != "paper" or config.nu not in (None, 1 if rule == "nshb" else None)
+    ):
+        raise IGOError(f"nu and variant are settings of qhm and igo_qhm, not of {optimizer}")
+    formula = formula_of(optimizer, momentum, config.variant)
+    given = {"variance": config.variance, "grad_norm": config.grad_norm}
+    if formula == UNCOVERED:
+        defaults = {"variance": 1.0, "grad_norm": 0.0}
+    else:
+        defaults = paper_constants("resnet18", formula)._asdict()
+    values = {name: float(defaults[name] if value is None else value) for name, value in given.items()}
+    nu = 1.0 if rule != "qhm" else DEFAULT_NU if config.nu is None else config.nu
+    noise = Noise(formula, values["variance"], values["grad_norm"], nu, config.noise_model)
+
+    if config.noise_model == "temperature":
+        divisor = "(batch * (1 - momentum))" if formula == "shb" else "batch"
+        return noise, f"delta is the temperature, lr / {divisor}."
+    if formula == UNCOVERED:
+        return (
+            noise,
+            f"The paper has no delta for this optimizer ({rule}): using lr * sqrt({noise.variance:g} / batch).",
+        )
+    assumed = " and ".join(f"{name} {values[name]:g}" for name, value in given.items() if value is None)
+    return noise, f"Using the paper's ResNet18 constants: {assumed}." if assumed else None
+
+
+def _check_method(config: IGOConfig, noise: Noise, momentum: float) -> None:
+    optimizer = config.optimizer or "shb"
+    if config.method in MOVES_MOMENTUM:
+        if not noise.depends_on_momentum:
+            raise IGOError(
+                f"method {config.method} lowers momentum, but under noise_model={config.noise_model} the noise "
+                f"of {optimizer} as set does not depend on momentum; use lr or lr_batch"
+            )
+        if momentum == 0:
+            raise IGOError(f"method {config.method} lowers momentum, which must start above 0")
+    if config.method == "batch" and not noise.batch_can_reach_zero(momentum):
+        raise IGOError(
+            f"method batch cannot work with {optimizer}: with momentum, the paper's delta has a part that no "
+            f"batch size lowers; use lr_batch, momentum_batch, or noise_model=temperature"
+        )
+
+
+def _cap(multiple: int, *limits: int | None) -> int:
+    limit = min(limit for limit in (*limits, _LARGEST_BATCH) if limit is not None)
+    if limit < multiple:
+        raise IGOError(f"batch_multiple must be at most the largest possible batch, {limit}, not {multiple}")
+    return limit // multiple * multiple
+
+
+def _fit(batch: float, multiple: int, cap: int) -> int:
+    return max(1, math.floor(min(batch, cap) / multiple + 0.5)) * multiple
+
+
+def _count_stages(config: IGOConfig, epochs: float, total_samples: int | None, first_batch: int) -> int:
+    most = MAX_STAGES if total_samples is None else min(MAX_STAGES, total_samples // first_batch)
+    listed = math.lcm(
+        *(len(shape) for shape in (config.target_shape, config.batch_shape) if isinstance(shape, tuple))
+    )
+    count = config.stages
+    if count is None:
+        per_epoch = 1
+        if total_samples is not None:
+            batches_per_epoch = (config.num_samples or total_samples) // first_batch
+            per_epoch = max(1, min(math.ceil(_MIN_STAGES / epochs), batches_per_epoch))
+        count = max(1, min(math.ceil(epochs * per_epoch - 1e-9), most))
+        if count % listed:
+            count = listed
+    if count % listed:
+        raise IGOError(
+            f"a list of factors must divide the {count} stages evenly; change its length or stages"
+        )
+    if count > most:
+        raise IGOError(
+            f"stages must be at most {most}, not {count}, so that each holds the starting batch of {first_batch}"
+        )
+    return count
+
+
+def _warn_of_weak_plans(config: IGOConfig, count: int) -> None:
+    if config.method == "constant":
+        return
+    if count == 1:
+        warnings.warn("The plan has one stage, so its settings stay constant.", stacklevel=3)
+    if (
+        config.power > 1
+        and config.noise_model == "paper"
+        and config.target_shape in (None, "polynomial", "hold")
+    ):
+        warnings.warn(
+            f"power {config.power:g} is over 1, which breaks the paper's condition on the decay (inequality 18).",
+            stacklevel=3,
+        )
+
+
+def _solve(
+    config: IGOConfig, noise: Noise, count: int, lr: float, momentum: float, batch: int, cap: int
+) -> tuple[tuple[Stage, ...], int | None]:
+    """Each stage starts from the one before, and its knobs only move one way."""
+    method, multiple = config.method, config.batch_multiple or 1
+    first_lr, first_batch, first_delta = lr, batch, noise(lr, momentum, batch)
+    stages = [Stage(0, lr, momentum, batch, first_delta, first_delta)]
+    lr_takes_over = None
+    for index in range(1, count):
+        decay = 1.0
+        if method != "constant":
+            shape = config.target_shape or "polynomial"
+            decay = target_factor(shape, index, count, power=config.power, hold=config.hold)
+        target = first_delta * decay
+        if target < 1e-100:
+            raise IGOError(f"the target vanishes at stage {index}; lower power, or raise lr")
+
+        wanted: float = batch
+        if method in _GROWS_BATCH:
+            largest = config.max_batch_size if config.batch_shape == "ramp" else None
+            wanted = first_batch * batch_factor(
+                config.batch_shape or "polynomial",
+                index,
+                count,
+                power=config.batch_power,
+                hold=config.hold,
+                ramp=config.ramp,
+                largest=(largest or cap) / first_batch,
+            )
+        elif method == "batch":
+            wanted = noise.solve_batch(target, first_lr, momentum)
+        batch = max(batch, _fit(wanted, multiple, cap))
+
+        if method == "lr_momentum":
+            lr = min(lr, first_lr * math.sqrt(decay))
+        if method in MOVES_MOMENTUM:
+            momentum = noise.solve_momentum(target, lr, batch, ceiling=momentum)
+        ran_out = (method in MOVES_MOMENTUM and momentum == 0) or (method == "batch" and wanted > cap)
+        if (ran_out or method in ("lr", "lr_batch")) and noise(lr, momentum, batch) > target:
+            lr = min(lr, noise.solve_lr(target, momentum, batch))
+            if lr_takes_over is None and ran_out:
+                lr_takes_over = index
+        stages.append(Stage(index, lr, momentum, batch, noise(lr, momentum, batch), target))
+    return tuple(stages), lr_takes_over

@@ -1,0 +1,151 @@
+"""How much noise an optimizer makes at a given learning rate, momentum and batch size."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from igo_timm._checks import check_choice, check_number
+from igo_timm._errors import IGOError
+
+DEFAULT_NU = 0.7
+OWN_OPTIMIZERS = ("shb", "qhm", "nshb")
+PLANNED_OPTIMIZERS = tuple(f"igo_{name}" for name in OWN_OPTIMIZERS)
+VARIANTS = ("paper", "ma_yarats")
+UNCOVERED = "uncovered"  # The formula of an optimizer that the paper does not treat.
+
+
+class Constants(NamedTuple):
+    """The paper's C² (`variance`) and K (`grad_norm`), and the critical batch size that gave C²."""
+
+    variance: float
+    grad_norm: float
+    critical_batch: int
+
+
+PAPER_CONSTANTS = {
+    "resnet18": {
+        "sgd": Constants(1280.0, 4.528, 512),
+        "shb": Constants(25.318, 1.77, 1024),
+        "nshb": Constants(128.0, 4.5, 512),
+    },
+    "wrn28_10": {
+        "sgd": Constants(10.0, 4.259, 4),
+        "shb": Constants(0.79, 1.66, 32),
+        "nshb": Constants(1.0, 4.262, 4),
+    },
+}
+
+
+def paper_constants(model: str, formula: str) -> Constants:
+    """The paper ran no QHM with ν < 1, so QHM borrows NSHB's constants."""
+    return PAPER_CONSTANTS[model]["nshb" if formula == "qhm" else formula]
+
+
+def split_optimizer_name(name: str) -> tuple[str, bool]:
+    """The update rule that a timm optimizer name stands for, and whether the name asks for a plan."""
+    bare = name.lower().removeprefix("lookahead_")
+    if bare in PLANNED_OPTIMIZERS:
+        return bare.removeprefix("igo_"), True
+    if "igo" in bare.split("_"):
+        raise IGOError(
+            f"unknown optimizer {name!r}: the igo optimizers are {', '.join(PLANNED_OPTIMIZERS)}. "
+            f"To put another optimizer under a plan, name it and add --sched igo"
+        )
+    return bare.split("_")[-1], False
+
+
+def formula_of(optimizer: str, momentum: float, variant: str = "paper") -> str:
+    """Which formula for δ holds for an optimizer with this timm name."""
+    rule, _ = split_optimizer_name(optimizer)
+    if rule in ("sgd", "momentum") and momentum == 0:
+        return "sgd"
+    if rule == "momentum":  # timm's name for heavy ball; its "sgd" is Nesterov.
+        return "shb"
+    if rule == "qhm" and variant != "paper":
+        return UNCOVERED
+    return rule if rule in OWN_OPTIMIZERS else UNCOVERED
+
+
+@dataclass(frozen=True)
+class Noise:
+    """One optimizer's noise as a function of the three knobs, and its inverses.
+
+    Both noise models are proportional to lr, rise with momentum and fall with the batch.
+    """
+
+    formula: str
+    variance: float
+    grad_norm: float
+    nu: float = 1.0
+    model: str = "paper"
+
+    def __call__(self, lr: float, momentum: float, batch_size: float) -> float:
+        if self.model == "temperature":
+            return lr / (batch_size * (1 - momentum if self.formula == "shb" else 1))
+        weight = self._momentum_weight(momentum)
+        return lr * math.sqrt((1 + weight) * self.variance / batch_size + weight * self.grad_norm**2)
+
+    @property
+    def depends_on_momentum(self) -> bool:
+        return self(1, 0.5, 1) > self(1, 0, 1)
+
+    def batch_can_reach_zero(self, momentum: float) -> bool:
+        """Whether a large enough batch meets any target: the K² term does not shrink with it."""
+        return self.model == "temperature" or self._momentum_weight(momentum) == 0
+
+    def solve_lr(self, target: float, momentum: float, batch_size: float) -> float:
+        return target / self(1, momentum, batch_size)
+
+    def solve_batch(self, target: float, lr: float, momentum: float) -> float:
+        ratio = self(lr, momentum, 1) / target
+        return ratio if self.model == "temperature" else ratio * ratio
+
+    def solve_momentum(self, target: float, lr: float, batch_size: float, ceiling: float) -> float:
+        """The largest momentum up to `ceiling` whose noise is within the target, or else 0."""
+        if self(lr, ceiling, batch_size) <= target:
+            return ceiling
+        if self(lr, 0, batch_size) >= target:
+            return 0.0
+        low, high = 0.0, ceiling
+        for _ in range(60):
+            middle = (low + high) / 2
+            low, high = (middle, high) if self(lr, middle, batch_size) <= target else (low, middle)
+        return low
+
+    def _momentum_weight(self, momentum: float) -> float:
+        if self.formula == "shb":
+            return momentum * (momentum**2 - momentum + 1) / (1 - momentum) ** 2
+        if self.formula in ("qhm", "nshb"):
+            return 4 * (self.nu * momentum) ** 2
+        return 0.0
+
+
+def degree_of_smoothing(
+    optimizer: str,
+    *,
+    lr: float,
+    batch_size: float,
+    variance: float,
+    grad_norm: float = 0.0,
+    momentum: float = 0.0,
+    nu: float = DEFAULT_NU,
+) -> float:
+    """δ = η·sqrt((1 + w)·C²/b + w·K²), the paper's equations 2 to 4.
+
+    w is 0 for `"sgd"`, β(β² − β + 1)/(1 − β)² for `"shb"`, 4ν²β² for `"qhm"` and 4β² for `"nshb"`.
+    C² is `variance` and K is `grad_norm`.
+
+    >>> delta = degree_of_smoothing(
+    ...     "shb", lr=0.1, momentum=0.9, batch_size=256, variance=25.318, grad_norm=1.77
+    ... )
+    >>> round(delta, 5)
+    1.62722
+    """
+    check_choice("optimizer", optimizer, ("sgd", *OWN_OPTIMIZERS))
+    check_number("lr", lr, above=0)
+    check_number("batch_size", batch_size, above=0)
+    check_number("variance", variance, at_least=0)
+    check_number("grad_norm", grad_norm, at_least=0)
+    check_number("momentum", momentum, at_least=0, below=1)
+    check_number("nu", nu, at_least=0, at_most=1)
+    return Noise(optimizer, variance, grad_norm, nu if optimizer == "qhm" else 1.0)(lr, momentum, batch_size)

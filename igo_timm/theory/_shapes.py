@@ -1,0 +1,59 @@
+"""The shapes of the target's decay and of the batch's growth."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from igo_timm._checks import check_number
+from igo_timm._errors import IGOError
+
+TARGET_SHAPES = ("polynomial", "cosine", "hold")
+BATCH_SHAPES = (*TARGET_SHAPES, "ramp")
+
+Shape = Sequence[float] | str
+
+
+def read_shape(name: str, value: Any, *, growing: bool) -> Shape:
+    """A shape's name, or its factors as a tuple. Factors come as a sequence or as text: "1,0.5"."""
+    names = BATCH_SHAPES if growing else TARGET_SHAPES
+    if isinstance(value, str) and value in names:
+        return value
+    try:
+        factors = tuple(map(float, value.strip("[]() ").split(",") if isinstance(value, str) else value))
+    except (TypeError, ValueError):
+        raise IGOError(
+            f"{name} must be one of {', '.join(names)} or a list of factors, not {value!r}"
+        ) from None
+    for factor in factors:
+        check_number(f"each factor of {name}", factor, above=0)
+    in_order = all(a <= b if growing else a >= b for a, b in itertools.pairwise(factors))
+    if factors[:1] != (1,) or not in_order:
+        raise IGOError(f"the factors of {name} must start at 1 and never {'fall' if growing else 'rise'}")
+    return factors
+
+
+def target_factor(shape: Shape, stage: int, stages: int, *, power: float, hold: float) -> float:
+    """δ_s/δ_0. The cosine takes no power, so that it is the schedule that people know."""
+    if not isinstance(shape, str):
+        return shape[stage * len(shape) // stages]
+    return _remaining(shape, stage, stages, hold) ** (1 if shape == "cosine" else power)
+
+
+def batch_factor(
+    shape: Shape, stage: int, stages: int, *, power: float, hold: float, ramp: float, largest: float
+) -> float:
+    """b_s/b_0 before rounding, and at most `largest`."""
+    if not isinstance(shape, str):
+        return min(shape[stage * len(shape) // stages], largest)
+    if shape == "ramp":
+        return 1 + (largest - 1) * min(1, stage / stages / ramp)
+    shrunk = _remaining(shape, stage, stages, hold) ** power
+    return largest if shrunk * largest <= 1 else 1 / shrunk
+
+
+def _remaining(shape: str, stage: int, stages: int, hold: float) -> float:
+    if shape == "cosine":
+        return math.cos(math.pi / 2 * stage / stages) ** 2
+    left = (stages - stage) / stages
+    return min(1, left / (1 - hold)) if shape == "hold" else left
