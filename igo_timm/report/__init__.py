@@ -1,0 +1,1 @@
+"""Tables and figures from plain rows. Only `_figures` loads matplotlib."""

@@ -1,0 +1,115 @@
+"""Drawing figures. No pyplot, so no window opens and a user's own figures are left alone."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from igo_timm._checks import check_choice
+from igo_timm.report._panels import Panel, Series, curve_panels, plan_panels
+from igo_timm.report._tables import Rows, printable
+
+FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
+_STYLES: dict[str, dict[str, Any]] = {
+    "line": {},
+    "dashed": {"linestyle": "--"},
+    "steps": {"drawstyle": "steps-post"},
+    "points": {"marker": "o", "markersize": 4},
+    "dots": {"marker": "o", "markersize": 4, "linestyle": ""},
+    "crosses": {"marker": "x", "markersize": 7, "linestyle": ""},
+}
+# Labels hold users' text, which is never mathematics. Tick labels are plain numbers for the same reason.
+_PLAIN_TEXT: Any = {"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}
+
+
+def plot_plan(rows: Rows, path: str | Path) -> None:
+    """δ and its target, lr, momentum and batch size, by stage."""
+    plot_panels(plan_panels(rows), path, columns=2)
+
+
+def plot_curves(runs: Mapping[str, Rows], path: str | Path) -> None:
+    """Accuracy, loss, δ, lr, momentum and batch size by epoch, from each label's rows of metrics.jsonl."""
+    plot_panels(curve_panels({label: [rows] for label, rows in runs.items()}), path)
+
+
+def plot_panels(panels: Sequence[Panel], path: str | Path, *, columns: int = 3, title: str = "") -> None:
+    """Save panels with one legend. The format follows the path's suffix."""
+    check_choice("a figure's suffix", Path(path).suffix.lower(), FORMATS)
+    with matplotlib.rc_context(_PLAIN_TEXT):
+        figure = draw_panels(panels, min(columns, len(panels)), title)
+        figure.savefig(path, dpi=110, bbox_inches="tight")
+
+
+def draw_panels(panels: Sequence[Panel], columns: int, title: str = "") -> Figure:
+    labels = list(dict.fromkeys(series.label for panel in panels for series in panel.series))
+    palette = matplotlib.colormaps["tab10" if len(labels) <= 10 else "tab20"]
+    colours = {label: palette(index % palette.N) for index, label in enumerate(labels)}
+    rows = math.ceil(len(panels) / columns)
+    figure = Figure(figsize=(max(4.2 * columns, 6.4), 3.1 * rows + 0.7), layout="constrained")
+    for place, panel in enumerate(panels, start=1):
+        _draw_panel(figure.add_subplot(rows, columns, place), panel, colours)
+    if title:
+        figure.suptitle(printable(title), fontsize="medium")
+    if labels:
+        letters_across = 10 * figure.get_figwidth()
+        figure.legend(
+            [Line2D([], [], color=colours[label], linewidth=2.5) for label in labels],
+            [printable(label) for label in labels],
+            loc="outside lower center",
+            ncols=max(1, int(letters_across // (max(map(len, labels)) + 6))),
+            frameon=False,
+        )
+    return figure
+
+
+def _draw_panel(axes: Axes, panel: Panel, colours: Mapping[str, Any]) -> None:
+    for series in panel.series:
+        _draw_series(axes, series, colours[series.label], panel.log_y)
+    axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
+    axes.set_title(printable(panel.title), fontsize="medium", loc="left")
+    axes.set_title(panel.key, fontsize="small", loc="right", color="dimgray")
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    if not any(np.isfinite(line.get_ydata()).any() for line in axes.lines):
+        axes.text(0.5, 0.5, "no data", ha="center", color="dimgray", transform=axes.transAxes)
+        axes.set(xticks=[], yticks=[])
+        return
+    if panel.log_x:
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}")
+    elif all(isinstance(x, int) for series in panel.series for x in series.x):
+        axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, min_n_ticks=1))
+    if panel.log_y and axes.dataLim.ymax > 5 * axes.dataLim.ymin:  # A narrow range reads better linearly.
+        axes.set_yscale("log")
+        _label_decades(axes.yaxis, axes.dataLim.ymax / axes.dataLim.minposy)
+
+
+def _label_decades(axis: Axis, span: float) -> None:
+    axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if span < 300 else (1,)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(ticker.NullFormatter())
+
+
+def _draw_series(axes: Axes, series: Series, colour: Any, positive_only: bool) -> None:
+    y = np.array(series.y, dtype=float)
+    y[~np.isfinite(y) | (positive_only & (y <= 0))] = np.nan
+    lone_point = {"marker": "o"} if np.isfinite(y).sum() == 1 else {}
+    axes.plot(series.x, y, color=colour, **(lone_point | _STYLES[series.style]))
+    if series.spread is None:
+        return
+    spread = np.array(series.spread, dtype=float)
+    if not np.isfinite(spread).any():
+        return
+    low = np.maximum(y - spread, y / 10) if positive_only else y - spread
+    if series.style == "line" and not lone_point:
+        axes.fill_between(series.x, low, y + spread, color=colour, alpha=0.18, linewidth=0)
+    else:
+        axes.vlines(series.x, low, y + spread, color=colour)

@@ -1,0 +1,94 @@
+"""What a figure shows, as plain data, so that describing one needs no matplotlib."""
+
+import math
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from igo_timm.report._tables import Rows
+
+
+@dataclass(frozen=True)
+class Series:
+    """One line. None in `y` is a gap; `spread` is drawn on both sides. One `label` has one colour."""
+
+    label: str
+    x: Sequence[float]
+    y: Sequence[float | None]
+    spread: Sequence[float | None] | None = None
+    style: Literal["line", "dashed", "steps", "points", "dots", "crosses"] = "line"
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One pair of axes. `key` says what the styles mean."""
+
+    x_label: str
+    y_label: str
+    series: Sequence[Series]
+    title: str = ""
+    log_x: bool = False
+    log_y: bool = False
+    key: str = ""
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def mean_and_spread(values: Iterable[Any]) -> tuple[float | None, float | None]:
+    """The mean and sample standard deviation of the finite values; None where there are too few."""
+    numbers = [value for value in values if is_number(value)]
+    return (
+        statistics.fmean(numbers) if numbers else None,
+        statistics.stdev(numbers) if len(numbers) > 1 else None,
+    )
+
+
+def curve_panels(groups: Mapping[str, Sequence[Rows]]) -> list[Panel]:
+    """Training curves. Each label has the metrics of one or more seeds, shown as mean and spread."""
+
+    def curves(key: str, style: Literal["line", "dashed", "dots"] = "line") -> list[Series]:
+        return [_by_epoch(label, seeds, key, style) for label, seeds in groups.items()]
+
+    realised = [series for series in curves("realised_delta", "dots") if any(map(is_number, series.y))]
+    noise_key = "line: planned, dots: realised" if realised else ""
+    return [
+        Panel("Epoch", "Evaluation accuracy (%)", curves("eval_top1")),
+        Panel("Epoch", "Training loss", curves("train_loss"), log_y=True),
+        Panel("Epoch", "Degree of smoothing δ", curves("delta") + realised, log_y=True, key=noise_key),
+        Panel("Epoch", "Learning rate", curves("lr")),
+        Panel("Epoch", "Momentum", curves("momentum")),
+        Panel("Epoch", "Batch size", curves("batch_size"), log_y=True),
+    ]
+
+
+def plan_panels(rows: Rows) -> list[Panel]:
+    def steps(label: str, key: str, style: Literal["steps", "dashed"] = "steps") -> Series:
+        stages, values = [row["stage"] for row in rows], [row.get(key) for row in rows]
+        if style == "steps" and rows:  # The last stage has a length too.
+            stages, values = [*stages, stages[-1] + 1], [*values, values[-1]]
+        return Series(label, stages, values, style=style)
+
+    return [
+        Panel(
+            "Stage", "Degree of smoothing δ", [steps("plan", "delta"), steps("target", "target", "dashed")]
+        ),
+        Panel("Stage", "Learning rate", [steps("plan", "lr")]),
+        Panel("Stage", "Momentum", [steps("plan", "momentum")]),
+        Panel("Stage", "Batch size", [steps("plan", "batch_size")], log_y=True),
+    ]
+
+
+def _by_epoch(
+    label: str, seeds: Sequence[Rows], key: str, style: Literal["line", "dashed", "dots"]
+) -> Series:
+    values: dict[int, list[Any]] = {}
+    for rows in seeds:
+        for row in rows:
+            if is_number(row.get(key)):
+                values.setdefault(row["epoch"], []).append(row[key])
+    epochs = sorted(values)
+    summaries = [mean_and_spread(values[epoch]) for epoch in epochs]
+    return Series(label, epochs, [mean for mean, _ in summaries], [spread for _, spread in summaries], style)

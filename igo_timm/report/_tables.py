@@ -1,0 +1,78 @@
+"""Rows as a terminal table, a Markdown table or a CSV file. A row may lack a column, or hold None."""
+
+import csv
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+Rows = Sequence[Mapping[str, Any]]
+
+# An underscore inside a word is not emphasis, and names such as lr_batch should stay readable.
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def text_table(rows: Rows) -> str:
+    """Aligned columns for a terminal: numbers to the right, text to the left."""
+    columns = []
+    for name in _column_names(rows):
+        cells = [printable(name), *(format_cell(row.get(name)) for row in rows)]
+        width = max(map(len, cells))
+        columns.append(
+            [cell.rjust(width) if _is_numeric(rows, name) else cell.ljust(width) for cell in cells]
+        )
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+
+
+def markdown_table(rows: Rows) -> str:
+    names = _column_names(rows)
+    if not names:
+        return ""
+    lines = [
+        [markdown_text(name) for name in names],
+        ["---:" if _is_numeric(rows, name) else "---" for name in names],
+        *([markdown_text(format_cell(row.get(name))) for name in names] for row in rows),
+    ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def write_csv(rows: Rows, path: str | Path) -> None:
+    """Numbers keep every digit. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    names = _column_names(rows)
+    with Path(path).open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(map(_inert, names))
+        writer.writerows([_inert(row.get(name)) for name in names] for row in rows)
+
+
+def markdown_text(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", printable(text))
+
+
+def printable(text: str) -> str:
+    """Line breaks and terminal escapes, spelled out."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def format_cell(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:.6g}" if isinstance(value, float) else printable(str(value))
+
+
+def _column_names(rows: Rows) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row))
+
+
+def _is_numeric(rows: Rows, name: str) -> bool:
+    return all(not isinstance(row.get(name), str | bool) for row in rows)
+
+
+def _inert(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
