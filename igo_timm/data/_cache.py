@@ -36,7 +36,7 @@ def cached_arrays(entry: Path, compute: Callable[[], dict[str, np.ndarray]]) -> 
             return arrays
         arrays = compute()
         try:
-            np.savez(partial, **arrays)
+            np.savez(partial, **arrays)  # type: ignore[arg-type]  # No array is named allow_pickle.
             partial.replace(file)
         except OSError as error:
             _logger.warning("Cannot cache the decoded images: %s", error)

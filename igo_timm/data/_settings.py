@@ -1,9 +1,9 @@
 """What a user can say about the data. Needs the standard library only, so that `--help` stays quick."""
 
 from dataclasses import dataclass, field
-from numbers import Integral, Real
 from typing import Any
 
+from igo_timm._checks import check_choice, check_number, check_whole
 from igo_timm._errors import IGOError
 
 DEFAULT_DATASET = "uoft-cs/cifar100"
@@ -23,7 +23,7 @@ class DataSettings:
 
     >>> DataSettings(holdout=1.5)
     Traceback (most recent call last):
-    igo_timm._errors.IGOError: --holdout must be a fraction above 0 and below 1, not 1.5.
+    igo_timm._errors.IGOError: --holdout must be a finite number above 0 and below 1, not 1.5
     """
 
     input_key: str | None = _setting("column that holds the images (default: the only image column)")
@@ -48,31 +48,31 @@ class DataSettings:
     def __post_init__(self) -> None:
         for name in ("input_key", "target_key", "train_split", "val_split"):
             value = getattr(self, name)
-            self._require(name, value is None or (isinstance(value, str) and value != ""), "a name")
-        for name in ("train_num_samples", "val_num_samples", "img_size"):
+            if value is not None and not (isinstance(value, str) and value):
+                raise IGOError(f"{_flag(name)} must be a name, not {value!r}")
+        for name, at_most in (
+            ("train_num_samples", None),
+            ("val_num_samples", None),
+            ("img_size", MAX_IMG_SIZE),
+        ):
             if getattr(self, name) is not None:
-                self._require_whole(name, minimum=1)
-        self._require_whole("workers", minimum=0)
-        self._require("img_size", (self.img_size or 0) <= MAX_IMG_SIZE, f"at most {MAX_IMG_SIZE}")
-        self._require("augment", self.augment in (None, *AUGMENTS), f"one of {', '.join(AUGMENTS)}")
-        self._require("data_path", self.data_path in DATA_PATHS, f"one of {', '.join(DATA_PATHS)}")
-        if self.holdout is not None:
-            is_fraction = isinstance(self.holdout, Real) and 0 < float(self.holdout) < 1
-            self._require("holdout", is_fraction, "a fraction above 0 and below 1")
-            object.__setattr__(self, "holdout", float(self.holdout))
-            if self.val_split is not None:
-                raise IGOError("--holdout and --val-split both choose the evaluation data; give only one.")
+                check_whole(_flag(name), getattr(self, name), at_most=at_most)
+                object.__setattr__(self, name, int(getattr(self, name)))  # A NumPy number is not JSON.
+        check_whole("--workers", self.workers, at_least=0)
+        object.__setattr__(self, "workers", int(self.workers))
+        check_choice("--data-path", self.data_path, DATA_PATHS)
+        if self.augment is not None:
+            check_choice("--augment", self.augment, AUGMENTS)
         if self.augment == "imagenet" and self.data_path == "memory":
             raise IGOError(
                 "--augment imagenet crops the original images, so --data-path must be disk or auto."
             )
+        if self.holdout is not None:
+            check_number("--holdout", self.holdout, above=0, below=1)
+            object.__setattr__(self, "holdout", float(self.holdout))
+            if self.val_split is not None:
+                raise IGOError("--holdout and --val-split both choose the evaluation data; give only one.")
 
-    def _require(self, name: str, holds: bool, allowed: str) -> None:
-        if not holds:
-            raise IGOError(f"--{name.replace('_', '-')} must be {allowed}, not {getattr(self, name)!r}.")
 
-    def _require_whole(self, name: str, minimum: int) -> None:
-        value = getattr(self, name)
-        is_whole = isinstance(value, Integral) and not isinstance(value, bool)
-        self._require(name, is_whole and value >= minimum, f"a whole number of at least {minimum}")
-        object.__setattr__(self, name, int(value))  # A NumPy integer is not JSON.
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
