@@ -1,8 +1,40 @@
-"""The paper's formulas, and the plan that follows from them. Nothing here loads torch."""
+"""The paper's formulas, and the plan that follows from them. Importing this loads neither torch nor NumPy."""
 
+from igo_timm.theory._bounds import (
+    Setup,
+    convergence_bound,
+    critical_batch_bound,
+    critical_batch_size,
+    sfo_complexity,
+    steps_needed,
+    variance_from_critical_batch,
+)
 from igo_timm.theory._config import IGOConfig
+from igo_timm.theory._decay import decay_rate_bound, first_decay_violation
+from igo_timm.theory._graduated import GraduatedStage, graduated_descent, graduated_stages
 from igo_timm.theory._make_plan import make_plan
 from igo_timm.theory._noise import degree_of_smoothing
 from igo_timm.theory._plan import Plan, Stage
+from igo_timm.theory._smoothed import Smoothed, gradient_descent
 
-__all__ = ["IGOConfig", "Plan", "Stage", "degree_of_smoothing", "make_plan"]
+__all__ = [
+    "GraduatedStage",
+    "IGOConfig",
+    "Plan",
+    "Setup",
+    "Smoothed",
+    "Stage",
+    "convergence_bound",
+    "critical_batch_bound",
+    "critical_batch_size",
+    "decay_rate_bound",
+    "degree_of_smoothing",
+    "first_decay_violation",
+    "gradient_descent",
+    "graduated_descent",
+    "graduated_stages",
+    "make_plan",
+    "sfo_complexity",
+    "steps_needed",
+    "variance_from_critical_batch",
+]
