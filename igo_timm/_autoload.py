@@ -1,51 +1,87 @@
-"""Registering with timm at once if it is loaded, and otherwise when it is imported."""
+"""Registering with timm at once if it is loaded, and otherwise when it is imported.
 
-from __future__ import annotations
+A copy of this file is the start-up hook (see `_build.py`), so at its top it imports nothing of ours and
+nothing slow.
+"""
 
 import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
+    from typing import Any
+
+SUPPORTED = "igo_timm supports timm 1.0.32, and the train.py of timm 1.0.29"
 
 
 def register_with_timm() -> None:
-    if "timm" in sys.modules:
+    if sys.modules.get("timm") is not None:
         _register()
-    else:
+    elif not any(isinstance(finder, _TimmWatcher) for finder in sys.meta_path):
         sys.meta_path.insert(0, _TimmWatcher())
 
 
 def _register() -> None:
+    timm = vars(sys.modules["timm"])
+    if timm.get("_igo_timm_seen"):  # The hook and the package both come here.
+        return
+    timm["_igo_timm_seen"] = True
     try:
         from igo_timm.hosts._timm_factories import install
 
         install()
     except Exception as error:  # Whatever our fault is, it must not break `import timm`.
+        import contextlib
         import warnings
 
-        warnings.warn(f"igo_timm could not register with timm: {error!r}", stacklevel=2)
+        fault = f"igo_timm could not register with timm {timm.get('__version__')} ({error!r}); {SUPPORTED}"
+        with contextlib.suppress(Exception):
+            _refuse_our_names(fault)
+        try:
+            warnings.warn(fault, stacklevel=2)
+        except UserWarning:  # Warnings are errors in this process.
+            print(fault, file=sys.stderr)
+
+
+def _refuse_our_names(fault: str) -> None:
+    """timm reads only a name's last word, so left alone it would take `igo_adamw` for `adamw`."""
+    import timm.optim
+
+    def refusing(create: "Callable[..., Any]") -> "Callable[..., Any]":
+        def create_optimizer(
+            model_or_params: "Any", opt: str = "sgd", *args: "Any", **kwargs: "Any"
+        ) -> "Any":
+            if "igo" in opt.lower().split("_"):
+                raise RuntimeError(f"the optimizer {opt} is not available: {fault}")
+            return create(model_or_params, opt, *args, **kwargs)
+
+        return create_optimizer
+
+    timm.optim.create_optimizer_v2 = refusing(timm.optim.create_optimizer_v2)
+    # For a script that has already bound the function above. This private name may be the very fault.
+    registry: Any = timm.optim._optim_factory.default_registry
+    registry.create_optimizer = refusing(registry.create_optimizer)
 
 
 class _TimmWatcher:
     """Finds nothing itself: it lets the other finders find timm, and registers once timm has run."""
 
     def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
+        self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
         if name != "timm":
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
+        spec = next(filter(None, specs), None)
         if spec is not None and spec.loader is not None:
-            run_timm = spec.loader.exec_module
+            run = spec.loader.exec_module
 
-            def exec_module(module: ModuleType) -> None:
-                run_timm(module)
-                if self in sys.meta_path:
-                    sys.meta_path.remove(self)
+            def exec_module(module: "ModuleType") -> None:
+                run(module)
+                if module.__name__ == "timm":  # A zip file's loader serves other modules too.
                     _register()
 
             spec.loader.exec_module = exec_module  # type: ignore[method-assign]
