@@ -10,21 +10,39 @@ from igo_timm._autoload import register_with_timm
 __version__ = "0.1.0"
 
 _HOMES = {
-    "SHB": "optim._shb",
     "QHM": "optim._qhm",
+    "SHB": "optim._shb",
     "IGOConfig": "theory._config",
     "IGOError": "_errors",
     "IGOScheduler": "optim._scheduler",
+    "IGOTrainer": "hosts._transformers",
     "evaluate": "training._evaluate",
     "make_plan": "theory._make_plan",
+    "run_experiment": "cli._experiment",
+    "run_recipe": "cli._recipe",
     "train": "training._train",
 }
 
-__all__ = ["QHM", "SHB", "IGOConfig", "IGOError", "IGOScheduler", "evaluate", "make_plan", "train"]
+__all__ = [
+    "QHM",
+    "SHB",
+    "IGOConfig",
+    "IGOError",
+    "IGOScheduler",
+    "IGOTrainer",
+    "evaluate",
+    "make_plan",
+    "run_experiment",
+    "run_recipe",
+    "train",
+]
 
 TYPE_CHECKING = False  # Importing typing would double the cost at start-up.
 if TYPE_CHECKING:
     from igo_timm._errors import IGOError
+    from igo_timm.cli._experiment import run_experiment
+    from igo_timm.cli._recipe import run_recipe
+    from igo_timm.hosts._transformers import IGOTrainer
     from igo_timm.optim._qhm import QHM
     from igo_timm.optim._scheduler import IGOScheduler
     from igo_timm.optim._shb import SHB

@@ -43,6 +43,7 @@ class StagedNet(nn.Module):
         stem: nn.Module,
         stages: list[tuple[nn.Module, int, int]],
         *,
+        in_chans: int,
         num_classes: int = 100,
         global_pool: str = "avg",
         drop_rate: float = 0.0,
@@ -51,6 +52,7 @@ class StagedNet(nn.Module):
         super().__init__()
         if drop_path_rate:
             raise IGOError("the CIFAR networks have no stochastic depth; leave drop_path_rate out")
+        self.in_chans = in_chans
         self.stem = stem
         self.stages = nn.Sequential(*(stage for stage, _, _ in stages))
         self.feature_info = [

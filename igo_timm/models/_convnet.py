@@ -12,14 +12,12 @@ class ConvNet(StagedNet):
     def __init__(self, in_chans: int = 3, **head: Any) -> None:
         stages: list[tuple[nn.Module, int, int]] = []
         for width, reduction, pooled in ((32, 2, True), (64, 4, True), (128, 8, True), (192, 8, False)):
+            in_chs = stages[-1][1] if stages else in_chans
             # Max-pooling commutes with ReLU, and going first leaves ReLU a quarter of the work.
             pool = nn.MaxPool2d(2) if pooled else nn.Identity()
-            stage = nn.Sequential(
-                conv3x3(in_chans, width), nn.BatchNorm2d(width), pool, nn.ReLU(inplace=True)
-            )
+            stage = nn.Sequential(conv3x3(in_chs, width), nn.BatchNorm2d(width), pool, nn.ReLU(inplace=True))
             stages.append((stage, width, reduction))
-            in_chans = width
-        super().__init__(nn.Identity(), stages, **head)
+        super().__init__(nn.Identity(), stages, in_chans=in_chans, **head)
 
 
 default_cfgs = generate_default_cfgs({"convnet_cifar": cifar_cfg("stages.0.0", pool=4)})

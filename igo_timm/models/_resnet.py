@@ -19,7 +19,7 @@ class CifarResNet18(StagedNet):
             shortcut = nn.Sequential(nn.Conv2d(width // 2, width, 1, 2, bias=False), nn.BatchNorm2d(width))
             blocks = BasicBlock(width // 2, width, stride=2, downsample=shortcut), BasicBlock(width, width)
             stages.append((nn.Sequential(*blocks), width, width // 64))
-        super().__init__(stem, stages, **head)
+        super().__init__(stem, stages, in_chans=in_chans, **head)
 
 
 default_cfgs = generate_default_cfgs({"resnet18_cifar": cifar_cfg("stem.0", pool=4)})

@@ -37,7 +37,7 @@ class WideResNet(StagedNet):
             )
             stages.append((stage, width, width // 160))
         stage.append(_norm_act(width))
-        super().__init__(conv3x3(in_chans, 16), stages, **head)
+        super().__init__(conv3x3(in_chans, 16), stages, in_chans=in_chans, **head)
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")

@@ -62,7 +62,7 @@ def make_plan(
             "here, give the variance and grad_norm that `igo-timm measure` or measure_noise reports"
         )
     momentum = DEFAULT_MOMENTUM if config.momentum is None else config.momentum
-    noise, noise_note = _choose_noise(config, momentum)
+    noise, noise_note = choose_noise(config, momentum)
     _check_method(config, noise, momentum)
 
     asked = config.batch_size or DEFAULT_BATCH_SIZE
@@ -85,7 +85,7 @@ def make_plan(
     return Plan(stages, total_samples, lr_takes_over, tuple(notes))
 
 
-def _choose_noise(config: IGOConfig, momentum: float) -> tuple[Noise, str | None]:
+def choose_noise(config: IGOConfig, momentum: float) -> tuple[Noise, str | None]:
     """The optimizer's noise, and a note where it rests on something that the user did not give."""
     optimizer = config.optimizer or "shb"
     rule, _ = split_optimizer_name(optimizer)
@@ -109,7 +109,7 @@ def _choose_noise(config: IGOConfig, momentum: float) -> tuple[Noise, str | None
     if formula == UNCOVERED:
         return (
             noise,
-            f"The paper has no delta for this optimizer ({rule}): using lr * sqrt({noise.variance:g} / batch).",
+            f"The paper has no delta for {rule} as set: using lr * sqrt({noise.variance:g} / batch).",
         )
     assumed = " and ".join(f"{name} {values[name]:g}" for name, value in given.items() if value is None)
     return noise, f"Using the paper's ResNet18 constants: {assumed}." if assumed else None
@@ -120,8 +120,8 @@ def _check_method(config: IGOConfig, noise: Noise, momentum: float) -> None:
     if config.method in MOVES_MOMENTUM:
         if not noise.depends_on_momentum:
             raise IGOError(
-                f"method {config.method} lowers momentum, but under noise_model={config.noise_model} the noise "
-                f"of {optimizer} as set does not depend on momentum; use lr or lr_batch"
+                f"method {config.method} lowers momentum, but under noise_model={config.noise_model} "
+                f"the noise of {optimizer} as set does not depend on momentum; use lr or lr_batch"
             )
         if momentum == 0:
             raise IGOError(f"method {config.method} lowers momentum, which must start above 0")
@@ -163,7 +163,7 @@ def _count_stages(config: IGOConfig, epochs: float, total_samples: int | None, f
         )
     if count > most:
         raise IGOError(
-            f"stages must be at most {most}, not {count}, so that each holds the starting batch of {first_batch}"
+            f"stages must be at most {most}, not {count}: each must hold the starting batch, {first_batch}"
         )
     return count
 
@@ -179,7 +179,7 @@ def _warn_of_weak_plans(config: IGOConfig, count: int) -> None:
         and config.target_shape in (None, "polynomial", "hold")
     ):
         warnings.warn(
-            f"power {config.power:g} is over 1, which breaks the paper's condition on the decay (inequality 18).",
+            f"power {config.power:g} is over 1, which breaks the paper's inequality 18 on the decay.",
             stacklevel=3,
         )
 

@@ -1,0 +1,1 @@
+"""The `igo-timm` command: arguments in, library calls out."""

@@ -1,0 +1,57 @@
+"""Flags made from the fields of the settings, so that Python and the command cannot drift apart."""
+
+import argparse
+import ast
+import typing
+from collections.abc import Collection
+from dataclasses import Field, fields
+from typing import Any
+
+
+def add_flags(
+    parser: argparse.ArgumentParser, title: str, settings: Any, names: Collection[str] | None = None
+) -> None:
+    """Add a flag for each field of a dataclass. Only the flags that were typed reach the namespace."""
+    group = parser.add_argument_group(title)
+    for field in fields(settings):
+        if names is None or field.name in names:
+            help = field.metadata["help"].replace("%", "%%")
+            if isinstance(field.default, str | int | float) and not isinstance(field.default, bool):
+                help += f" [{field.default}]"
+            flag = f"--{field.name.replace('_', '-')}"
+            group.add_argument(flag, default=argparse.SUPPRESS, help=help, **_reading(field))
+
+
+def _reading(field: Field[Any]) -> dict[str, Any]:
+    container = typing.get_origin(field.type)
+    if container is dict:
+        return {"nargs": "+", "action": _Keywords, "metavar": "KEY=VALUE"}
+    if container is list:
+        return {"nargs": "+", "metavar": "NAME"}
+    types = set(typing.get_args(field.type) or [field.type]) - {type(None)}
+    if types == {bool}:
+        return {"action": argparse.BooleanOptionalAction}
+    if types in ({int}, {float}):
+        return {"type": types.pop(), "metavar": "N"}
+    return {"type": _literal if int in types else str, "metavar": "VALUE"}
+
+
+def _literal(text: str) -> Any:
+    """As timm's script reads a keyword's value: a Python literal, or else text."""
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+class _Keywords(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: Any, values: Any, flag: Any = None
+    ) -> None:
+        keywords = getattr(namespace, self.dest, {})
+        for item in values:
+            key, equals, value = item.partition("=")
+            if not equals:
+                parser.error(f"{flag} takes KEY=VALUE, not {item!r}")
+            keywords[key] = _literal(value)
+        setattr(namespace, self.dest, keywords)

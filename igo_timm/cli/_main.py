@@ -1,0 +1,25 @@
+"""The `igo-timm` command. Each subcommand imports what it needs only when it runs."""
+
+from collections.abc import Sequence
+
+import igo_timm
+from igo_timm.cli import _demo, _evaluate, _plan, _train
+from igo_timm.cli._support import make_parser, run_command
+
+_COMMANDS = {
+    "demo": (_demo, "Train on small digits with constant and with graduated settings, offline."),
+    "plan": (_plan, "Show a run's stages before it costs anything."),
+    "train": (_train, "Train an image classifier."),
+    "evaluate": (_evaluate, "Score a run's stored model again."),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser(prog="igo-timm", description="Implicit graduated optimization for image models.")
+    parser.add_argument("--version", action="version", version=igo_timm.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (module, summary) in _COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
+    args = parser.parse_args(argv)
+    module, _ = _COMMANDS[vars(args).pop("command")]
+    return run_command(lambda: module.run(args))

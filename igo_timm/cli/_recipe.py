@@ -1,0 +1,64 @@
+"""`run_recipe`: a script's settings, with every one open to a flag."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from igo_timm._checks import check_choice
+from igo_timm.cli._support import add_training_flags, make_parser, run_command
+from igo_timm.cli._train import train_by_flags
+from igo_timm.theory._noise import PAPER_CONSTANTS, UNCOVERED, formula_of, paper_constants
+from igo_timm.training._settings import TrainSettings
+
+_logger = logging.getLogger(__name__)
+_DEPARTURES = (
+    "Departures from the paper's run: bf16 where it is faster (--precision fp32 undoes that), and "
+    "BatchNorm sees one micro-batch, not the whole grown batch (--micro-batch-size 50000 undoes that, memory "
+    "permitting). The momentum buffer survives each stage, as in the paper's text and unlike in its code."
+)
+
+
+def run_recipe(
+    description: str | None,
+    scales: Mapping[str, Mapping[str, Any]],
+    *,
+    paper_model: str | None = None,
+    argv: Sequence[str] | None = None,
+) -> int:
+    """Train from a script's command line, and return the exit code.
+
+    Args:
+        description: The text of `--help`.
+        scales: For each value of `--scale`, keywords of `train`. The first is the default.
+        paper_model: `"resnet18"` or `"wrn28_10"`, to take the paper's C² and K for that model.
+        argv: The flags; by default the process's own.
+    """
+    parser = make_parser(description=description, epilog=_DEPARTURES if paper_model else None)
+    parser.add_argument("--scale", choices=list(scales), default=next(iter(scales)), help="[%(default)s]")
+    add_training_flags(parser)
+    flags = vars(parser.parse_args(argv))
+    settings = dict(scales[flags.pop("scale")]) | flags
+
+    def command() -> None:
+        if paper_model is None:
+            train_by_flags(settings)
+            return
+        check_choice("paper_model", paper_model, PAPER_CONSTANTS)
+        _logger.info(_DEPARTURES)
+        train_by_flags(_constants(paper_model, settings) | settings)
+        _logger.info(
+            "The paper's whole comparison: python recipes/igo_methods.py --scale paper --model %s",
+            settings["model"],
+        )
+
+    return run_command(command)
+
+
+def _constants(paper_model: str, settings: Mapping[str, Any]) -> dict[str, float]:
+    """The constants depend on the optimizer, which a flag may have changed."""
+    opt, momentum = (settings.get(name, getattr(TrainSettings, name)) for name in ("opt", "momentum"))
+    formula = formula_of(opt, momentum, settings.get("variant", "paper"))
+    if formula == UNCOVERED or settings.get("variance") == "auto":
+        return {}
+    constants = paper_constants(paper_model, formula)
+    return {"variance": constants.variance, "grad_norm": constants.grad_norm}

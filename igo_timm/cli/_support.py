@@ -1,0 +1,86 @@
+"""What every command and recipe shares: the parser, the training flags, logging and one-line errors."""
+
+import argparse
+import difflib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from igo_timm._errors import IGOError
+from igo_timm.cli._flags import add_flags
+from igo_timm.data._settings import DEFAULT_DATASET, DataSettings
+from igo_timm.theory._config import PLAN_SETTING_NAMES, IGOConfig
+from igo_timm.training._errors import Interrupted
+from igo_timm.training._settings import DEFAULT_MODEL, TrainSettings
+
+_MISTAKE = 2
+_INTERRUPTED = 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(allow_abbrev=False, **kwargs)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            flags = [flag for action in self._actions for flag in action.option_strings]
+            close = difflib.get_close_matches(unknown[0].partition("=")[0], flags, n=1)
+            self.error(
+                f"unknown argument {unknown[0]}; {f'did you mean {close[0]}?' if close else 'see --help'}"
+            )
+        return parsed, unknown
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(_MISTAKE, f"error: {message}\n")
+
+
+def make_parser(**kwargs: Any) -> argparse.ArgumentParser:
+    return _Parser(**kwargs)
+
+
+def add_training_flags(parser: argparse.ArgumentParser) -> None:
+    """The keywords of `train`. Only the flags that were typed reach the namespace."""
+    for flag, metavar, help in (
+        ("--model", "NAME", f"Any timm model. [{DEFAULT_MODEL}]"),
+        ("--dataset", "NAME_OR_PATH", f"A Hub name, or a local folder or file. [{DEFAULT_DATASET}]"),
+        ("--output", "FOLDER", "The run folder. Default: a new one under runs/."),
+        ("--resume", "auto|FOLDER", "Continue the run in FOLDER; auto starts or continues that in --output."),
+    ):
+        parser.add_argument(flag, metavar=metavar, default=argparse.SUPPRESS, help=help)
+    add_flags(parser, "training", TrainSettings)
+    add_flags(parser, "plan", IGOConfig, PLAN_SETTING_NAMES)
+    add_flags(parser, "data", DataSettings)
+
+
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def run_command(function: Callable[[], object]) -> int:
+    """Call `function` with our log on standard error, and return the exit code."""
+    logger, handler = logging.getLogger("igo_timm"), logging.StreamHandler()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO if is_main_process() else logging.ERROR)
+    logger.propagate = False
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: logger.warning("warning: %s", message)
+            function()
+    except Interrupted as stop:
+        logger.warning("The run was %s", stop)
+        return _INTERRUPTED
+    except IGOError as error:
+        print("error:", *str(error).split(), file=sys.stderr)
+        return _MISTAKE
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+    return 0

@@ -1,0 +1,1 @@
+"""The trainer: its loop, its checkpoints and its run folder."""

@@ -1,0 +1,52 @@
+"""The model card of a trained model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import timm
+
+from igo_timm.report._plan import plan_excerpt
+from igo_timm.report._tables import markdown_table
+
+_SHOWN = ("model", "opt", "sched", "lr", "momentum", "weight_decay", "batch_size", "epochs", "seed")
+
+
+def model_card(architecture: str | None, config: Mapping[str, Any], row: Mapping[str, Any]) -> str:
+    settings, data = config["settings"], config["data"]
+    shown = {name: settings[name] for name in _SHOWN if settings[name] is not None}
+    shown["dataset"] = Path(
+        config["dataset"] or "given in Python"
+    ).name  # A full path is no one else's business.
+    shown |= {name: data[name] for name in ("train_samples", "augment", "input_size", "mean", "std")}
+    shown["precision"] = config["precision"]
+    result = {name: row[name] for name in ("eval_top1", "eval_samples", "train_loss")}
+    parts = [
+        f"---\nlibrary_name: {'timm' if architecture else 'pytorch'}\npipeline_tag: image-classification\n"
+        "tags:\n- image-classification\n- igo_timm\n---",
+        f"# {architecture or 'An image classifier'} for {len(data['class_names'])} classes",
+        f"Trained with igo_timm. The weights after epoch {row['epoch'] + 1} of {settings['epochs']}.",
+        markdown_table([result]),
+        "## Use",
+        _usage(architecture),
+        "## Training",
+        markdown_table([{"setting": name, "value": str(value)} for name, value in shown.items()]),
+    ]
+    if config["plan"]:
+        parts += ["## Plan", f"Method `{settings['method']}`.", markdown_table(plan_excerpt(config["plan"]))]
+    return "\n\n".join(part.strip() for part in parts) + "\n"
+
+
+def _usage(architecture: str | None) -> str:
+    if not architecture:
+        return "This is not a timm model: build its class, and load `model.safetensors` as its state dict."
+    ours = timm.is_model(architecture) and timm.models.model_entrypoint(architecture).__module__.startswith(
+        "igo_timm."
+    )
+    needs = "This architecture is not part of timm: it needs the igo_timm package.\n\n" if ours else ""
+    imports = "import igo_timm\nimport timm" if ours else "import timm"
+    return (
+        f"{needs}```python\n{imports}\n\n"
+        'model = timm.create_model("local-dir:FOLDER", pretrained=True).eval()  # or "hf-hub:REPOSITORY"\n'
+        "transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))\n```"
+    )

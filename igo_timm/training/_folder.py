@@ -1,0 +1,96 @@
+"""The run folder: claiming it, and its `config.json` and `metrics.jsonl`."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from igo_timm._errors import IGOError
+from igo_timm.training._files import write_bytes, write_json
+from igo_timm.training._settings import FREE_SETTINGS, RunSettings, check_run
+
+FORMAT_VERSION = 1
+_CONTENTS = ("config.json", "metrics.jsonl", "checkpoints", "model", "best", "curves.png")
+_CONFIG_KEYS = {"settings", "dataset", "data", "precision", "micro_batch_size", "channels_last", "plan"}
+
+
+def lock_folder(folder: Path) -> BaseFileLock:
+    """The system releases this lock when its process dies, however that happens."""
+    lock = FileLock(folder / ".lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise IGOError(f"another process is training in {folder}; wait for it or change --output") from None
+    except OSError as error:
+        raise IGOError(f"cannot use {folder} as the run folder: {error.strerror}") from error
+    return lock
+
+
+def earlier_config(folder: Path, resume: bool) -> dict[str, Any] | None:
+    """The config of the run to continue, or None if the folder is free for a new one."""
+    taken = [name for name in _CONTENTS if (folder / name).exists()]
+    if not taken:
+        return None
+    if not resume:
+        raise IGOError(f"{folder} already holds {taken[0]}; change --output, or continue with --resume auto")
+    return read_config(folder)
+
+
+def write_config(folder: Path, config: Mapping[str, Any]) -> None:
+    write_json(folder / "config.json", {"format_version": FORMAT_VERSION, **config})
+
+
+def read_config(folder: str | os.PathLike[str]) -> dict[str, Any]:
+    path = Path(folder) / "config.json"
+    try:
+        config = json.loads(path.read_bytes())
+    except OSError as error:
+        raise IGOError(f"{folder} is not a run folder: config.json: {error.strerror}") from None
+    except ValueError as error:
+        raise IGOError(f"{path} is damaged: {error}") from None
+    if not isinstance(config, dict) or "format_version" not in config:
+        raise IGOError(f"{folder} is not a run folder: its config.json has no format_version")
+    check_format(config["format_version"], path)
+    if missing := _CONFIG_KEYS - config.keys():
+        raise IGOError(f"{path} is damaged: it lacks {', '.join(sorted(missing))}")
+    return config
+
+
+def check_format(version: Any, path: Path) -> None:
+    if version != FORMAT_VERSION:
+        raise IGOError(f"{path} has format {version}, and this igo_timm reads {FORMAT_VERSION}; upgrade it")
+
+
+def write_metrics(folder: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    write_bytes(folder / "metrics.jsonl", "".join(f"{json.dumps(row)}\n" for row in rows).encode())
+
+
+def read_metrics(folder: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """One row per finished epoch."""
+    path = Path(folder) / "metrics.jsonl"
+    if not path.exists():
+        return []
+    try:
+        return [json.loads(line) for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
+    except (OSError, ValueError) as error:
+        raise IGOError(f"{path} is damaged: {error}") from None
+
+
+def check_same_run(folder: Path, config: Mapping[str, Any], settings: RunSettings) -> None:
+    """Refuse to continue a run with settings that would make it another run."""
+    old = check_run().flat() | config["settings"]  # A setting that is newer than the run had its default.
+    new = settings.flat()
+    # `auto` keeps the run's precision, whatever the hardware is now.
+    old["precision"] = config["precision"]
+    new["precision"] = config["precision"] if new["precision"] == "auto" else new["precision"]
+    changes = [
+        f"{name} was {old[name]!r} and is now {value!r}"
+        for name, value in new.items()
+        if name not in FREE_SETTINGS and value != old[name]
+    ]
+    if changes:
+        raise IGOError(f"cannot resume {folder}: {'; '.join(changes)}. Restore that, or change --output")

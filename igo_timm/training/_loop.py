@@ -1,0 +1,140 @@
+"""The epochs of a run. Its place in them is all that it needs to go on: randomness comes from counters."""
+
+import itertools
+import logging
+import signal
+import time
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from igo_timm.data._order import epoch_order
+from igo_timm.theory._cutting import Update, epoch_updates, micro_batches, process_share
+from igo_timm.theory._plan import Stage
+from igo_timm.training._errors import Interrupted
+from igo_timm.training._run import Run
+from igo_timm.training._saving import draw_curves, save
+from igo_timm.training._score import score
+from igo_timm.training._tally import Tally
+
+_logger = logging.getLogger(__name__)
+
+
+class Loop:
+    def __init__(self, run: Run, signals: list[int]) -> None:
+        self._run, self._signals = run, signals
+        self._last_save = time.monotonic()
+
+    def train(self) -> None:
+        run = self._run
+        num_samples = len(run.data.train)
+        # The bar counts samples: updates grow, so their count would misjudge the time left.
+        with tqdm(
+            total=run.settings.epochs * num_samples,
+            initial=len(run.history) * num_samples,
+            unit="img",
+            unit_scale=True,
+            leave=False,
+            dynamic_ncols=True,
+            disable=None if run.settings.progress and run.processes.is_main else True,
+        ) as self._bar:
+            while not run.finished:
+                row = self._epoch(len(run.history))
+                run.history.append(row)
+                run.unfinished_epoch = None
+                run.schedule.after_epochs([row])
+                self._save()
+                self._report(row)
+                if not run.finished:
+                    self._stop_if(*run.processes.largest([max(self._signals, default=0)]))
+
+    def _epoch(self, epoch: int) -> dict[str, Any]:
+        run = self._run
+        updates = epoch_updates(run.schedule.plan, epoch, len(run.data.train))
+        tally = Tally([update.size for update in updates], run.updates_before_epoch, run.numerics.device)
+        if run.unfinished_epoch:
+            tally.load_state_dict(run.unfinished_epoch)
+            self._bar.update(updates[tally.done].start)
+        start = time.perf_counter() - tally.seconds
+        stage = self._train_updates(epoch, updates[tally.done :], tally, start)
+        tally.check_finite()
+
+        run.processes.copy_from_main(run.model.buffers())  # Score the statistics that are saved.
+        row = {
+            "epoch": epoch,
+            **{name: getattr(stage, name) for name in ("lr", "momentum", "batch_size", "delta")},
+            **tally.summary(),
+            **score(run.model, run.data.eval, run.numerics, run.processes, run.micro_batch_size),
+        }
+        if run.settings.stop_grad_norm is not None:
+            tested = epoch >= run.settings.stop_after_epochs
+            row |= tally.gradient_summary(run.history, run.settings.stop_grad_norm, tested)
+        return row | {"seconds": time.perf_counter() - start}
+
+    def _train_updates(self, epoch: int, updates: list[Update], tally: Tally, start: float) -> Stage:
+        run = self._run
+        num_samples, number = len(run.data.train), run.updates
+        order = epoch_order(num_samples, run.settings.seed, epoch)
+        shares = [self._share(update, order) for update in updates]
+        index_batches = list(itertools.chain.from_iterable(shares))
+        run.model.train()
+        batch_format = run.numerics.batch_format(run.model)
+        with closing(run.data.train.batches(index_batches, epoch=epoch, **batch_format)) as batches:
+            for update, share in zip(updates, shares, strict=True):
+                stage = run.schedule.apply(update.stage, epoch * num_samples + update.start, number)
+                tally.add(run.stepper.update(itertools.islice(batches, len(share)), update.size, number))
+                number += 1
+                self._bar.update(update.size)
+                if update is not updates[-1]:  # The epoch's own save follows that one.
+                    wishes = [max(self._signals, default=0), self._save_is_due(number)]
+                    stop, due = run.processes.largest(wishes)
+                    if stop or due:
+                        tally.check_finite()
+                        tally.seconds = time.perf_counter() - start
+                        run.unfinished_epoch = tally.state_dict()
+                        self._save()
+                        self._stop_if(stop)
+        return stage
+
+    def _share(self, update: Update, order: np.ndarray) -> list[np.ndarray]:
+        run = self._run
+        share = process_share(update.start, update.size, run.processes.rank, run.processes.count)
+        return [order[places.start : places.stop] for places in micro_batches(share, run.micro_batch_size)]
+
+    def _save_is_due(self, updates: int) -> bool:
+        every, minutes = self._run.settings.checkpoint_updates, self._run.settings.checkpoint_minutes
+        return bool(every and updates % every == 0) or bool(
+            minutes and time.monotonic() - self._last_save >= 60 * minutes
+        )
+
+    def _save(self) -> None:
+        save(self._run)
+        self._last_save = time.monotonic()
+
+    def _stop_if(self, number: int) -> None:
+        if number:
+            run = self._run
+            run.processes.on_main(lambda: draw_curves(run))
+            raise Interrupted(
+                f"stopped by {signal.Signals(number).name} and saved after update {run.updates}. "
+                f"To continue, repeat the command with --resume {run.folder}"
+            )
+
+    def _report(self, row: dict[str, Any]) -> None:
+        run = self._run
+        if not run.processes.is_main:
+            return
+        run.processes.accelerator.log({k: v for k, v in row.items() if v is not None}, step=row["epoch"])
+        self._bar.clear()
+        _logger.info(
+            "Epoch %d/%d: loss %.3f, top-1 %.2f%%, lr %.4g, momentum %.3g, batch %d, delta %.4g, %.1f s%s",
+            row["epoch"] + 1,
+            run.settings.epochs,
+            *(
+                row[name]
+                for name in ("train_loss", "eval_top1", "lr", "momentum", "batch_size", "delta", "seconds")
+            ),
+            f", {row['skipped_updates']} updates skipped by fp16 scaling" if row["skipped_updates"] else "",
+        )

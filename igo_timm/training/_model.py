@@ -1,0 +1,63 @@
+"""Building the model that a run trains."""
+
+import difflib
+from typing import Any
+
+import timm
+import torch
+from timm.models import get_pretrained_cfg, parse_model_name
+from torch import nn
+
+from igo_timm._errors import IGOError
+from igo_timm.data._info import DataInfo
+from igo_timm.training._settings import TrainSettings
+
+
+def model_config(model: str | nn.Module, settings: TrainSettings) -> dict[str, Any] | None:
+    """timm's `pretrained_cfg` for the model, which is known before any data is loaded."""
+    if isinstance(model, nn.Module):
+        if settings.model_kwargs:
+            raise IGOError("model_kwargs are for a timm name, not for a module that is already built")
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise IGOError("the model has no parameter to train")
+        if settings.pretrained and not hasattr(model, "pretrained_cfg"):
+            raise IGOError("pretrained needs a timm model, whose pretrained_cfg gives the preprocessing")
+        return getattr(model, "pretrained_cfg", None)
+    if not isinstance(model, str):
+        raise IGOError(f"model must be a timm name or a torch.nn.Module, not {model!r}")
+    if ":" in model:
+        return getattr(_create(model), "pretrained_cfg", None)
+    if not timm.is_model(model):
+        close = ", ".join(difflib.get_close_matches(model, timm.list_models())) or "resnet18_cifar"
+        raise IGOError(f"unknown model {model!r}; any of timm.list_models() will do, such as {close}")
+    try:
+        config = get_pretrained_cfg(parse_model_name(model)[1])
+    except RuntimeError as error:
+        raise IGOError(f"unknown model {model!r}: {error}") from None
+    if settings.pretrained and (config is None or not config.has_weights):
+        raise IGOError(f"{model} has no pretrained weights; leave --pretrained out")
+    return None if config is None else config.to_dict()
+
+
+def build_model(
+    name: str, config: dict[str, Any] | None, info: DataInfo, settings: TrainSettings, pretrained: bool
+) -> nn.Module:
+    arguments: dict[str, Any] = {"num_classes": len(info.class_names), "in_chans": info.in_chans}
+    if config and config.get("fixed_input_size"):
+        arguments["img_size"] = tuple(info.input_size)
+    torch.manual_seed(settings.seed)
+    return _create(name, pretrained=pretrained, **(arguments | settings.model_kwargs))
+
+
+def _create(name: str, **arguments: Any) -> nn.Module:
+    try:
+        return timm.create_model(name, **arguments)
+    except (OSError, TypeError, ValueError, AssertionError, RuntimeError) as error:
+        raise IGOError(f"timm cannot create the model {name}: {error}") from error
+
+
+def load_weights(model: nn.Module, weights: dict[str, torch.Tensor]) -> None:
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise IGOError(f"the run's weights do not fit this model: {' '.join(str(error).split())}") from error

@@ -1,0 +1,102 @@
+"""A run's optimizer, and what sets its rate: a plan, or one of timm's schedules."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from timm.optim import create_optimizer_v2
+from timm.scheduler import create_scheduler_v2
+from torch import nn
+from torch.optim import Optimizer
+
+from igo_timm._errors import IGOError
+from igo_timm.hosts._timm_factories import follows_plan
+from igo_timm.optim._groups import stage_rates, starting_point, write_momentum
+from igo_timm.theory._config import with_settings
+from igo_timm.theory._cutting import count_updates
+from igo_timm.theory._make_plan import make_plan
+from igo_timm.theory._noise import split_optimizer_name
+from igo_timm.theory._plan import Stage
+from igo_timm.training._settings import RunSettings
+
+
+def create_optimizer(model: nn.Module, run: RunSettings) -> Optimizer:
+    settings = run.train
+    arguments: dict[str, Any] = {
+        "lr": settings.lr,
+        "momentum": settings.momentum,
+        "weight_decay": settings.weight_decay,
+    }
+    if split_optimizer_name(settings.opt)[0] == "qhm":
+        arguments |= {
+            name: getattr(run.plan, name) for name in ("nu", "variant") if getattr(run.plan, name) is not None
+        }
+    try:
+        return create_optimizer_v2(model, settings.opt, **arguments, **settings.opt_kwargs)
+    except IGOError:
+        raise
+    except (ValueError, TypeError, ImportError, AssertionError) as error:
+        raise IGOError(
+            f"timm cannot create the optimizer {settings.opt}: {error}; see timm.optim.list_optimizers()"
+        ) from error
+
+
+def try_schedule(run: RunSettings) -> None:
+    """Find a wrong optimizer or schedule on a toy model, before the data is loaded."""
+    with warnings.catch_warnings(action="ignore"):
+        Schedule(create_optimizer(nn.Linear(2, 2), run), run, num_samples=2**40)
+
+
+class Schedule:
+    """Every run has a plan, which decides its batches. Without `igo`, that plan is constant."""
+
+    def __init__(self, optimizer: Optimizer, run: RunSettings, num_samples: int) -> None:
+        settings = run.train
+        self._optimizer = optimizer
+        config = with_settings(run.plan, batch_size=settings.batch_size, num_samples=num_samples)
+        if settings.follows_plan:
+            follows_plan(optimizer, settings.sched or "igo")
+        else:
+            config = with_settings(config, method="constant", stages=1, batch_shape=None)
+        config, lr = starting_point(optimizer, config)
+        self.plan = make_plan(config, lr=lr, epochs=settings.epochs)
+        self.total_updates = count_updates(self.plan, settings.epochs, num_samples)
+        self._warmup_samples = settings.warmup_epochs * num_samples
+        self._timm = self._create_timm_scheduler(run) if settings.follows_timm_schedule else None
+
+    def apply(self, stage: Stage, samples: int, updates: int) -> Stage:
+        """Set up the update that follows `samples` samples and `updates` updates. Return what to log."""
+        groups = self._optimizer.param_groups
+        if self._timm is not None:
+            self._timm.step_update(updates)
+            lr = float(max(group["lr"] for group in groups))
+            return replace(stage, lr=lr, delta=stage.delta * lr / stage.lr)
+        rates = stage_rates(self._optimizer, self.plan, stage, samples, self._warmup_samples)
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate * group.get("lr_scale", 1)
+        write_momentum(self._optimizer, self.plan, stage)
+        return stage
+
+    def after_epochs(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        """A resumed run replays all its epochs, so that no scheduler's state has to be stored."""
+        if self._timm is not None:
+            for row in rows:
+                self._timm.step(row["epoch"] + 1, row["eval_top1"])
+
+    def _create_timm_scheduler(self, run: RunSettings) -> Any:
+        settings = run.train
+        try:
+            scheduler, epochs = create_scheduler_v2(
+                self._optimizer,
+                str(settings.sched),
+                num_epochs=settings.epochs,
+                warmup_epochs=settings.warmup_epochs,  # type: ignore[arg-type]
+                updates_per_epoch=self.total_updates // settings.epochs,
+                **settings.sched_kwargs,
+            )
+        except (ValueError, TypeError, AssertionError) as error:
+            raise IGOError(f"timm cannot create the schedule {settings.sched}: {error}") from error
+        if epochs != settings.epochs:
+            raise IGOError(f"sched_kwargs make the schedule {epochs} epochs long, not {settings.epochs}")
+        return scheduler

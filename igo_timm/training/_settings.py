@@ -1,0 +1,162 @@
+"""A run's settings. They are checked with the standard library alone, before anything is loaded."""
+
+import json
+import os
+import warnings
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from igo_timm._checks import check_choice, check_names, check_number, check_whole
+from igo_timm._errors import IGOError
+from igo_timm.data._settings import DataSettings
+from igo_timm.theory._config import MAX_STAGES, PLAN_SETTING_NAMES, IGOConfig, with_settings
+from igo_timm.theory._make_plan import make_plan
+from igo_timm.theory._noise import OWN_OPTIMIZERS, PLANNED_OPTIMIZERS, split_optimizer_name
+
+DEFAULT_MODEL = "resnet18_cifar"
+PRECISIONS = ("auto", "fp32", "bf16", "fp16")
+SCORING_DATA_SETTINGS = ("input_key", "target_key", "val_split", "val_num_samples", "workers")
+_PLAN_SCHEDULERS = ("igo", *OWN_OPTIMIZERS, *PLANNED_OPTIMIZERS)
+# Without a plan these would do nothing. The other plan settings still shape the optimizer or the logged δ.
+_NEED_A_PLAN = ("method", "power", "batch_power", "max_batch_size", "stages", "target_shape", "batch_shape")
+
+
+def _setting(default: Any, help: str, *, changes_run: bool = True) -> Any:
+    metadata = {"help": help, "changes_run": changes_run}
+    if isinstance(default, dict | list):
+        return field(default_factory=type(default), metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings:
+    pretrained: bool = _setting(False, "Start from the model's pretrained weights and preprocessing.")
+    model_kwargs: dict[str, Any] = _setting({}, "More arguments for timm.create_model.")
+    opt: str = _setting("igo_shb", "Any timm optimizer. igo_shb, igo_qhm and igo_nshb follow a plan.")
+    opt_kwargs: dict[str, Any] = _setting({}, "More arguments for timm's create_optimizer_v2.")
+    sched: str | None = _setting(None, "igo puts any optimizer under the plan; or a timm schedule.")
+    sched_kwargs: dict[str, Any] = _setting({}, "More arguments for timm's create_scheduler_v2.")
+    lr: float = _setting(0.1, "The starting learning rate.")
+    momentum: float = _setting(0.9, "The starting momentum.")
+    weight_decay: float = _setting(0.0, "Weight decay; as in timm, not on biases and norms.")
+    batch_size: int = _setting(256, "The starting batch of one update, over all processes.")
+    epochs: int = _setting(200, "The run's length.")
+    warmup_epochs: float = _setting(0.0, "The length of a linear warm-up.")
+    clip_grad: float | None = _setting(None, "Clip each update's gradient to this norm.")
+    smoothing: float = _setting(0.0, "Label smoothing.")
+    seed: int = _setting(0, "Decides the starting weights, the order, the augmentation and dropout.")
+    precision: str = _setting("auto", "fp32, bf16, fp16, or auto: bf16 where the device is fast at it.")
+    stop_grad_norm: float | None = _setting(
+        None, "Stop once the running mean of the updates' gradient norms is at most this."
+    )
+    stop_after_epochs: int = _setting(11, "Epochs during which stop_grad_norm is not tested.")
+    micro_batch_size: int | str | None = _setting(
+        None,
+        "The most samples that a process holds at a time, or auto. Default: its share of the starting batch.",
+        changes_run=False,
+    )
+    channels_last: bool | None = _setting(
+        None, "The channels-last layout. Default: on for timm's models.", changes_run=False
+    )
+    compile: bool = _setting(False, "Compile the model with torch.compile.", changes_run=False)
+    cuda_graphs: bool = _setting(False, "With compile, replay CUDA graphs.", changes_run=False)
+    cudnn_benchmark: bool = _setting(False, "Let cuDNN time its kernels for each shape.", changes_run=False)
+    checkpoint_updates: int | None = _setting(None, "Also save every N updates.", changes_run=False)
+    checkpoint_minutes: float | None = _setting(None, "Also save every N minutes.", changes_run=False)
+    log_with: list[str] = _setting([], "Accelerate's trackers, such as tensorboard.", changes_run=False)
+    progress: bool = _setting(True, "Draw a progress bar.", changes_run=False)
+
+    def __post_init__(self) -> None:
+        check_number("lr", self.lr, above=0)
+        check_number("momentum", self.momentum, at_least=0, below=1)
+        check_number("weight_decay", self.weight_decay, at_least=0)
+        check_whole("batch_size", self.batch_size)
+        check_whole("epochs", self.epochs, at_most=MAX_STAGES)
+        check_number("warmup_epochs", self.warmup_epochs, at_least=0, at_most=self.epochs)
+        check_number("smoothing", self.smoothing, at_least=0, below=1)
+        check_whole("seed", self.seed, at_least=0, at_most=2**63 - 1)
+        check_choice("precision", self.precision, PRECISIONS)
+        check_whole("stop_after_epochs", self.stop_after_epochs, at_least=0)
+        for name in ("clip_grad", "stop_grad_norm", "checkpoint_minutes"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), above=0)
+        if self.checkpoint_updates is not None:
+            check_whole("checkpoint_updates", self.checkpoint_updates)
+        if self.micro_batch_size not in (None, "auto"):
+            check_whole("micro_batch_size, unless it is auto,", self.micro_batch_size)
+        if self.cuda_graphs and not self.compile:
+            raise IGOError("cuda_graphs needs compile")
+        if isinstance(self.log_with, str):
+            object.__setattr__(self, "log_with", [self.log_with])
+        if split_optimizer_name(self.opt)[1] and self.sched not in (None, *_PLAN_SCHEDULERS):
+            raise IGOError(
+                f"{self.opt} brings its own schedule and cannot follow --sched {self.sched}; "
+                f"leave --sched out, or use --opt {self.opt.replace('igo_', '')}"
+            )
+        if self.sched_kwargs and not self.follows_timm_schedule:
+            raise IGOError("sched_kwargs are for timm's own schedules, such as --sched cosine")
+
+    @property
+    def follows_plan(self) -> bool:
+        return split_optimizer_name(self.opt)[1] or self.sched in _PLAN_SCHEDULERS
+
+    @property
+    def follows_timm_schedule(self) -> bool:
+        return self.sched not in (None, "none", *_PLAN_SCHEDULERS)
+
+
+_TRAIN_NAMES = tuple(setting.name for setting in fields(TrainSettings))
+_DATA_NAMES = tuple(setting.name for setting in fields(DataSettings))
+# A resumed run may differ in these. It checks the data itself, and keeps its data path.
+FREE_SETTINGS = frozenset(
+    {setting.name for setting in fields(TrainSettings) if not setting.metadata["changes_run"]}
+    | {"workers", "data_path"}
+)
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    model: str
+    train: TrainSettings
+    data: DataSettings
+    plan: IGOConfig
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting under its flag's name, as JSON gives it back."""
+        plan = {name: getattr(self.plan, name) for name in PLAN_SETTING_NAMES}
+        settings = {"model": self.model, **asdict(self.train), **asdict(self.data), **plan}
+        return json.loads(json.dumps(settings, default=_to_json))
+
+
+def check_run(model: object = DEFAULT_MODEL, **settings: Any) -> RunSettings:
+    """Sort `train`'s keywords into their groups, and refuse what cannot work with any data."""
+    check_names(settings, (*_TRAIN_NAMES, *_DATA_NAMES, *PLAN_SETTING_NAMES))
+    opt_kwargs = dict(settings.get("opt_kwargs", {}))
+    for name in opt_kwargs.keys() & set(PLAN_SETTING_NAMES):  # That is where timm's script takes them.
+        settings[name] = opt_kwargs.pop(name)
+    settings["opt_kwargs"] = opt_kwargs
+    train, data, plan = (
+        {name: settings[name] for name in names if name in settings}
+        for names in (_TRAIN_NAMES, _DATA_NAMES, PLAN_SETTING_NAMES)
+    )
+    name = model if isinstance(model, str) else f"module:{type(model).__name__}"
+    run = RunSettings(name, TrainSettings(**train), DataSettings(**data), IGOConfig(**plan))
+    if not run.train.follows_plan and run.plan.method != "constant":
+        for setting in _NEED_A_PLAN:
+            if getattr(run.plan, setting) != getattr(IGOConfig(), setting):
+                raise IGOError(f"{setting} needs a plan: add --sched igo, or use an igo_ optimizer")
+    config = with_settings(
+        run.plan, optimizer=run.train.opt, momentum=run.train.momentum, batch_size=run.train.batch_size
+    )
+    with warnings.catch_warnings(action="ignore"):  # The real plan warns, once the data's size is known.
+        make_plan(config, lr=run.train.lr, epochs=run.train.epochs)
+    run.flat()
+    return run
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):  # NumPy's numbers, as a sweep yields them.
+        return value.tolist()
+    raise IGOError(f"a run's settings are stored as JSON, which cannot hold {value!r}")

@@ -1,0 +1,79 @@
+"""One update: the exact mean gradient of its samples, however they are split."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from igo_timm._errors import IGOError
+from igo_timm.training._loss import CompiledLoss, SummedLoss
+from igo_timm.training._precision import Numerics
+from igo_timm.training._processes import Processes
+from igo_timm.training._settings import TrainSettings
+
+
+class Outcome(NamedTuple):
+    """The tensors stay on the device. `grad_norm` is there only if a setting needs it."""
+
+    loss: Tensor
+    grad_norm: Tensor | None
+    skipped: bool
+
+
+class Stepper:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        settings: TrainSettings,
+        numerics: Numerics,
+        processes: Processes,
+        micro_batch_size: int,
+    ) -> None:
+        self.optimizer = optimizer
+        self.scaler = torch.amp.GradScaler(numerics.device.type, enabled=numerics.precision == "fp16")
+        self._settings, self._processes = settings, processes
+        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._loss_dtype = torch.promote_types(self._parameters[0].dtype, torch.float32)
+        eager = SummedLoss(model, numerics, settings.smoothing)
+        self._summed_loss: Callable[[Tensor, Tensor], Tensor] = (
+            CompiledLoss(eager, micro_batch_size, settings.cuda_graphs) if settings.compile else eager
+        )
+        self._second_order = getattr(optimizer, "is_second_order", False)
+        if self._second_order and (processes.count > 1 or settings.compile):
+            raise IGOError(f"{settings.opt} needs second derivatives: use one process, without compile")
+
+    def update(self, micro_batches: Iterable[tuple[Tensor, Tensor]], size: int, number: int) -> Outcome:
+        """`micro_batches` is this process's share, perhaps empty, of update `number`'s `size` samples."""
+        self._seed_dropout(number)
+        loss = torch.zeros((), dtype=self._loss_dtype, device=self._processes.device)
+        for images, labels in micro_batches:
+            share = self._summed_loss(images, labels) / size
+            self.scaler.scale(share).backward(create_graph=self._second_order)
+            loss += share.detach()
+        loss = self._processes.sum_gradients(self._parameters, loss)
+
+        grad_norm = None
+        scaled = self.scaler.is_enabled()
+        if scaled:
+            self.scaler.scale(loss)  # The scaler starts on first use, which an empty share never makes.
+            self.scaler.unscale_(self.optimizer)
+        if self._settings.clip_grad is not None:
+            grad_norm = nn.utils.clip_grad_norm_(self._parameters, self._settings.clip_grad)
+        elif self._settings.stop_grad_norm is not None:
+            grad_norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
+        scale = self.scaler.get_scale()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad(set_to_none=not self._settings.cuda_graphs)
+        return Outcome(loss, grad_norm, skipped=self.scaler.get_scale() < scale)
+
+    def _seed_dropout(self, number: int) -> None:
+        counter = np.random.SeedSequence([self._settings.seed, number, self._processes.rank])
+        seed = int(counter.generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)
+        if self._processes.device.type != "cpu":
+            torch.get_device_module(self._processes.device).manual_seed(seed)

@@ -1,0 +1,167 @@
+"""`train`, the trainer's entry point."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+from timm.models import safe_model_name
+from torch import nn
+
+from igo_timm._errors import IGOError
+from igo_timm.data._settings import DEFAULT_DATASET
+from igo_timm.data._sources import Source
+from igo_timm.theory._config import SETTING_NAMES, IGOConfig
+from igo_timm.theory._plan import Plan
+from igo_timm.training._announce import announce
+from igo_timm.training._folder import earlier_config, lock_folder, read_config
+from igo_timm.training._loop import Loop
+from igo_timm.training._model import model_config
+from igo_timm.training._processes import Processes
+from igo_timm.training._run import Run
+from igo_timm.training._schedule import try_schedule
+from igo_timm.training._settings import DEFAULT_MODEL, RunSettings, check_run
+from igo_timm.training._setup import set_up
+from igo_timm.training._signals import stop_requests
+from igo_timm.training._trial import is_out_of_memory
+
+_logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """A finished run: its folder, the rows of its `metrics.jsonl`, and the plan that cut its batches."""
+
+    output: Path
+    metrics: list[dict[str, Any]]
+    plan: Plan
+
+
+def train(
+    model: str | nn.Module | None = None,
+    dataset: Source | None = None,
+    *,
+    output: str | os.PathLike[str] | None = None,
+    resume: str | os.PathLike[str] | None = None,
+    igo: IGOConfig | None = None,
+    **settings: Any,
+) -> RunResult:
+    """Train an image classifier. Under `accelerate launch`, every process calls this.
+
+    Args:
+        model: A timm name (default `resnet18_cifar`), or your own module, which is trained in place.
+        dataset: A Hub name (default `uoft-cs/cifar100`), a local path, or a loaded `datasets` object.
+        output: The run folder. By default, a new one under `runs/`.
+        resume: `"auto"` starts the run in `output`, continues it, or returns its result. A run folder
+            continues that run, and supplies every setting that is not given.
+        igo: The plan's settings, if you would rather not pass them as keywords.
+        **settings: The flags of `igo-timm train`, with underscores: `epochs=12, method="lr"`.
+
+    Raises:
+        IGOError: A setting or the data cannot be used, the run diverged, or a signal stopped it.
+    """
+    settings = _config_keywords(igo) | settings
+    if resume == "auto" and output is None:
+        raise IGOError("--resume auto needs --output, the folder in which to look for the run")
+    if resume is not None and resume != "auto":
+        if output is not None and Path(output).resolve() != Path(resume).resolve():
+            raise IGOError(f"a resumed run stays in its folder, {resume}; leave --output out")
+        output = resume
+        model, dataset, settings = _complete_from_folder(Path(resume), model, dataset, settings)
+    model = DEFAULT_MODEL if model is None else model
+    dataset = DEFAULT_DATASET if dataset is None else dataset
+    run_settings = check_run(model, **settings)
+    processes = Processes(run_settings.train.log_with)
+
+    with ExitStack() as stack:
+        devices = [processes.device] if processes.device.type == "cuda" else []
+        stack.enter_context(torch.random.fork_rng(devices))
+        model_cfg = model_config(model, run_settings.train)
+        try_schedule(run_settings)
+
+        def claim_folder() -> tuple[Path, dict[str, Any] | None]:
+            folder = _new_folder(run_settings) if output is None else Path(output)
+            stack.callback(lock_folder(folder).release)
+            return folder, earlier_config(folder, resume=resume is not None)
+
+        folder, earlier = processes.on_main(claim_folder)
+        run = set_up(model, model_cfg, dataset, run_settings, folder, earlier, processes)
+        if not run.finished:
+            _train_to_the_end(run)
+    if processes.is_main:
+        _logger.info("The run in %s is finished: top-1 %.2f%%.", folder, run.history[-1]["eval_top1"])
+    return RunResult(folder, run.history, run.schedule.plan)
+
+
+def _train_to_the_end(run: Run) -> None:
+    benchmark = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = benchmark or run.settings.cudnn_benchmark
+    try:
+        with stop_requests() as signals, _tracking(run):
+            if run.processes.is_main:
+                announce(run)
+            Loop(run, signals).train()
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise IGOError(
+            f"out of memory with {run.micro_batch_size} samples at a time; lower --micro-batch-size or "
+            f"set it to auto, and continue with --resume {run.folder}"
+        ) from error
+    finally:
+        torch.backends.cudnn.benchmark = benchmark
+
+
+@contextmanager
+def _tracking(run: Run) -> Iterator[None]:
+    accelerator = run.processes.accelerator
+    accelerator.project_configuration.logging_dir = str(run.folder / "logs")
+    flat = {
+        name: value if isinstance(value, str | int | float) else json.dumps(value)
+        for name, value in run.config["settings"].items()
+    }
+    accelerator.init_trackers("igo_timm", flat)
+    try:
+        yield
+    finally:
+        for tracker in accelerator.trackers:  # `end_training` would also end the group that a next run needs.
+            tracker.finish()
+
+
+def _config_keywords(config: IGOConfig | None) -> dict[str, Any]:
+    if config is None:
+        return {}
+    if config.optimizer is not None or config.num_samples is not None:
+        raise IGOError(
+            "train takes the optimizer as opt, and counts the samples itself; leave both out of igo"
+        )
+    return {name: getattr(config, name) for name in SETTING_NAMES if getattr(config, name) is not None}
+
+
+def _complete_from_folder(
+    folder: Path, model: str | nn.Module | None, dataset: Source | None, settings: dict[str, Any]
+) -> tuple[str | nn.Module, Source, dict[str, Any]]:
+    config = read_config(folder)
+    stored = dict(config["settings"])
+    stored_model = stored.pop("model")
+    if (model is None and stored_model.startswith("module:")) or (dataset is None and not config["dataset"]):
+        raise IGOError(
+            f"the run in {folder} was given its model or data as objects; pass them to train again"
+        )
+    return (
+        stored_model if model is None else model,
+        config["dataset"] if dataset is None else dataset,
+        stored | settings,
+    )
+
+
+def _new_folder(settings: RunSettings) -> Path:
+    return Path(
+        "runs", f"{datetime.now():%Y%m%d-%H%M%S}-{safe_model_name(settings.model)}-{settings.train.opt}"
+    )

@@ -1,0 +1,108 @@
+"""Trial passes before a run: whether the model fits the data, what fits in memory, and how long it takes."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from igo_timm._errors import IGOError
+from igo_timm.data._info import DataInfo
+from igo_timm.training._loss import SummedLoss
+from igo_timm.training._precision import Numerics
+
+_TIMED_BATCH = 32
+_PEAK_OVER_SAVED = 3  # A pass needs about twice the activations that it saves; the rest is a margin.
+_OPTIMIZER_COPIES = 3  # Adam's two buffers, and one for reducing gradients.
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+class Trial:
+    """No trial changes the model."""
+
+    def __init__(self, model: nn.Module, info: DataInfo, numerics: Numerics) -> None:
+        self._model, self._info, self._numerics = model, info, numerics
+
+    def check_model(self) -> None:
+        shape = "×".join(map(str, (self._info.in_chans, *self._info.input_size)))
+        self._model.eval()
+        try:
+            with torch.no_grad(), self._numerics.autocast():
+                logits = self._model(self._blank(2))
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise IGOError(f"the model cannot take {shape} images: {str(error).splitlines()[0]}") from error
+        classes = len(self._info.class_names)
+        if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < classes:
+            got = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            raise IGOError(f"for 2 images the model must return logits of shape (2, {classes}), not {got}")
+
+    def largest_micro_batch(self, size: int, processes_here: int) -> int:
+        """Halve `size` until a pass fits."""
+        if self._numerics.device.type == "cpu":
+            # The system kills a process that outgrows its memory, so a trial alone would not come back.
+            room = psutil.virtual_memory().available / processes_here
+            per_sample = _PEAK_OVER_SAVED * (self._saved_bytes(4) - self._saved_bytes(2)) / 2
+            while size > 1 and size * per_sample > room:
+                size = -(-size // 2)
+        while True:
+            try:
+                self._pass_beside_optimizer(size)
+                return size
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if size == 1:
+                    raise IGOError("out of memory even with --micro-batch-size 1") from error
+            size = -(-size // 2)
+
+    def seconds_per_sample(self, micro_batch_size: int) -> float:
+        size = min(micro_batch_size, _TIMED_BATCH)
+        self._pass(size)  # The first pass also prepares the kernels.
+        start = time.perf_counter()
+        self._pass(size)
+        return (time.perf_counter() - start) / size
+
+    def _pass_beside_optimizer(self, size: int) -> None:
+        reserved = [torch.empty_like(p) for p in self._model.parameters() for _ in range(_OPTIMIZER_COPIES)]
+        self._pass(size, repeats=2)  # The second finds the gradients there, as an accumulating pass does.
+        del reserved
+
+    def _saved_bytes(self, size: int) -> int:
+        sizes = []
+
+        def count(tensor: Tensor) -> Tensor:
+            sizes.append(tensor.nbytes)
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            self._pass(size)
+        return sum(sizes)
+
+    def _pass(self, size: int, repeats: int = 1) -> None:
+        labels = torch.zeros(size, dtype=torch.int64, device=self._numerics.device)
+        with self._undone():
+            for _ in range(repeats):
+                SummedLoss(self._model.train(), self._numerics)(self._blank(size), labels).backward()
+
+    def _blank(self, size: int) -> Tensor:
+        dtype = self._numerics.batch_format(self._model)["dtype"]
+        shape = (size, self._info.in_chans, *self._info.input_size)
+        images = torch.zeros(shape, dtype=dtype, device=self._numerics.device)
+        return (
+            images.contiguous(memory_format=torch.channels_last) if self._numerics.channels_last else images
+        )
+
+    @contextmanager
+    def _undone(self) -> Iterator[None]:
+        buffers = [buffer.clone() for buffer in self._model.buffers()]
+        try:
+            yield
+        finally:
+            self._model.zero_grad()
+            for buffer, saved in zip(self._model.buffers(), buffers, strict=True):
+                buffer.copy_(saved)

@@ -1,0 +1,17 @@
+"""The paper's graduated run of ResNet18 on CIFAR-100: SHB, with a falling rate and a growing batch."""
+
+import igo_timm
+
+PAPER = {
+    "model": "resnet18_cifar",
+    "opt": "igo_shb",
+    "method": "lr_batch",
+    "lr": 0.1,
+    "momentum": 0.9,
+    "batch_size": 256,
+    "epochs": 200,
+}
+SMOKE = PAPER | {"epochs": 2, "batch_size": 32, "train_num_samples": 512, "val_num_samples": 256}
+
+if __name__ == "__main__":
+    raise SystemExit(igo_timm.run_recipe(__doc__, {"paper": PAPER, "smoke": SMOKE}, paper_model="resnet18"))
