@@ -1,0 +1,149 @@
+"""The summary that finds the critical batch size, and the C² and K that follow from it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from igo_timm.experiments._accuracy import against_batch, run_columns
+from igo_timm.experiments._outcomes import Outcome, grouped
+from igo_timm.experiments._summary import Summary
+from igo_timm.report._comparison import final_results, for_reading, summarised
+from igo_timm.report._panels import Panel, Series, is_number
+from igo_timm.report._tables import Rows
+from igo_timm.theory._bounds import variance_from_critical_batch
+from igo_timm.theory._noise import DEFAULT_NU, formula_of, paper_constants
+
+_NOTES = (
+    "steps is the number of updates until the running mean of the mini-batch gradient's norm is at most ε, "
+    "and sfo is steps × batch size: the mean ± the standard deviation over seeds. A batch size has them "
+    "only if every seed reached ε. at_first_test counts the seeds that were under ε as soon as it was "
+    "tested, whose steps measure only the wait for that test.",
+    "critical_batch has the least mean sfo, variance is the C² that proposition 3.1 gives for it, and "
+    "grad_norm is K, the largest norm of any mini-batch gradient in the runs that did not diverge.",
+)
+
+
+def summarise_critical_batch(outcomes: Sequence[Outcome]) -> Summary:
+    runs = [_run_row(outcome) for outcome in outcomes]
+    rows = _over_seeds(runs)
+    model = "wrn28_10" if outcomes[0].run.settings["model"] == "wrn28_10" else "resnet18"
+    constants = [
+        _constants(members, [row for row in rows if row["group"] == group], model)
+        for group, members in grouped(outcomes, lambda run: run.group).items()
+    ]
+    panels = [
+        Panel(
+            "Batch size",
+            y_label,
+            [*against_batch(rows, key), *_unreached(runs, key)],
+            log_x=True,
+            log_y=True,
+            key="×: stopped short of ε",
+        )
+        for key, y_label in (("steps", "Steps to ε"), ("sfo", "SFO complexity (steps × batch)"))
+    ]
+    epsilon = outcomes[0].run.settings["stop_grad_norm"]
+    return Summary(
+        {
+            "Critical batch size": for_reading(constants, variance=".4g", grad_norm=".4g"),
+            "Steps": for_reading(rows, steps=".0f", sfo=".0f"),
+        },
+        {"constants": constants, "summary": rows, "runs": runs},
+        {"critical_batch": panels},
+        [*_NOTES, f"Here ε is {epsilon:g}. The paper's values are for {model}, at ε = 0.5."],
+    )
+
+
+def _run_row(outcome: Outcome) -> dict[str, Any]:
+    settings = outcome.run.settings
+    steps = outcome.metrics[-1].get("updates_to_threshold") if outcome.metrics else None
+    untested = sum(row["updates"] for row in outcome.metrics[: settings["stop_after_epochs"]])
+    state = "diverged" if outcome.diverged is not None else "not reached" if steps is None else "reached"
+    return {
+        **run_columns(outcome),
+        "batch_size": settings["batch_size"],
+        "state": state,
+        "steps": steps,
+        "sfo": None if steps is None else steps * settings["batch_size"],
+        "at_first_test": steps is not None and steps <= untested + 1,
+        **final_results(outcome.metrics),
+    }
+
+
+def _over_seeds(runs: Rows) -> list[dict[str, Any]]:
+    rows = []
+    for group, batch_size in dict.fromkeys((run["group"], run["batch_size"]) for run in runs):
+        seeds = [run for run in runs if (run["group"], run["batch_size"]) == (group, batch_size)]
+        states = [run["state"] for run in seeds]
+        # A mean of the seeds that did reach ε would leave out the slowest.
+        counted = seeds if set(states) == {"reached"} else []
+        rows.append(
+            {
+                "group": group,
+                "batch_size": batch_size,
+                "seeds": len(seeds),
+                **summarised("steps", counted),
+                **summarised("sfo", counted),
+                **summarised("train_loss", [run for run in seeds if run["state"] != "diverged"]),
+                "not_reached": states.count("not reached"),
+                "diverged": states.count("diverged"),
+                "at_first_test": sum(run["at_first_test"] for run in seeds),
+            }
+        )
+    return rows
+
+
+def _unreached(runs: Rows, key: str) -> list[Series]:
+    """A cross where each such run ended: its true value lies above."""
+    return [
+        Series(
+            run["group"],
+            [run["batch_size"]],
+            [run["updates"] * (run["batch_size"] if key == "sfo" else 1)],
+            style="crosses",
+        )
+        for run in runs
+        if run["state"] == "not reached"
+    ]
+
+
+def _constants(outcomes: Sequence[Outcome], rows: Rows, paper_model: str) -> dict[str, Any]:
+    settings = outcomes[0].run.settings
+    formula = formula_of(settings["opt"], settings["momentum"])
+    best = min((row for row in rows if row["sfo"] is not None), key=lambda row: row["sfo"], default=None)
+    variance = None
+    if best is not None:
+        variance = variance_from_critical_batch(
+            formula,
+            critical_batch=best["batch_size"],
+            epsilon=settings["stop_grad_norm"],
+            lr=settings["lr"],
+            momentum=settings["momentum"],
+            nu=settings.get("nu", DEFAULT_NU),
+        )
+    norms = [
+        row.get("batch_grad_norm_max")
+        for outcome in outcomes
+        if outcome.diverged is None
+        for row in outcome.metrics
+    ]
+    paper = paper_constants(paper_model, formula)
+    return {
+        "optimizer": outcomes[0].run.group,
+        "critical_batch": None if best is None else best["batch_size"],
+        "paper_critical_batch": paper.critical_batch,
+        "variance": variance,
+        "paper_variance": paper.variance,
+        "grad_norm": max(filter(is_number, norms), default=None),
+        "paper_grad_norm": paper.grad_norm,
+        "caveat": _caveat(best, [row["batch_size"] for row in rows]),
+    }
+
+
+def _caveat(best: Any, batch_sizes: Sequence[int]) -> str | None:
+    if best is None:
+        return "ε was not reached at any batch size"
+    if best["at_first_test"]:
+        return "under ε at the first test, so no true minimum"
+    if best["batch_size"] in (min(batch_sizes), max(batch_sizes)):
+        return "at the grid's edge, so the minimum may lie beyond"
+    return None

@@ -1,0 +1,48 @@
+"""What an experiment leaves at the top of its output folder."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from igo_timm._errors import IGOError
+from igo_timm.report._panels import Panel
+from igo_timm.report._tables import Rows, markdown_table, markdown_text, write_csv
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Markdown `tables` by heading, CSV `data` and PNG `figures` by file stem, and `notes` on them."""
+
+    tables: Mapping[str, Rows]
+    data: Mapping[str, Rows]
+    figures: Mapping[str, Sequence[Panel]]
+    notes: Sequence[str] = ()
+
+
+def write_summary(summary: Summary, output: Path, *, description: str = "", caption: str = "") -> None:
+    """`description`'s first line is the page's title. `caption` heads every figure, and says its scale."""
+    from igo_timm.report._figures import plot_panels
+
+    title, _, introduction = description.strip().partition("\n")
+    paragraphs = [*introduction.split("\n\n"), caption, *summary.notes]
+    blocks = [f"# {markdown_text(title.rstrip('.') or 'Summary')}"]
+    blocks += [markdown_text(" ".join(text.split())) for text in paragraphs if text.strip()]
+    for heading, rows in summary.tables.items():
+        if rows:
+            blocks += [f"## {markdown_text(heading)}", markdown_table(rows)]
+    blocks += [f"![{stem}]({stem}.png)" for stem in summary.figures]
+
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        with FileLock(output / ".summary.lock"):  # Two shards can end together.
+            for stem, rows in summary.data.items():
+                write_csv(rows, output / f"{stem}.csv")
+            for stem, panels in summary.figures.items():
+                plot_panels(
+                    panels, output / f"{stem}.png", columns=2 if len(panels) == 4 else 3, title=caption
+                )
+            (output / "summary.md").write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise IGOError(f"cannot write the summary in {output}: {error.strerror or error}") from error

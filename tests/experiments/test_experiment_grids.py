@@ -1,0 +1,200 @@
+"""The grid and its summaries. Most tests stand a scripted trainer in; the last uses the real one."""
+
+import csv
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import igo_timm
+from igo_timm.experiments._grid import assign_shards, make_runs
+from igo_timm.training._errors import Diverged, Interrupted
+from igo_timm.training._folder import read_metrics, write_metrics
+
+
+def table(path):
+    return list(csv.DictReader(path.read_text("utf-8").splitlines()))
+
+
+def rates(scale, model):
+    epochs = 200 if scale == "paper" else 2
+    return [{"group": "SHB", "label": f"lr {lr}", "lr": lr, "epochs": epochs} for lr in (1, 2, 3)]
+
+
+class Scripted:
+    def __init__(self, output):
+        self.output, self.calls, self.figures, self.failures = output, [], {}, {}
+
+    def rows(self, epochs, seed, lr=0.1, **settings):
+        return [{"epoch": epoch, "eval_top1": 10 * lr + 2 * seed, "updates": 4} for epoch in range(epochs)]
+
+    def train(self, *, output, resume, **settings):
+        assert resume == "auto"
+        self.calls.append(output.name)
+        if output.name in self.failures:
+            raise self.failures.pop(output.name)
+        write_metrics(output, self.rows(**settings))
+
+    def plot(self, panels, path, **_):
+        self.figures[path.name] = panels
+
+    def __call__(self, *flags, summary="curves", grid=rates):
+        return igo_timm.run_experiment(summary, grid, argv=["--output", str(self.output), *flags])
+
+
+@pytest.fixture
+def scripted(tmp_path, monkeypatch):
+    script = Scripted(tmp_path / "out")
+    monkeypatch.setitem(vars(igo_timm), "train", script.train)
+    monkeypatch.setattr("igo_timm.report._figures.plot_panels", script.plot)
+    return script
+
+
+def test_a_diverged_run_is_recorded_left_out_of_the_mean_and_not_repeated(scripted):
+    scripted.failures = {"shb-lr_2-seed0": Diverged("the loss is not finite")}
+    assert scripted("--seeds", "2") == scripted("--seeds", "2") == 0
+    assert len(scripted.calls) == 6
+    rows = table(scripted.output / "summary.csv")
+    assert [(row["eval_top1"], row["diverged"]) for row in rows] == [
+        ("11.0", "0"),
+        ("22.0", "1"),
+        ("31.0", "0"),
+    ]
+    assert table(scripted.output / "runs.csv")[1]["diverged"] == "the loss is not finite"
+    assert [line.y[-1] for line in scripted.figures["accuracy.png"][0].series] == [11, 22, 31]
+    page = (scripted.output / "summary.md").read_text("utf-8")
+    assert "11.00 ± 1.41" in page
+    assert "| epochs | 200 | 2 |" in page
+
+
+def test_an_interrupted_grid_goes_on_from_that_run(scripted):
+    scripted.failures = {"shb-lr_2-seed0": Interrupted("stopped")}
+    assert scripted() == 130
+    assert not (scripted.output / "summary.md").exists()
+    assert scripted() == 0
+    assert scripted.calls == [f"shb-lr_{lr}-seed0" for lr in (1, 2, 2, 3)]
+
+
+def test_shards_make_each_run_once_and_the_last_summarises(scripted):
+    assert scripted("--seeds", "3", "--shard", "1/2") == 0
+    assert not (scripted.output / "summary.md").exists()
+    assert scripted("--seeds", "3", "--shard", "0/2") == 0
+    assert len(scripted.calls) == len(set(scripted.calls)) == 9
+    sharded = (scripted.output / "runs.csv").read_bytes()
+    shutil.rmtree(scripted.output)
+    assert scripted("--seeds", "3") == 0
+    assert (scripted.output / "runs.csv").read_bytes() == sharded
+
+
+def test_shards_are_balanced_by_cost_not_by_count():
+    cells = [{"group": "a", "label": index, "epochs": epochs} for index, epochs in enumerate([1, 1, 1, 1, 4])]
+    shards = assign_shards(make_runs(cells, 1, {}), 2)
+    assert [shards[f"a-{index}-seed0"] for index in range(5)] == [1, 1, 1, 1, 0]
+
+
+def test_a_dry_run_lists_the_cost_and_writes_nothing(scripted, capsys):
+    assert scripted("--dry-run", "--scale", "paper") == 0
+    assert "3 runs in" in capsys.readouterr().out
+    assert not scripted.calls
+    assert not scripted.output.exists()
+
+
+def test_a_folder_of_other_or_partial_runs_is_refused(scripted, capsys):
+    assert scripted() == scripted("--micro-batch-size", "8") == 0
+    assert scripted("--weight-decay", "0.1") == 2
+    assert "weight_decay=None, not 0.1" in capsys.readouterr().err
+    folder = scripted.output / "runs/shb-lr_1-seed0"
+    write_metrics(folder, read_metrics(folder)[:1])
+    assert scripted() == 2
+    assert "lacks part" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--shard 2/2", "I from 0"),
+        ("--shard half", "I from 0"),
+        ("--seeds 0", "--seeds must be"),
+        ("--seed 1", "--seeds"),
+        ("--lr 5", "this grid varies"),
+        ("--momentum 1", "momentum must be"),
+    ],
+)
+def test_mistakes_are_refused_before_any_run(scripted, capsys, flags, message):
+    assert scripted(*flags.split()) == 2
+    assert message in capsys.readouterr().err
+    assert not scripted.calls
+
+
+def batches(scale, model):
+    shared = {"lr": 0.1, "momentum": 0.9, "epochs": 3, "stop_grad_norm": 0.5, "stop_after_epochs": 1}
+    return [
+        {"group": opt, "label": size, "opt": opt, "batch_size": size, **shared}
+        for opt in ("shb", "nshb", "qhm")
+        for size in (512, 1024, 2048)
+    ]
+
+
+def test_the_critical_batch_counts_only_sizes_at_which_every_seed_reached_epsilon(scripted):
+    steps = {
+        ("shb", 512): (50, 54),
+        ("shb", 1024): (20, 22),
+        ("shb", 2048): (12, None),
+        ("nshb", 512): (11, 11),
+    }
+
+    def rows(opt, batch_size, seed, **_):
+        epochs = [{"epoch": n, "updates": 10, "batch_grad_norm_max": n + 512 / batch_size} for n in range(3)]
+        if reached := steps.get((opt, batch_size), (None, None))[seed]:
+            epochs[-1]["updates_to_threshold"] = reached
+        return epochs
+
+    scripted.rows = rows
+    assert scripted("--seeds", "2", summary="critical_batch", grid=batches) == 0
+    shb, nshb, qhm = table(scripted.output / "constants.csv")
+    assert (shb["critical_batch"], shb["grad_norm"], shb["caveat"]) == ("1024", "3.0", "")
+    assert float(shb["variance"]) == pytest.approx(float(shb["paper_variance"]), abs=1e-3)
+    assert "first test" in nshb["caveat"]
+    assert (qhm["critical_batch"], qhm["variance"]) == ("", "")
+    largest = table(scripted.output / "summary.csv")[2]
+    assert (largest["sfo"], largest["not_reached"]) == ("", "1")
+    crosses = [s for s in scripted.figures["critical_batch.png"][1].series if s.style == "crosses"]
+    assert [(s.x, s.y) for s in crosses if s.label == "shb"] == [([2048], [30 * 2048])]
+
+
+def test_a_sweep_has_one_line_per_group(scripted):
+    scripted.rows = lambda batch_size, **_: [{"epoch": n, "eval_top1": n * batch_size / 64} for n in range(3)]
+    assert scripted(summary="batch_sweep", grid=batches) == 0
+    lines = scripted.figures["accuracy.png"][0].series
+    assert [(line.label, line.x, line.y) for line in lines] == [
+        (opt, [512, 1024, 2048], [16, 32, 64]) for opt in ("shb", "nshb", "qhm")
+    ]
+
+
+def test_a_real_grid_gives_what_train_gives_and_survives_divergence(tmp_path):
+    pixels = np.random.default_rng(0).integers(256, size=(16, 16, 16, 3), dtype=np.uint8)
+    for index, image in enumerate(pixels):
+        folder = tmp_path / "data" / ("train" if index < 12 else "test") / "ab"[index % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{index}.png")
+    shared = {"opt": "shb", "momentum": 0.9, "epochs": 2, "batch_size": 4, "precision": "fp32"}
+    shared |= {"stop_grad_norm": 1000.0, "stop_after_epochs": 1}
+
+    def grid(scale, model):
+        return [
+            {"group": name, "label": "b4", "lr": lr, **shared} for name, lr in (("wild", 1e30), ("tame", 0.1))
+        ]
+
+    flags = ["--dataset", str(tmp_path / "data"), "--output", str(tmp_path / "out")]
+    assert igo_timm.run_experiment("critical_batch", grid, argv=flags) == 0
+    wild, tame = table(tmp_path / "out/runs.csv")
+    assert (wild["state"], tame["state"], tame["steps"], tame["at_first_test"]) == (
+        "diverged",
+        "reached",
+        "4",
+        "True",
+    )
+    alone = igo_timm.train("convnet_cifar", tmp_path / "data", output=tmp_path / "alone", lr=0.1, **shared)
+    assert float(tame["train_loss"]) == alone.metrics[-1]["train_loss"]
+    assert (tmp_path / "out/critical_batch.png").read_bytes().startswith(b"\x89PNG")

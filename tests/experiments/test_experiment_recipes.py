@@ -1,0 +1,90 @@
+import csv
+import math
+import runpy
+from pathlib import Path
+
+import pytest
+from torch import nn
+
+from igo_timm.experiments._grid import assign_shards, make_runs
+from igo_timm.theory._noise import formula_of, paper_constants
+from igo_timm.training._schedule import Schedule, create_optimizer, try_schedule
+from igo_timm.training._settings import check_run
+
+RECIPES = Path(__file__).parents[2] / "recipes"
+RUNS_AT_PAPER_SCALE = {"igo_methods": 12, "lr_schedules": 14, "batch_sweep": 33, "critical_batch": 33}
+
+
+def runs_of(recipe, scale, model="resnet18_cifar"):
+    return make_runs(runpy.run_path(str(RECIPES / f"{recipe}.py"))["grid"](scale, model), 1, {})
+
+
+def run_script(monkeypatch, recipe, *flags):
+    monkeypatch.setattr("sys.argv", [f"{recipe}.py", *flags])
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_path(str(RECIPES / f"{recipe}.py"), run_name="__main__")
+    return stop.value.code
+
+
+@pytest.mark.parametrize("recipe", RUNS_AT_PAPER_SCALE)
+def test_the_trainer_accepts_every_run_of_every_scale(recipe, monkeypatch, capsys, tmp_path):
+    assert run_script(monkeypatch, recipe, "--scale", "paper", "--dry-run", "--output", str(tmp_path)) == 0
+    listing = capsys.readouterr().out
+    assert f"\n{RUNS_AT_PAPER_SCALE[recipe]} runs in" in listing
+    assert "paper scale" not in listing
+    for scale in ("paper", "cpu", "smoke"):
+        for run in runs_of(recipe, scale):
+            settings = check_run(**run.settings)
+            try_schedule(settings)
+            assert formula_of(settings.train.opt, settings.train.momentum) == run.group.lower()
+
+
+@pytest.mark.parametrize("recipe", RUNS_AT_PAPER_SCALE)
+def test_a_cpu_grid_is_two_even_shards_of_about_forty_epochs(recipe):
+    runs = runs_of(recipe, "cpu")
+    shards = assign_shards(runs, 2)
+    for shard in (0, 1):
+        assert 35 < sum(run.cost for run in runs if shards[run.name] == shard) < 42
+
+
+def test_wrn_takes_its_own_constants_and_batch_sizes():
+    for run in runs_of("igo_methods", "paper", "wrn28_10"):
+        constants = paper_constants("wrn28_10", run.group.lower())
+        assert (run.settings["variance"], run.settings["grad_norm"]) == constants[:2]
+    sizes = {run.settings["batch_size"] for run in runs_of("batch_sweep", "paper", "wrn28_10")}
+    assert sizes == {2**power for power in range(2, 12)}
+
+
+def test_the_schedules_give_the_papers_rates():
+    factors = {
+        "constant": lambda m: 1,
+        "cosine": lambda m: (1 + math.cos(math.pi * m / 200)) / 2,
+        "exponential": lambda m: 0.9**m,
+        **{f"polynomial {p}": lambda m, p=p: (1 - m / 200) ** p for p in (0.1, 0.5, 0.9, 1)},
+    }
+    for run in runs_of("lr_schedules", "paper"):
+        settings = check_run(**run.settings)
+        optimizer = create_optimizer(nn.Linear(1, 1), settings)
+        schedule = Schedule(optimizer, settings, num_samples=2560)
+        for epoch in range(200):
+            stage = schedule.apply(schedule.plan.stage_at(epoch * 2560), epoch * 2560, epoch * 10)
+            assert optimizer.param_groups[0]["lr"] == pytest.approx(0.1 * factors[run.label](epoch))
+            assert (stage.momentum, stage.batch_size) == (0.9, 256)
+            schedule.after_epochs([{"epoch": epoch, "eval_top1": 0}])
+
+
+def test_smoothing_derives_the_papers_constants_and_escapes_the_valleys(monkeypatch, tmp_path):
+    assert run_script(monkeypatch, "smoothing", "--scale", "smoke", "--output", str(tmp_path)) == 0
+    constants, valleys = (
+        list(csv.DictReader((tmp_path / name).read_text().splitlines()))
+        for name in ("constants.csv", "valleys.csv")
+    )
+    assert list(constants[0]) == ["model", "optimizer", "critical_batch", "variance", "grad_norm", "delta"]
+    variances = [float(row["variance"]) for row in constants]
+    assert variances == pytest.approx([1280, 25.318, 128, 10, 0.79, 1], abs=2e-3)
+    assert [float(row["delta"]) for row in constants[1:3]] == pytest.approx([1.62722, 0.822982], abs=1e-5)
+    assert {(row["method"], float(row["f"]) < 1e-3) for row in valleys} == {
+        ("graduated", True),
+        ("fixed small step", False),
+    }
+    assert {path.name for path in tmp_path.glob("*.png")} == {"delta.png", "decay_rates.png", "valleys.png"}

@@ -1,0 +1,93 @@
+import csv
+import math
+import subprocess
+import sys
+
+import matplotlib
+import numpy as np
+import pytest
+
+from igo_timm import IGOError, make_plan
+from igo_timm.report._comparison import for_reading, results_over_seeds, updates_panel
+from igo_timm.report._figures import draw_panels, plot_curves, plot_plan
+from igo_timm.report._panels import curve_panels
+from igo_timm.report._tables import markdown_table, text_table, write_csv
+from igo_timm.theory._plan import stage_rows
+
+
+def metrics(*accuracies, **more):
+    return [
+        {"epoch": epoch, "eval_top1": top1, "train_loss": 2.0, "updates": 10 - epoch, "delta": 1.0, **more}
+        for epoch, top1 in enumerate(accuracies)
+    ]
+
+
+def test_a_text_table_aligns_ragged_rows():
+    rows = [{"name": "a", "lr": 0.123456789}, {"name": "long\x1b", "lr": None, "held": True}]
+    assert text_table(rows).splitlines() == [
+        "name            lr  held",
+        "a         0.123457",
+        r"long\x1b            yes",
+    ]
+    assert text_table([]) == markdown_table([]) == ""
+
+
+def test_markup_stays_text():
+    table = markdown_table([{"run_name": "_a_|<b>[c](d)*$\n", "n": 1}])
+    assert table.splitlines() == [
+        "| run_name | n |",
+        "| --- | ---: |",
+        r"| \_a\_\|\<b\>\[c\](d)\*\$\\n | 1 |",
+    ]
+
+
+def test_a_csv_keeps_numbers_and_disarms_formulas(tmp_path):
+    write_csv([{"@name": "=1+1", "x": -1 / 3}, {"@name": 'δ, "b"'}], tmp_path / "a.csv")
+    rows = list(csv.reader((tmp_path / "a.csv").read_text("utf-8").splitlines()))
+    assert rows == [["'@name", "x"], ["'=1+1", repr(-1 / 3)], ['δ, "b"', ""]]
+
+
+def test_results_are_the_last_epochs_mean_and_spread():
+    row = results_over_seeds([metrics(90, 10), metrics(0, 14)])
+    assert (row["eval_top1"], row["eval_top1_std"], row["updates"]) == (12, math.sqrt(8), 19)
+    assert for_reading([row])[0]["eval_top1"] == "12.00 ± 2.83"
+    assert for_reading([results_over_seeds([metrics(7)])])[0]["eval_top1"] == "7.00"
+    (line,) = updates_panel({"a": [metrics(90, 10), metrics(0, 14)]}).series
+    assert (line.x, line.y) == ([10, 19], [45, 12])
+
+
+def test_curves_draw_the_values_and_realised_delta_where_there_is_one():
+    measured = metrics(1, None, 3)
+    measured[2]["realised_delta"] = 0.25
+    figure = draw_panels(curve_panels({"a": [measured], "b": [metrics(5, 6), metrics(7, 10)]}), columns=3)
+    accuracy, _, delta = figure.axes[:3]
+    assert [line.get_xydata().tolist() for line in accuracy.lines] == [[[0, 1], [2, 3]], [[0, 6], [1, 8]]]
+    band = accuracy.collections[0].get_paths()[0].vertices
+    assert np.max(band[:, 1]) == pytest.approx(8 + math.sqrt(8))
+    planned, _, realised = delta.lines
+    assert realised.get_xydata().tolist() == [[2, 0.25]]
+    assert realised.get_color() == planned.get_color()
+
+
+def test_a_label_is_never_mathtext_and_never_hidden(tmp_path):
+    label = r"_run $\nonsense$"
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        plot_curves({label: metrics(1, math.nan), "empty": []}, tmp_path / "a.svg")
+        assert matplotlib.rcParams["text.parse_math"]
+    assert f">{label}</text>" in (tmp_path / "a.svg").read_text("utf-8")
+
+
+def test_the_format_follows_the_suffix(tmp_path):
+    rows = stage_rows(make_plan(epochs=5))
+    plot_plan(rows, tmp_path / "plan.PDF")
+    assert (tmp_path / "plan.PDF").read_bytes().startswith(b"%PDF")
+    with pytest.raises(IGOError, match=r"suffix must be one of \.png"):
+        plot_plan(rows, tmp_path / "plan")
+
+
+def test_the_commands_import_nothing_heavy():
+    code = (
+        "import sys, igo_timm.cli._report, igo_timm.cli._experiment;"
+        "print({'numpy', 'torch', 'matplotlib'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
