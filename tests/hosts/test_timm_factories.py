@@ -1,0 +1,171 @@
+"""timm's optimizer and scheduler factories, as a user's own script calls them."""
+
+import inspect
+
+import pytest
+import timm
+import timm.scheduler
+import torch
+from timm.optim import create_optimizer_v2, get_optimizer_class, list_optimizers
+from timm.optim._optim_factory import OptimizerRegistry, default_registry
+from timm.scheduler import create_scheduler_v2
+
+from igo_timm import QHM, SHB, IGOError, IGOScheduler, make_plan
+
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*opt_einsum")
+CLASSES = {"shb": SHB, "qhm": QHM, "nshb": QHM}
+NAMES = [*CLASSES, *(f"igo_{name}" for name in CLASSES)]
+TIMM_SCHEDULES = ["cosine", "tanh", "step", "multistep", "poly", "wsd", "rsqrt", "constant"]
+
+
+def create(opt, lr=0.1, **kwargs):
+    return create_optimizer_v2(torch.nn.Linear(2, 2), opt, lr=lr, **kwargs)
+
+
+def rates(optimizer, scheduler, epochs=10):
+    seen = []
+    for epoch in range(epochs):
+        seen.append([group["lr"] for group in optimizer.param_groups])
+        scheduler.step(epoch + 1, 1.0)
+    return seen
+
+
+@pytest.mark.parametrize("prefix", ["", "lookahead_"])
+@pytest.mark.parametrize("name", NAMES)
+def test_each_name_builds_its_optimizer_with_the_users_momentum(name, prefix):
+    optimizer = create(prefix + name, momentum=0.5, eps=1e-8, betas=(0.9, 0.99))
+    inner = optimizer._base_optimizer if prefix else optimizer
+    rule = name.removeprefix("igo_")
+    assert name in list_optimizers()
+    assert type(inner) is CLASSES[rule]
+    assert inner.defaults["momentum"] == 0.5
+    assert inner.defaults.get("nu") == {"shb": None, "qhm": 0.7, "nshb": 1}[rule]
+
+
+@pytest.mark.parametrize("name", ["igo_adamw", "igo", "lookahead_igo_sgd", "igo_lookahead_shb", "IGO_ADAM"])
+def test_any_other_igo_name_is_an_error(name):
+    with pytest.raises(IGOError, match="igo_shb, igo_qhm, igo_nshb"):
+        create(name)
+
+
+@pytest.mark.parametrize(
+    ("opt", "kwargs", "message"),
+    [
+        ("igo_shb", {"metod": "lr"}, "did you mean method"),
+        ("igo_shb", {"method": "fast"}, "method must be one of"),
+        ("igo_shb", {"nu": 0.5}, "settings of qhm"),
+        ("nshb", {"nu": 0.5}, "settings of qhm"),
+        ("igo_shb", {"momentum": 1.0}, "momentum must be"),
+    ],
+)
+def test_bad_settings_fail_at_creation(opt, kwargs, message):
+    with pytest.raises(IGOError, match=message):
+        create(opt, **kwargs)
+
+
+@pytest.mark.parametrize("sched", ["igo", "shb", "igo_shb"])
+@pytest.mark.parametrize("opt", ["igo_shb", "shb", "momentum", "lookahead_igo_shb"])
+def test_plan_settings_pass_as_optimizer_keywords(opt, sched):
+    optimizer = create(opt, method="momentum_batch")
+    scheduler, epochs = create_scheduler_v2(optimizer, sched, 200)
+    scheduler.step(100)
+    group = optimizer.param_groups[0]
+    assert (type(scheduler), epochs) == (IGOScheduler, 200)
+    assert (group["lr"], round(group["momentum"], 6), scheduler.batch_size) == (0.1, 0.827392, 430)
+
+
+@pytest.mark.parametrize(
+    ("opt", "sched"), [("shb", "qhm"), ("igo_qhm", "igo_shb"), ("adamw", "nshb"), ("sgd", "shb")]
+)
+def test_a_scheduler_that_contradicts_the_optimizer_is_an_error(opt, sched):
+    with pytest.raises(IGOError, match="contradicts"):
+        create_scheduler_v2(create(opt), sched)
+
+
+@pytest.mark.parametrize("opt", ["adamw", "igo_shb"])
+def test_an_unknown_igo_scheduler_is_an_error(opt):
+    with pytest.raises(ValueError, match="igo_adamw"):
+        create_scheduler_v2(create(opt), "igo_adamw")
+
+
+def test_layer_decay_scales_lr_but_not_momentum_and_weight_decay_is_filtered():
+    model = timm.create_model("convnet_cifar")
+    optimizer = create_optimizer_v2(
+        model, "igo_shb", lr=0.1, weight_decay=5e-4, layer_decay=0.5, method="lr_momentum"
+    )
+    scheduler, _ = create_scheduler_v2(optimizer, "igo", 10, warmup_epochs=4, warmup_lr=0)
+    scheduler.step(2)
+    stage = make_plan(method="lr_momentum", epochs=10)[2]
+    assert len({group["lr_scale"] for group in optimizer.param_groups}) > 2
+    for group in optimizer.param_groups:
+        assert group["lr"] == pytest.approx(stage.lr * group["lr_scale"] / 2)
+        assert group["momentum"] == stage.momentum
+        assert {group["weight_decay"]} == {5e-4 if param.ndim > 1 else 0 for param in group["params"]}
+
+
+@pytest.mark.parametrize("sched", TIMM_SCHEDULES)
+@pytest.mark.parametrize("opt", ["shb", "qhm", "momentum", "adamw"])
+def test_timms_schedules_are_as_before_under_any_plain_optimizer(opt, sched):
+    options = {
+        "num_epochs": 10,
+        "warmup_epochs": 2,
+        "decay_epochs": 3,
+        "decay_milestones": [4],
+        "min_lr": 1e-4,
+    }
+    ours, stock = create(opt), create("momentum")
+    stock_scheduler, _ = inspect.unwrap(create_scheduler_v2)(stock, sched, **options)
+    assert rates(ours, create_scheduler_v2(ours, sched, **options)[0]) == rates(stock, stock_scheduler)
+
+
+def test_every_other_optimizer_is_as_before():
+    names = [name for name in list_optimizers(exclude_filters=["fused*", "bnb*"]) if name not in NAMES]
+    assert len(names) > 40
+    for name in [*names, "lookahead_adamw"]:
+        stock = OptimizerRegistry.create_optimizer(default_registry, torch.nn.Linear(2, 2), name, lr=0.1)
+        wrapped = create(name)
+        assert (type(wrapped), wrapped.defaults) == (type(stock), stock.defaults)
+        assert vars(wrapped).keys() == vars(stock).keys()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: create("igo_shb"),
+        lambda: create("lookahead_igo_qhm"),
+        lambda: create("adamw", method="lr"),
+        lambda: get_optimizer_class("igo_nshb")(torch.nn.Linear(2, 2).parameters()),
+    ],
+)
+def test_a_planned_optimizer_without_a_scheduler_warns_once(build):
+    optimizer = build()
+    with pytest.warns(UserWarning, match="create_scheduler_v2"):
+        optimizer.step()
+    optimizer.step()
+
+
+def test_a_growing_batch_that_nobody_reads_warns_once():
+    optimizer = create("igo_shb")
+    create_scheduler_v2(optimizer, "igo", 10)[0].step(5)
+    with pytest.warns(UserWarning, match="nothing reads IGOScheduler.batch_size"):
+        optimizer.step()
+    optimizer.step()
+
+
+def test_a_users_own_loop_that_reads_the_batch_runs_without_a_warning():
+    optimizer = create("igo_shb", batch_size=32, num_samples=1000)
+    scheduler, epochs = create_scheduler_v2(optimizer, "igo", 10)
+    batches = []
+    for epoch in range(epochs):
+        batches.append(scheduler.batch_size)
+        optimizer.step()
+        scheduler.step(epoch + 1)
+    assert batches == [stage.batch_size for stage in make_plan(epochs=10, batch_size=32, num_samples=1000)]
+
+
+def test_save_for_hf_stores_the_models_own_preprocessing(tmp_path):
+    from timm.models._hub import save_for_hf
+
+    save_for_hf(timm.create_model("convnet_cifar"), tmp_path, safe_serialization=True)
+    config = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).pretrained_cfg
+    assert (tuple(config["input_size"]), config["crop_pct"]) == ((3, 32, 32), 1.0)
