@@ -20,6 +20,7 @@ from igo_timm.experiments._running import listing, train_runs
 from igo_timm.experiments._smoothing import summarise_smoothing
 from igo_timm.experiments._summary import Summary, write_summary
 from igo_timm.report._tables import text_table
+from igo_timm.theory._noise import UNCOVERED, formula_of
 from igo_timm.training._settings import check_run
 
 _logger = logging.getLogger(__name__)
@@ -30,6 +31,11 @@ _SUMMARIES: dict[str, Callable[[Sequence[Outcome]], Summary]] = {
     "batch_sweep": summarise_batch_sweep,
     "critical_batch": summarise_critical_batch,
     "smoothing": lambda outcomes: summarise_smoothing(),
+}
+# Checked before any run, since a summary that cannot be made would otherwise show only after the last.
+_NEEDED_SETTINGS = {
+    "batch_sweep": ("batch_size",),
+    "critical_batch": ("batch_size", "opt", "lr", "momentum", "stop_grad_norm", "stop_after_epochs"),
 }
 
 
@@ -102,7 +108,7 @@ def _run(
     folder = Path(output or f"runs/{recipe}-{scale}-{Path(model).name}")
     runs = make_runs(list(grid(scale, model)), seeds, {"model": model, "dataset": dataset, **overrides})
     for run in runs[: len(runs) // seeds]:
-        check_run(**{name: value for name, value in run.settings.items() if name != "dataset"})
+        _check(run, kind)
     paper_model = model if model in _PAPER_MODELS else _DEFAULT_MODELS["paper"]
     paper_runs = make_runs(
         list(grid("paper", paper_model)), 1, {"model": paper_model, "dataset": DEFAULT_DATASET}
@@ -116,8 +122,8 @@ def _run(
         if changes:
             print(f"\n{text_table(changes)}")
         print(
-            f"\n{len(runs)} runs in {folder}, at a cost of {sum(run.cost for run in runs):,.1f} "
-            f"CIFAR-100 epochs. Left to do here: {len(to_do)}, at {sum(run.cost for run in to_do):,.1f}.",
+            f"\n{len(runs)} runs in {folder}, at a cost of {sum(run.cost for run in runs):,.2f} "
+            f"CIFAR-100 epochs. Left to do here: {len(to_do)}, at {sum(run.cost for run in to_do):,.2f}.",
             flush=True,
         )
     if dry_run:
@@ -139,6 +145,14 @@ def _run(
     summary = replace(summary, tables={**summary.tables, "Departures from the paper": changes})
     caption = f"{model} on {Path(dataset).name}, {scale} scale, {seeds} seed{'s' * (seeds > 1)}"
     _publish(summary, folder, description, caption)
+
+
+def _check(run: Run, kind: str) -> None:
+    check_run(**{name: value for name, value in run.settings.items() if name != "dataset"})
+    if missing := [name for name in _NEEDED_SETTINGS.get(kind, ()) if run.settings.get(name) is None]:
+        raise IGOError(f"the {kind} summary needs each run to set {', '.join(missing)}")
+    if kind == "critical_batch" and formula_of(run.settings["opt"], run.settings["momentum"]) == UNCOVERED:
+        raise IGOError(f"proposition 3.1 covers SGD, SHB and QHM, not {run.settings['opt']}")
 
 
 def _ended(runs: Sequence[Run], folder: Path) -> dict[str, Outcome]:

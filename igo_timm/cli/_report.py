@@ -15,7 +15,7 @@ _NUMBERS = ("eval_top1", "train_loss", "updates", "seconds")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder, finished or not")
     parser.add_argument(
-        "--output", type=Path, default=Path("report"), help="where to write (default: report)"
+        "--output", type=Path, default=Path("runs/report"), help="where to write (default: runs/report)"
     )
 
 

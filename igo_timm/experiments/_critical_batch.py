@@ -34,10 +34,10 @@ def summarise_critical_batch(outcomes: Sequence[Outcome]) -> Summary:
         Panel(
             "Batch size",
             y_label,
-            [*against_batch(rows, key), *_unreached(runs, key)],
+            [*against_batch(rows, key), *_unreached(runs, key), *_rings(rows, constants, key)],
             log_x=True,
             log_y=True,
-            key="×: stopped short of ε",
+            key="○ critical batch, × never reached ε",
         )
         for key, y_label in (("steps", "Steps to ε"), ("sfo", "SFO complexity (steps × batch)"))
     ]
@@ -93,16 +93,26 @@ def _over_seeds(runs: Rows) -> list[dict[str, Any]]:
 
 
 def _unreached(runs: Rows, key: str) -> list[Series]:
-    """A cross where each such run ended: its true value lies above."""
+    """A cross where each such run ended: its true value lies above. Groups are set a little apart."""
+    groups = list(dict.fromkeys(run["group"] for run in runs))
     return [
         Series(
             run["group"],
-            [run["batch_size"]],
+            [run["batch_size"] * 1.06 ** (groups.index(run["group"]) - (len(groups) - 1) / 2)],
             [run["updates"] * (run["batch_size"] if key == "sfo" else 1)],
             style="crosses",
         )
         for run in runs
         if run["state"] == "not reached"
+    ]
+
+
+def _rings(rows: Rows, constants: Rows, key: str) -> list[Series]:
+    critical = {(row["optimizer"], row["critical_batch"]) for row in constants}
+    return [
+        Series(row["group"], [row["batch_size"]], [row[key]], style="rings")
+        for row in rows
+        if (row["group"], row["batch_size"]) in critical
     ]
 
 
@@ -120,7 +130,7 @@ def _constants(outcomes: Sequence[Outcome], rows: Rows, paper_model: str) -> dic
             momentum=settings["momentum"],
             nu=settings.get("nu", DEFAULT_NU),
         )
-    norms = [
+    norms: list[Any] = [
         row.get("batch_grad_norm_max")
         for outcome in outcomes
         if outcome.diverged is None

@@ -26,7 +26,7 @@ def listing(
         {
             "run": run.name,
             "epochs": run.settings["epochs"],
-            "cost": round(run.cost, 2),
+            "cost": float(f"{run.cost:.3g}"),
             "shard": shards[run.name],
             "state": state(run),
         }

@@ -22,8 +22,10 @@ _STYLES: dict[str, dict[str, Any]] = {
     "line": {},
     "dashed": {"linestyle": "--"},
     "steps": {"drawstyle": "steps-post"},
+    "dashed_steps": {"drawstyle": "steps-post", "linestyle": "--"},
     "points": {"marker": "o", "markersize": 4},
     "dots": {"marker": "o", "markersize": 4, "linestyle": ""},
+    "rings": {"marker": "o", "markersize": 11, "fillstyle": "none", "linestyle": ""},
     "crosses": {"marker": "x", "markersize": 7, "linestyle": ""},
 }
 # Labels hold users' text, which is never mathematics. Tick labels are plain numbers for the same reason.
@@ -101,7 +103,7 @@ def _label_decades(axis: Axis, span: float) -> None:
 def _draw_series(axes: Axes, series: Series, colour: Any, positive_only: bool) -> None:
     y = np.array(series.y, dtype=float)
     y[~np.isfinite(y) | (positive_only & (y <= 0))] = np.nan
-    lone_point = {"marker": "o"} if np.isfinite(y).sum() == 1 else {}
+    lone_point: dict[str, Any] = {"marker": "o"} if np.isfinite(y).sum() == 1 else {}
     axes.plot(series.x, y, color=colour, **(lone_point | _STYLES[series.style]))
     if series.spread is None:
         return

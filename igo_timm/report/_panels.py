@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 from igo_timm.report._tables import Rows
 
+Style = Literal["line", "dashed", "steps", "dashed_steps", "points", "dots", "crosses", "rings"]
+
 
 @dataclass(frozen=True)
 class Series:
@@ -17,7 +19,7 @@ class Series:
     x: Sequence[float]
     y: Sequence[float | None]
     spread: Sequence[float | None] | None = None
-    style: Literal["line", "dashed", "steps", "points", "dots", "crosses"] = "line"
+    style: Style = "line"
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def mean_and_spread(values: Iterable[Any]) -> tuple[float | None, float | None]:
 def curve_panels(groups: Mapping[str, Sequence[Rows]]) -> list[Panel]:
     """Training curves. Each label has the metrics of one or more seeds, shown as mean and spread."""
 
-    def curves(key: str, style: Literal["line", "dashed", "dots"] = "line") -> list[Series]:
+    def curves(key: str, style: Style = "line") -> list[Series]:
         return [_by_epoch(label, seeds, key, style) for label, seeds in groups.items()]
 
     realised = [series for series in curves("realised_delta", "dots") if any(map(is_number, series.y))]
@@ -65,15 +67,17 @@ def curve_panels(groups: Mapping[str, Sequence[Rows]]) -> list[Panel]:
 
 
 def plan_panels(rows: Rows) -> list[Panel]:
-    def steps(label: str, key: str, style: Literal["steps", "dashed"] = "steps") -> Series:
+    def steps(label: str, key: str, style: Style = "steps") -> Series:
         stages, values = [row["stage"] for row in rows], [row.get(key) for row in rows]
-        if style == "steps" and rows:  # The last stage has a length too.
+        if rows:  # The last stage has a length too.
             stages, values = [*stages, stages[-1] + 1], [*values, values[-1]]
         return Series(label, stages, values, style=style)
 
     return [
         Panel(
-            "Stage", "Degree of smoothing δ", [steps("plan", "delta"), steps("target", "target", "dashed")]
+            "Stage",
+            "Degree of smoothing δ",
+            [steps("plan", "delta"), steps("target", "target", "dashed_steps")],
         ),
         Panel("Stage", "Learning rate", [steps("plan", "lr")]),
         Panel("Stage", "Momentum", [steps("plan", "momentum")]),
@@ -81,9 +85,7 @@ def plan_panels(rows: Rows) -> list[Panel]:
     ]
 
 
-def _by_epoch(
-    label: str, seeds: Sequence[Rows], key: str, style: Literal["line", "dashed", "dots"]
-) -> Series:
+def _by_epoch(label: str, seeds: Sequence[Rows], key: str, style: Style) -> Series:
     values: dict[int, list[Any]] = {}
     for rows in seeds:
         for row in rows:

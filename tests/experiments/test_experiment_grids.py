@@ -127,6 +127,15 @@ def test_mistakes_are_refused_before_any_run(scripted, capsys, flags, message):
     assert not scripted.calls
 
 
+def test_a_grid_that_its_summary_cannot_use_is_refused_before_any_run(scripted, capsys):
+    assert scripted(summary="batch_sweep") == 2
+    assert "set batch_size" in capsys.readouterr().err
+    flags = "--opt adamw --momentum 0 --batch-size 8 --stop-grad-norm 1 --stop-after-epochs 1"
+    assert scripted(*flags.split(), summary="critical_batch") == 2
+    assert "not adamw" in capsys.readouterr().err
+    assert not scripted.calls
+
+
 def batches(scale, model):
     shared = {"lr": 0.1, "momentum": 0.9, "epochs": 3, "stop_grad_norm": 0.5, "stop_after_epochs": 1}
     return [
@@ -160,7 +169,9 @@ def test_the_critical_batch_counts_only_sizes_at_which_every_seed_reached_epsilo
     largest = table(scripted.output / "summary.csv")[2]
     assert (largest["sfo"], largest["not_reached"]) == ("", "1")
     crosses = [s for s in scripted.figures["critical_batch.png"][1].series if s.style == "crosses"]
-    assert [(s.x, s.y) for s in crosses if s.label == "shb"] == [([2048], [30 * 2048])]
+    assert [(s.x, s.y) for s in crosses if s.label == "shb"] == [
+        ([pytest.approx(2048, rel=0.1)], [30 * 2048])
+    ]
 
 
 def test_a_sweep_has_one_line_per_group(scripted):
