@@ -1,0 +1,234 @@
+"""Transformers' Trainer, following a plan."""
+
+import logging
+import math
+import sys
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import Trainer, TrainingArguments
+from transformers.trainer_utils import has_length
+
+from igo_timm._errors import IGOError
+from igo_timm.hosts import _transformers_checks as checks
+from igo_timm.hosts._transformers_batches import (
+    CALLBACKS,
+    Batches,
+    IndexedBatches,
+    StreamedBatches,
+    StreamEnded,
+    reseed,
+)
+from igo_timm.hosts._transformers_gradient import MeanGradient, replaced
+from igo_timm.hosts._transformers_schedule import PlanScheduler, Schedule, Step
+from igo_timm.hosts._transformers_setup import check_config, check_optimizer, choose_optimizer, remarks
+from igo_timm.optim._link import warn_of_adam_settings
+from igo_timm.theory._config import IGOConfig
+from igo_timm.theory._plan import Plan
+
+logger = logging.getLogger(__name__)
+
+
+class IGOTrainer(Trainer):
+    """A `Trainer` whose learning rate, momentum and batch size follow a plan. See docs/transformers.md.
+
+    The starting batch, the starting rate, the warm-up and the run's length come from `TrainingArguments`.
+    To combine it with another trainer, list it first: `class IGOSFTTrainer(IGOTrainer, SFTTrainer)`.
+
+    Args:
+        igo: The plan's settings. Every other argument is the base trainer's.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        checks.check_bases(cls, IGOTrainer)
+
+    def __init__(self, *args: Any, igo: IGOConfig | None = None, **kwargs: Any) -> None:
+        checks.check_private_methods()
+        self._igo_config = check_config(igo)
+        self._igo_batches: Batches | None = None
+        self._igo_schedule: Schedule | None = None
+        self._igo_last_step: Step | None = None
+        self._igo_samples_run = 0
+        self._igo_remarks: set[str] = set()
+        super().__init__(*args, **kwargs)
+        self._igo_check()
+
+    @property
+    def plan(self) -> Plan:
+        """The stages of the current or last run. Before any run, those that `train()` would follow."""
+        if self._igo_schedule is not None:
+            return self._igo_schedule.plan
+        with replaced(self, optimizer=self.optimizer):
+            return self._igo_prepare(self.get_train_dataloader())[0].plan
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
+        with replaced(self, optimizer_cls_and_kwargs=choose_optimizer(self._igo_config, self)):
+            return super().create_optimizer(*args, **kwargs)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> Any:
+        """The plan's scheduler. The run's length comes from `args`, not from `num_training_steps`."""
+        schedule = self._igo_schedule or self._igo_prepare(self.get_train_dataloader())[0]
+        self.lr_scheduler: Any = PlanScheduler(optimizer or self._igo_optimizer(), schedule)
+        return self.lr_scheduler
+
+    def set_initial_training_values(
+        self, args: TrainingArguments, dataloader: DataLoader
+    ) -> tuple[int, int, int, int, int, int | None, int]:
+        """Make the plan, and give Trainer the run's real number of updates."""
+        self._igo_check()
+        schedule, self._igo_batches = self._igo_prepare(dataloader)
+        self._igo_schedule, self._igo_last_step, self._igo_samples_run = schedule, None, 0
+        if self.is_world_process_zero():
+            warn_of_adam_settings(self._igo_optimizer(), "leave optimizer out of IGOConfig")
+            for remark in remarks(args, schedule.plan):
+                if remark not in self._igo_remarks:
+                    self._igo_remarks.add(remark)
+                    logger.warning(remark)
+        total, first_batch = schedule.total_samples, schedule.plan[0].batch_size
+        epoch_size = schedule.num_samples or total
+        epochs = math.ceil(total / epoch_size) if schedule.num_samples else sys.maxsize
+        first_epoch = math.ceil(epoch_size / first_batch)
+        return epochs, first_epoch, epoch_size, total, first_batch, None, schedule.num_steps
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Add the last update's stage to the logs of the training loss."""
+        if "loss" in logs and (step := self._igo_last_step) is not None:
+            for name in ("stage", "momentum", "batch_size", "delta"):
+                logs[f"igo/{name}"] = getattr(step.stage, name)
+            logs["igo/samples"] = step.start + step.size
+        if logs.get("train_runtime"):  # Trainer's figure takes all updates to be of one size.
+            logs["train_samples_per_second"] = round(self._igo_samples_run / logs["train_runtime"], 3)
+        super().log(logs, start_time)
+
+    def _igo_check(self) -> None:
+        checks.check_settings(self)
+        if not isinstance(self.lr_scheduler, PlanScheduler | None):
+            raise IGOError("the plan replaces the scheduler; give optimizers=(optimizer, None)")
+
+    def _igo_optimizer(self) -> Optimizer:
+        if self.optimizer is None:
+            self.create_optimizer()
+        return check_optimizer(self._igo_config, self.optimizer)
+
+    def _igo_prepare(self, loader: DataLoader) -> tuple[Schedule, Batches]:
+        """Trainer's loader is never run. It lends its data set and collator, less the unused columns."""
+        args, dataset = self.args, self.train_dataset
+        # auto_find_batch_size lowers this one, and leaves the plan's starting batch as it is.
+        micro = self.get_total_train_batch_size(args) // (args.gradient_accumulation_steps * args.world_size)
+        optimizer = self._igo_optimizer()
+        if isinstance(dataset, IterableDataset):
+            length = len(dataset) if has_length(dataset) else None  # type: ignore[arg-type]
+            schedule = Schedule(self._igo_config, args, optimizer, length)
+            return schedule, StreamedBatches(schedule, args, micro, dataset, loader.collate_fn)
+        sampler: Any = self._get_train_sampler(loader.dataset)
+        if sampler is None:
+            sampler = range(self.num_examples(loader))
+        schedule = Schedule(self._igo_config, args, optimizer, len(sampler))
+        return schedule, IndexedBatches(schedule, args, micro, loader.dataset, loader.collate_fn, sampler)
+
+    def _init_training_state(
+        self,
+        max_steps: int,
+        num_update_steps_per_epoch: int,
+        num_train_epochs: int,
+        resume_from_checkpoint: str | None,
+        trial: Any,
+    ) -> tuple[int, int]:
+        if resume_from_checkpoint is not None and self._igo_schedule is not None:
+            self._igo_schedule.check_checkpoint(resume_from_checkpoint)
+        super()._init_training_state(
+            max_steps, num_update_steps_per_epoch, num_train_epochs, resume_from_checkpoint, trial
+        )
+        # Trainer divides the updates done by an epoch's updates, and those differ from epoch to epoch.
+        return int(self.state.epoch), 0
+
+    def _run_epoch(  # type: ignore[override]
+        self,
+        *,
+        model: nn.Module,
+        epoch: int,
+        trial: Any,
+        ignore_keys_for_eval: Any,
+        start_time: float,
+        **_: Any,
+    ) -> None:
+        """Trainer's own loop ends an update by a fixed count of micro-batches, so it cannot be reused."""
+        checks.check_private_attributes(self)
+        schedule, batches = self._igo_schedule, self._igo_batches
+        assert schedule is not None
+        assert batches is not None
+        gradient, micro_batches, grad_norm = MeanGradient(self, model), None, None
+
+        def log_save_evaluate() -> None:
+            self._maybe_log_save_evaluate(
+                tr_loss=self._tr_loss,
+                grad_norm=grad_norm,
+                model=model,
+                trial=trial,
+                epoch=epoch,
+                ignore_keys_for_eval=ignore_keys_for_eval,
+                start_time=start_time,
+                learning_rate=self.lr_scheduler.get_last_lr()[0],
+            )
+
+        for step in schedule.steps(self.state.global_step):
+            if micro_batches is None:
+                micro_batches = batches.open_epoch(step)
+            self._igo_begin(step)
+            try:
+                loss = gradient.accumulate(step, micro_batches, batches.count_rounds(step))
+            except StreamEnded:
+                warnings.warn(
+                    f"The stream ended for good, so training stops in stage {step.stage.stage} of "
+                    f"{len(schedule.plan)}. To finish the plan, lower max_steps to the stream's length.",
+                    stacklevel=2,
+                )
+                model.zero_grad()
+                self.control.should_training_stop = True
+                break
+            grad_norm = self._igo_finish(model, step, loss)
+            epochs_done = int(self.state.epoch)
+            self.state.epoch = batches.epoch_after(step)
+            self._igo_call("on_step_end")
+            log_save_evaluate()
+            if self.control.should_training_stop or int(self.state.epoch) > epochs_done:
+                break
+            if self.control.should_epoch_stop:
+                raise IGOError("a callback set should_epoch_stop, but a plan cannot skip samples")
+        else:
+            self.control.should_training_stop = True
+        self._igo_call("on_epoch_end")
+        log_save_evaluate()
+        if self.control.should_training_stop:
+            self._igo_batches = None  # Ends the loader's workers.
+
+    def _igo_begin(self, step: Step) -> None:
+        if self._igo_last_step is None or self._igo_last_step.stage != step.stage:
+            logger.info("Update %d begins %s", step.number, step.stage)
+        self.lr_scheduler.apply(step)
+        reseed(self.args.seed, CALLBACKS, step.number, self.args.process_index, device=self.args.device)
+        self._igo_call("on_step_begin")
+
+    def _igo_finish(self, model: nn.Module, step: Step, loss: Tensor) -> Tensor:
+        """Clip, step and count the update. Returns the gradient's norm before clipping."""
+        if self.args.logging_nan_inf_filter and not torch.isfinite(loss):
+            loss = self._tr_loss / max(1, self.state.global_step - self._globalstep_last_logged)
+        self._tr_loss += loss
+        limit = self.args.max_grad_norm if self.args.max_grad_norm > 0 else math.inf
+        grad_norm = self.accelerator.clip_grad_norm_(model.parameters(), limit)
+        self._igo_call("on_pre_optimizer_step")
+        self.optimizer.step()  # type: ignore[union-attr]
+        self._igo_call("on_optimizer_step")
+        model.zero_grad()
+        self.state.global_step += 1
+        self._igo_last_step = step
+        self._igo_samples_run += step.size
+        return grad_norm
+
+    def _igo_call(self, event: str) -> None:
+        self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control)

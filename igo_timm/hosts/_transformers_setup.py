@@ -1,0 +1,94 @@
+"""Fitting an IGOConfig to Trainer: its optimizer, and what the user is told about the two together."""
+
+from typing import Any
+
+from torch.optim import Optimizer
+from transformers import Trainer, TrainingArguments
+
+from igo_timm._checks import check_choice
+from igo_timm._errors import IGOError
+from igo_timm.optim._link import innermost
+from igo_timm.optim._qhm import QHM
+from igo_timm.optim._shb import SHB
+from igo_timm.theory._config import IGOConfig, with_settings
+from igo_timm.theory._make_plan import DEFAULT_MOMENTUM
+from igo_timm.theory._noise import DEFAULT_NU
+from igo_timm.theory._plan import Plan
+
+_OPTIMIZERS: dict[str, type[Optimizer]] = {"shb": SHB, "qhm": QHM, "nshb": QHM}
+
+
+def check_config(igo: IGOConfig | None) -> IGOConfig:
+    if not isinstance(igo, IGOConfig | None):
+        raise IGOError(f"igo must be an IGOConfig, not {igo!r}")
+    config = igo or IGOConfig()
+    if config.batch_size is not None:
+        raise IGOError(
+            "leave batch_size out of IGOConfig: the starting batch is per_device_train_batch_size, "
+            "times gradient_accumulation_steps, times the number of processes"
+        )
+    if config.num_samples is not None:
+        raise IGOError(
+            "leave num_samples out of IGOConfig: train_dataset or max_steps gives the run's length"
+        )
+    if config.optimizer is not None:
+        config = with_settings(config, optimizer=str(config.optimizer).removeprefix("igo_"))
+        check_choice("optimizer (leave it out to keep Trainer's own)", config.optimizer, _OPTIMIZERS)
+    return config
+
+
+def choose_optimizer(config: IGOConfig, trainer: Trainer) -> tuple[Any, dict[str, Any]] | None:
+    """Trainer's `optimizer_cls_and_kwargs`, with `learning_rate` filled in, which Trainer leaves out."""
+    settings: dict[str, Any] = {"lr": trainer.args.learning_rate}
+    if trainer.optimizer_cls_and_kwargs is not None:
+        cls, given = trainer.optimizer_cls_and_kwargs
+        return cls, settings | given
+    if config.optimizer is None:
+        return None
+    settings["momentum"] = DEFAULT_MOMENTUM if config.momentum is None else config.momentum
+    if config.optimizer == "qhm":
+        settings |= {"nu": DEFAULT_NU if config.nu is None else config.nu, "variant": config.variant}
+    elif config.optimizer == "nshb":
+        settings["nu"] = 1.0
+    return _OPTIMIZERS[config.optimizer], settings
+
+
+def check_optimizer(config: IGOConfig, optimizer: Any) -> Optimizer:
+    """Refuse an optimizer that came from elsewhere, and is not the one that the config names."""
+    inner = innermost(optimizer)
+    if config.optimizer is not None and (
+        not isinstance(inner, _OPTIMIZERS[config.optimizer])
+        or (config.optimizer == "nshb" and inner.param_groups[0]["nu"] != 1)
+    ):
+        raise IGOError(
+            f"IGOConfig names the optimizer {config.optimizer}, but optimizers=, optimizer_cls_and_kwargs= "
+            f"or create_optimizer gives {type(inner).__name__}; name it in one place"
+        )
+    return optimizer
+
+
+def remarks(args: TrainingArguments, plan: Plan) -> list[str]:
+    """What the user should hear once: the plan in brief, and the settings that bear on the method."""
+    first, last = plan[0], plan[-1]
+    warmup = ", and keeps its warm-up" if args.warmup_steps else ""
+    scheduler = getattr(args.lr_scheduler_type, "value", args.lr_scheduler_type)
+    said = [
+        f"The plan replaces lr_scheduler_type={scheduler}{warmup}. Over {len(plan)} stages, lr goes from "
+        f"{first.lr:.3g} to {last.lr:.3g}, momentum from {first.momentum:.3g} to {last.momentum:.3g}, "
+        f"and the batch from {first.batch_size} to {last.batch_size}.",
+        *plan.notes,
+    ]
+    if first.lr != args.learning_rate:
+        said.append(
+            f"The plan starts from the optimizer's lr, not from learning_rate={args.learning_rate:g}."
+        )
+    if args.max_grad_norm > 0:
+        said.append(
+            f"Gradients are clipped at max_grad_norm={args.max_grad_norm:g}, which delta does not account "
+            f"for. The paper's method has max_grad_norm=0."
+        )
+    if args.neftune_noise_alpha:
+        said.append(
+            "neftune_noise_alpha adds noise that delta does not account for, and the plan does not lower."
+        )
+    return said

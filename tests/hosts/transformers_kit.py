@@ -1,0 +1,159 @@
+"""Tiny models, their data, and the plain large-batch loop that IGOTrainer must equal."""
+
+import copy
+import gc
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback, TrainingArguments
+
+from igo_timm.hosts._transformers import IGOTrainer
+from igo_timm.theory import IGOConfig
+
+VOCABULARY = 17
+gc.freeze()  # Every train() collects garbage, and walking the imported modules takes longer than these runs.
+
+
+class Classifier(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, 3)).double()
+
+    def forward(self, x, labels):
+        logits = self.net(x)
+        return {"loss": F.cross_entropy(logits, labels), "logits": logits}
+
+
+class KwargsClassifier(Classifier):
+    """Is handed `num_items_in_batch`, and ignores it."""
+
+    def forward(self, x, labels, **kwargs):
+        return super().forward(x, labels)
+
+
+def points(count):
+    generator = torch.Generator().manual_seed(1)
+    xs = torch.randn(count, 4, generator=generator, dtype=torch.float64)
+    return [{"x": x, "labels": x[:3].argmax()} for x in xs]
+
+
+def classifier_loss(model, samples):
+    logits = model.net(torch.stack([sample["x"] for sample in samples]))
+    return F.cross_entropy(logits, torch.stack([sample["labels"] for sample in samples]))
+
+
+def language_model(dropout=0.0):
+    torch.manual_seed(0)
+    drops = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
+    size = {"vocab_size": VOCABULARY, "n_positions": 16, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    return GPT2LMHeadModel(GPT2Config(**size, **drops, bos_token_id=1, eos_token_id=1))
+
+
+def sentences(count):
+    generator = torch.Generator().manual_seed(2)
+    lengths = torch.randint(2, 13, (count,), generator=generator).tolist()
+    return [{"input_ids": torch.randint(2, VOCABULARY, (n,), generator=generator).tolist()} for n in lengths]
+
+
+def pad(samples):
+    rows = [torch.tensor(sample["input_ids"]) for sample in samples]
+    ids = nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
+
+
+def token_loss(model, samples):
+    batch = pad(samples)
+    logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+    return F.cross_entropy(logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten())
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
+
+
+def shuffled(samples, epochs, seed=42, keep=None):
+    """The epochs that stock Trainer would go through."""
+    orders = (
+        torch.randperm(len(samples), generator=torch.Generator().manual_seed(seed + epoch))
+        for epoch in range(epochs)
+    )
+    return [[samples[index] for index in order[:keep]] for order in orders]
+
+
+def plain_loop(model, epochs, plan, loss=classifier_loss, *, warmup=0, clip=None, adamw=False):
+    """Train a copy of `model` with one forward pass per update. Returns it, and each update's row."""
+    model = copy.deepcopy(model).train()
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, weight_decay=0) if adamw else torch.optim.SGD(parameters)
+    done, rows = 0, []
+    for samples in epochs:
+        samples = samples[: plan.total_samples - done]
+        while samples:
+            stage = plan[done * len(plan) // plan.total_samples]
+            size = stage.batch_size if len(samples) >= 1.5 * stage.batch_size else len(samples)
+            lr = stage.lr * (min(1, done / warmup) if warmup else 1)
+            optimizer.param_groups[0].update(lr=lr, momentum=max(stage.momentum, 1e-300))
+            optimizer.zero_grad()
+            value = loss(model, samples[:size])
+            value.backward()
+            if clip:
+                nn.utils.clip_grad_norm_(parameters, clip)
+            optimizer.step()
+            samples, done = samples[size:], done + size
+            rows.append({"loss": value.item(), "learning_rate": lr, "igo/samples": done})
+    assert done == plan.total_samples
+    return model, rows
+
+
+def distance(model, other):
+    pairs = zip(model.parameters(), other.parameters(), strict=True)
+    return torch.stack([(a - b).abs().max() for a, b in pairs]).max().item()
+
+
+def arguments(folder, cls=TrainingArguments, **changes):
+    defaults = {
+        "use_cpu": True,
+        "report_to": [],
+        "disable_tqdm": True,
+        "save_strategy": "no",
+        "logging_steps": 1,
+        "per_device_train_batch_size": 4,
+        "gradient_accumulation_steps": 2,
+        "num_train_epochs": 2,
+        "learning_rate": 0.05,
+        "max_grad_norm": 0,
+        "dataloader_pin_memory": False,
+    }
+    return cls(str(folder), **defaults | changes)
+
+
+def make_trainer(folder, model=None, data=None, *, igo=None, cls=IGOTrainer, given=None, **changes):
+    """`given` holds Trainer's arguments, and `changes` those of TrainingArguments."""
+    given = given or {}
+    return cls(
+        model=model or (None if "model_init" in given else Classifier()),
+        args=arguments(folder, **changes),
+        train_dataset=points(103) if data is None else data,
+        igo=igo or IGOConfig(optimizer="shb"),
+        **given,
+    )
+
+
+def logged(trainer, key):
+    return [row[key] for row in trainer.state.log_history if key in row]
+
+
+class Events(TrainerCallback):
+    """Lists the names of the events that fire."""
+
+    def __init__(self):
+        self.seen = []
+        for name in vars(TrainerCallback):
+            if name.startswith("on_"):
+                setattr(self, name, lambda *_, name=name, **__: self.seen.append(name))
