@@ -122,7 +122,7 @@ class IGOTrainer(Trainer):
         micro = self.get_total_train_batch_size(args) // (args.gradient_accumulation_steps * args.world_size)
         optimizer = self._igo_optimizer()
         if isinstance(dataset, IterableDataset):
-            length = len(dataset) if has_length(dataset) else None  # type: ignore[arg-type]
+            length = len(dataset) if has_length(dataset) else None
             schedule = Schedule(self._igo_config, args, optimizer, length)
             return schedule, StreamedBatches(schedule, args, micro, dataset, loader.collate_fn)
         sampler: Any = self._get_train_sampler(loader.dataset)
@@ -205,7 +205,8 @@ class IGOTrainer(Trainer):
         self._igo_call("on_epoch_end")
         log_save_evaluate()
         if self.control.should_training_stop:
-            self._igo_batches = None  # Ends the loader's workers.
+            batches.close()
+            self._igo_batches = None
 
     def _igo_begin(self, step: Step) -> None:
         if self._igo_last_step is None or self._igo_last_step.stage != step.stage:

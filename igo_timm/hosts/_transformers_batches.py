@@ -74,6 +74,9 @@ class Batches:
         """This process's micro-batches, from the update `first` to the epoch's end."""
         raise NotImplementedError
 
+    def close(self) -> None:
+        """Drop what refers back to this object, so that the workers end with it."""
+
     def epoch_after(self, step: Step) -> float:
         """Trainer's `state.epoch`, once `step` has been read."""
         return (step.start + step.size) / (self._schedule.num_samples or self._schedule.total_samples)
@@ -174,6 +177,9 @@ class StreamedBatches(Batches):
         if self._micro_batches is None:
             self._micro_batches = self._read_from(first)
         return self._micro_batches
+
+    def close(self) -> None:
+        self._micro_batches = None
 
     def epoch_after(self, step: Step) -> float:
         if self._schedule.num_samples:

@@ -158,6 +158,7 @@ def test_a_training_step_that_divides_by_the_accumulation_steps(tmp_path):
     class OldStyle(IGOTrainer):
         def training_step(self, model, inputs, num_items_in_batch=None):
             loss = model(**inputs)["loss"] / self.args.gradient_accumulation_steps
+            loss = loss / self.current_gradient_accumulation_steps  # As TRL does with its MoE loss.
             self.accelerator.backward(loss)
             return loss
 

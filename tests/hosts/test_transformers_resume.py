@@ -1,5 +1,6 @@
 """A resumed run ends with the uninterrupted run's weights, bit for bit, or is refused."""
 
+import multiprocessing
 import random
 
 import numpy as np
@@ -59,20 +60,28 @@ def test_resuming_from_every_checkpoint(tmp_path, name):
         assert again.state.epoch == whole.state.epoch
 
 
-def test_workers_and_evaluation_leave_the_weights_as_they_are(tmp_path):
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"given": {"eval_dataset": Augmented()}, "eval_strategy": "epoch"},
+        {"dataloader_num_workers": 2, "dataloader_persistent_workers": True},
+    ],
+)
+def test_workers_and_evaluation_leave_the_weights_as_they_are(tmp_path, changes):
     plain = kit.make_trainer(tmp_path, kit.Classifier(0.3), Augmented())
     plain.train()
-    busy = kit.make_trainer(
-        tmp_path,
-        kit.Classifier(0.3),
-        Augmented(),
-        given={"eval_dataset": Augmented()},
-        eval_strategy="epoch",
-        dataloader_num_workers=2,
-        dataloader_persistent_workers=True,
-    )
+    busy = kit.make_trainer(tmp_path, kit.Classifier(0.3), Augmented(), **changes)
     busy.train()
     assert kit.distance(plain.model, busy.model) == 0
+
+
+@pytest.mark.parametrize("data", [Augmented(), RandomStream()])
+def test_the_workers_end_with_the_run(tmp_path, data):
+    before = set(multiprocessing.active_children())
+    workers = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+    trainer = kit.make_trainer(tmp_path, data=data, max_steps=8, **workers)
+    trainer.train()
+    assert set(multiprocessing.active_children()) <= before
 
 
 def test_every_micro_batch_draws_its_own_dropout(tmp_path):
