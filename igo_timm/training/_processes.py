@@ -23,7 +23,7 @@ class Processes:
         try:
             # Without `cpu`, processes launched on a machine with no GPU each believe they are alone.
             cpu = not torch.accelerator.is_available()
-            self.accelerator = Accelerator(cpu=cpu, log_with=list(log_with), project_dir=".")
+            self.accelerator = Accelerator(cpu=cpu, log_with=list(log_with) or None, project_dir=".")
         except ValueError as error:
             raise IGOError(f"Accelerate cannot start: {error}") from error
         if "all" not in log_with and len(self.accelerator.log_with) < len(set(log_with)):

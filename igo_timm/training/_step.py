@@ -48,7 +48,7 @@ class Stepper:
 
     def update(self, micro_batches: Iterable[tuple[Tensor, Tensor]], size: int, number: int) -> Outcome:
         """`micro_batches` is this process's share, perhaps empty, of update `number`'s `size` samples."""
-        self._seed_dropout(number)
+        self._seed_randomness(number)
         loss = torch.zeros((), dtype=self._loss_dtype, device=self._processes.device)
         for images, labels in micro_batches:
             share = self._summed_loss(images, labels) / size
@@ -71,9 +71,11 @@ class Stepper:
         self.optimizer.zero_grad(set_to_none=not self._settings.cuda_graphs)
         return Outcome(loss, grad_norm, skipped=self.scaler.get_scale() < scale)
 
-    def _seed_dropout(self, number: int) -> None:
+    def _seed_randomness(self, number: int) -> None:
         counter = np.random.SeedSequence([self._settings.seed, number, self._processes.rank])
         seed = int(counter.generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
         if self._processes.device.type != "cpu":
             torch.get_device_module(self._processes.device).manual_seed(seed)
+        if self._second_order:  # Adahessian draws from a generator that its state leaves out.
+            vars(self.optimizer).get("generator", torch.default_generator).manual_seed(seed)

@@ -1,0 +1,125 @@
+import json
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from igo_timm import make_plan
+from igo_timm.cli._main import main
+from igo_timm.training._folder import read_config, read_metrics
+
+RECIPES = Path(__file__).parents[2] / "recipes"
+
+
+def exit_code(*arguments):
+    try:
+        return main([str(argument) for argument in arguments])
+    except SystemExit as stop:
+        return stop.code
+
+
+def test_plan_prints_only_json(capsys):
+    assert exit_code("plan", "--json", "--opt", "igo_nshb", "--method", "momentum") == 0
+    expected = make_plan(optimizer="nshb", method="momentum", num_samples=50_000)
+    for row, stage in zip(json.loads(capsys.readouterr().out), expected, strict=True):
+        assert vars(stage).items() <= row.items()
+
+
+def test_plan_prints_every_stage_and_draws(capsys, tmp_path):
+    assert exit_code("plan", "--epochs", 12, "--plot", tmp_path / "plan.png") == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[0] for line in lines[1:13]] == [str(stage) for stage in range(12)]
+    assert "ResNet18 constants" in lines[13]
+    assert lines[14].startswith("1,437 updates")
+    assert Image.open(tmp_path / "plan.png").format == "PNG"
+
+
+@pytest.mark.parametrize("arguments", [["plan"], ["--help"], ["train", "--momentum", "1"]])
+def test_quick_commands_load_no_library(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "igo_timm", *arguments]
+    report = subprocess.run(command, capture_output=True, text=True).stderr
+    loaded = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+    assert "igo_timm.cli._main" in loaded
+    assert loaded.isdisjoint({"torch", "numpy", "matplotlib", "datasets"})
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--momentum 1", "momentum must be a finite number at least 0 and below 1"),
+        ("--lr nan", "lr must be"),
+        ("--weight-decay -1", "weight_decay must be"),
+        ("--epochs 0", "epochs must be a whole number of at least 1"),
+        ("--epochs two", "--epochs"),
+        ("--method fast", "method must be one of constant, lr"),
+        ("--method batch", "no batch size lowers"),
+        ("--model resnet18_cifr", "resnet18_cifar"),
+        ("--model resnet18.nonsense", "unknown model"),
+        ("--model convnet_cifar --pretrained", "no pretrained weights"),
+        ("--opt shbb", "optimizer shbb"),
+        ("--opt igo_adamw", "--sched igo"),
+        ("--opt sgd --sched cosin", "schedule cosin"),
+        ("--opt adamw --sched igo_shb", "contradicts"),
+        ("--sched cosine", "cannot follow --sched cosine"),
+        ("--opt momentum --method lr", "method needs a plan"),
+        ("--batch-powr 1", "did you mean --batch-power"),
+        ("--epoch 3", "did you mean --epochs"),
+        ("--opt-kwargs metod=lr", "did you mean method"),
+        ("--opt-kwargs lr", "KEY=VALUE"),
+        ("--micro-batch-size big", "micro_batch_size"),
+        ("--log-with nothing", "nothing"),
+        ("--resume auto", "needs --output"),
+        ("--resume nowhere", "not a run folder"),
+    ],
+)
+def test_a_mistake_is_one_line_before_any_data(flags, words, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("igo_timm.training._setup.open_data", lambda *_, **__: pytest.fail("data was opened"))
+    assert exit_code("train", *flags.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words in line
+    assert not list(tmp_path.iterdir())
+
+
+def test_train_then_evaluate(toy_images, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert (
+        exit_code(
+            "train", "--model", "convnet_cifar", "--dataset", toy_images, "--epochs", 2, "--batch-size", 16
+        )
+        == 0
+    )
+    (run,) = Path("runs").iterdir()
+    assert "Epoch 2/2" in capsys.readouterr().err
+    assert exit_code("evaluate", run, "--json") == 0
+    assert json.loads(capsys.readouterr().out).items() <= read_metrics(run)[-1].items()
+    assert exit_code("train", "--resume", run) == 0
+    assert "is finished" in capsys.readouterr().err
+
+
+def test_demo(tmp_path, capsys):
+    assert exit_code("demo", "--output", tmp_path) == 0
+    results = {line.split()[0]: line.split()[1:] for line in capsys.readouterr().out.splitlines()}
+    assert float(results["constant"][0]) > 90
+    assert float(results["graduated"][0]) > 90
+    assert int(results["graduated"][2]) < int(results["constant"][2])
+    assert Image.open(tmp_path / "demo.png").format == "PNG"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "opt", "variance"), [("resnet18", "igo_shb", 25.318), ("wrn28_10", "igo_nshb", 1.0)]
+)
+def test_a_recipe_takes_flags_and_its_models_constants(
+    recipe, opt, variance, toy_images, tmp_path, monkeypatch
+):
+    flags = f"--scale smoke --model convnet_cifar --opt {opt} --train-num-samples 64 --val-num-samples 8"
+    monkeypatch.setattr(
+        sys, "argv", [recipe, *flags.split(), "--dataset", toy_images, "--output", str(tmp_path)]
+    )
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(RECIPES / f"{recipe}.py"), run_name="__main__")
+    assert read_config(tmp_path)["settings"]["variance"] == variance
+    assert len(read_metrics(tmp_path)) == 2

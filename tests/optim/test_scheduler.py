@@ -1,0 +1,111 @@
+import re
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from igo_timm import QHM, SHB, IGOConfig, IGOError, IGOScheduler, make_plan
+
+
+def parameter():
+    return [nn.Parameter(torch.zeros(1))]
+
+
+def knobs(scheduler):
+    group = scheduler.optimizer.param_groups[0]
+    return group["lr"], group["momentum"], scheduler.batch_size
+
+
+@pytest.mark.parametrize(("cls", "name"), [(SHB, "shb"), (QHM, "qhm"), (torch.optim.SGD, "momentum")])
+@pytest.mark.parametrize("method", ["lr_batch", "momentum_batch", "lr_momentum"])
+def test_each_epoch_gets_its_stage(cls, name, method):
+    scheduler = IGOScheduler(cls(parameter(), lr=0.2, momentum=0.8), IGOConfig(method=method), epochs=20)
+    for stage in make_plan(optimizer=name, method=method, lr=0.2, momentum=0.8, epochs=20):
+        assert knobs(scheduler) == (stage.lr, stage.momentum, stage.batch_size)
+        scheduler.step(stage.stage + 1)
+
+
+def test_groups_keep_their_ratio_and_layer_decay_spares_momentum():
+    groups = [
+        {"params": parameter()},
+        {"params": parameter(), "lr": 0.02},
+        {"params": parameter(), "lr_scale": 0.5},
+    ]
+    optimizer = SHB(groups, lr=0.1)
+    scheduler = IGOScheduler(optimizer, epochs=10, method="lr_momentum")
+    scheduler.step(5)
+    stage = scheduler.plan[5]
+    assert [g["lr"] for g in optimizer.param_groups] == pytest.approx([stage.lr, stage.lr / 5, stage.lr / 2])
+    assert {g["momentum"] for g in optimizer.param_groups} == {stage.momentum}
+
+
+def test_differing_momenta_are_refused_only_where_momentum_moves():
+    def optimizer():
+        return SHB([{"params": parameter()}, {"params": parameter(), "momentum": 0.5}])
+
+    with pytest.raises(IGOError, match="one momentum"):
+        IGOScheduler(optimizer(), epochs=10, method="momentum")
+    scheduler = IGOScheduler(optimizer(), epochs=10, method="lr")
+    scheduler.step(5)
+    assert [group["momentum"] for group in scheduler.optimizer.param_groups] == [0.9, 0.5]
+
+
+def test_warm_up_is_linear_in_samples_and_multiplies_the_plan():
+    scheduler = IGOScheduler(SHB(parameter()), epochs=10, warmup_epochs=4, num_samples=1000, batch_size=10)
+    scheduler.step_samples(2500)
+    assert knobs(scheduler)[0] == pytest.approx(scheduler.plan[2].lr * 2.5 / 4)
+
+
+def test_a_resumed_optimizer_gets_the_same_plan():
+    first = IGOScheduler(SHB(parameter()), epochs=10, method="lr_momentum")
+    first.step(6)
+    optimizer = SHB(parameter())
+    optimizer.load_state_dict(first.optimizer.state_dict())
+    second = IGOScheduler(optimizer, epochs=10, method="lr_momentum")
+    second.load_state_dict(first.state_dict())
+    assert second.plan == first.plan
+    assert knobs(second) == knobs(first)
+
+
+def test_a_growing_batch_that_nobody_reads_warns_once():
+    scheduler = IGOScheduler(SHB(parameter()), epochs=10)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for epoch in range(10):
+            scheduler.step(epoch)
+            scheduler.optimizer.step()
+    assert len(caught) == 1
+    assert "batch_size" in str(caught[0].message)
+
+
+def test_counting_grown_updates_as_starting_batches_warns():
+    scheduler = IGOScheduler(SHB(parameter()), epochs=10, t_in_epochs=False, updates_per_epoch=100)
+    scheduler.step_update(800)
+    assert scheduler.stage.stage == 8
+    with pytest.warns(UserWarning, match="step_samples"):
+        scheduler.step_update(801)
+
+
+def test_the_documented_loop_follows_the_plan():
+    page = (Path(__file__).parents[2] / "docs" / "own-loop.md").read_text()
+    torch.manual_seed(0)
+    inputs = torch.randn(2000, 8, dtype=torch.float64)
+    labels = (inputs[:, 0] > 0).long()
+    model = nn.Linear(8, 2).double()
+    plain = nn.Linear(8, 2).double()
+    plain.load_state_dict(model.state_dict())
+    names = {"model": model, "inputs": inputs, "labels": labels}
+    torch.manual_seed(1)
+    with warnings.catch_warnings(action="error"):
+        exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+
+    torch.manual_seed(1)
+    optimizer = torch.optim.SGD(plain.parameters(), momentum=0.9)
+    for stage in make_plan(epochs=12, batch_size=64, num_samples=2000):
+        optimizer.param_groups[0]["lr"] = stage.lr
+        for batch in torch.randperm(2000).split(stage.batch_size):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(plain(inputs[batch]), labels[batch]).backward()
+            optimizer.step()
+    torch.testing.assert_close(model.weight, plain.weight, rtol=0, atol=1e-12)

@@ -1,0 +1,139 @@
+import copy
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import igo_timm
+from igo_timm.training._folder import read_metrics
+from tests.training.toys import (
+    TEST,
+    TRAIN,
+    assert_same_weights,
+    finish,
+    free_port,
+    start_ranks,
+    train_net,
+    untimed,
+)
+
+UNEVEN = {"micro_batch_size": 3, "weight_decay": 1e-3, "clip_grad": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [(2, {}), (3, {"batch_size": 1, "lr": 0.005, "val_num_samples": 2}), (2, {"data_path": "disk"})],
+    ids=["uneven", "empty shares", "disk"],
+)
+def test_several_processes_equal_one(toy_images, tmp_path, ranks, settings):
+    alone = train_net(toy_images, tmp_path / "one", **UNEVEN, **settings)
+    assert (
+        finish(*start_ranks(ranks, train_net, toy_images, tmp_path / "many", **UNEVEN, **settings))
+        == [0] * ranks
+    )
+    assert_same_weights(tmp_path / "many", tmp_path / "one", 1e-12)
+    for row, expected in zip(untimed(read_metrics(tmp_path / "many")), untimed(alone.metrics), strict=True):
+        assert row == pytest.approx(expected, rel=1e-5)
+
+
+def count_reductions(data, folder):
+    sizes, all_reduce = [], dist.all_reduce
+
+    def counting(tensor, *args, **kwargs):
+        sizes.append(tensor.numel())
+        return all_reduce(tensor, *args, **kwargs)
+
+    dist.all_reduce = counting
+    rows = train_net(data, folder, micro_batch_size=2).metrics
+    assert sum(size > 100 for size in sizes) == sum(row["updates"] for row in rows)
+
+
+def test_gradients_are_reduced_once_per_update(toy_images, tmp_path):
+    assert finish(*start_ranks(2, count_reductions, toy_images, tmp_path)) == [0, 0]
+
+
+def test_a_signal_to_one_rank_stops_both_and_they_resume_exactly(toy_images, tmp_path):
+    def run(name, **settings):
+        return finish(*start_ranks(2, train_net, toy_images, tmp_path / name, stateful=True, **settings))
+
+    assert run("whole") == [0, 0]
+    assert run("parts", signal=(25, signal.SIGTERM, "1")) == [130, 130]
+    assert run("parts", resume="auto") == [0, 0]
+    assert_same_weights(tmp_path / "parts", tmp_path / "whole")
+    assert untimed(read_metrics(tmp_path / "parts")) == untimed(read_metrics(tmp_path / "whole"))
+
+
+def test_a_dead_rank_stops_the_other_and_one_process_continues(toy_images, tmp_path):
+    run = tmp_path / "parts"
+    ranks = start_ranks(2, train_net, toy_images, run, checkpoint_updates=3, signal=(25, signal.SIGKILL, "1"))
+    assert finish(*ranks) == [1, -9]
+    train_net(toy_images, run, resume="auto", micro_batch_size=7)
+    train_net(toy_images, tmp_path / "whole")
+    assert_same_weights(run, tmp_path / "whole", 1e-12)
+
+
+def test_a_refusal_on_the_main_process_reaches_every_rank(toy_images, tmp_path):
+    (tmp_path / "metrics.jsonl").touch()
+    assert finish(*start_ranks(2, train_net, toy_images, tmp_path)) == [2, 2]
+
+
+def step_sharded():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (2,))
+    for cls, options in ((igo_timm.SHB, {}), (igo_timm.QHM, {}), (igo_timm.QHM, {"variant": "ma_yarats"})):
+        torch.manual_seed(0)
+        plain, inputs = nn.Linear(5, 3).double(), torch.randn(4, 5, dtype=torch.float64)
+        sharded = fully_shard(copy.deepcopy(plain), mesh=mesh)
+        for model, rows in ((plain, inputs), (sharded, inputs.chunk(2)[dist.get_rank()])):
+            optimizer = cls(model.parameters(), weight_decay=0.01, **options)
+            for momentum in (0.9, 0.0, 0.5):
+                optimizer.param_groups[0]["momentum"] = momentum
+                model(rows).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        torch.testing.assert_close(sharded.weight.full_tensor(), plain.weight, rtol=0, atol=1e-14)
+
+
+def test_the_optimizers_step_on_sharded_parameters():
+    assert finish(*start_ranks(2, step_sharded)) == [0, 0]
+
+
+def test_accelerate_launches_two_machines_that_share_no_folder(toy_images, tmp_path):
+    port = free_port()
+    machines = []
+    for rank in range(2):
+        (tmp_path / str(rank)).mkdir()
+        command = (
+            f"-m accelerate.commands.launch --multi_gpu --num_processes 2 --num_machines 2 "
+            f"--machine_rank {rank} "
+            f"--main_process_ip 127.0.0.1 --main_process_port {port} -m igo_timm train --model convnet_cifar "
+            "--epochs 2 --batch-size 16 --output run --dataset"
+        )
+        machines.append(
+            subprocess.Popen(
+                [sys.executable, *command.split(), toy_images],
+                cwd=tmp_path / str(rank),
+                env=os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+        )
+    try:
+        logs = [machine.communicate(timeout=240)[1] for machine in machines]
+    finally:
+        for machine in machines:
+            machine.terminate()
+    assert [machine.returncode for machine in machines] == [0, 0], logs
+    assert "on 2 × cpu" in logs[0]
+    assert "Epoch" not in logs[1]
+    assert [(row["samples"], row["eval_samples"]) for row in read_metrics(tmp_path / "0" / "run")] == [
+        (TRAIN, TEST)
+    ] * 2
+    assert not list((tmp_path / "1").iterdir())
