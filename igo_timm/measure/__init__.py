@@ -1,0 +1,1 @@
+"""Gradient variance, gradient norm and the realised δ."""

@@ -1,0 +1,149 @@
+"""One pass over batches at fixed weights, kept as a few sums.
+
+A contrast is a batch's gradient minus the mean of those before it, scaled to the variance of one sample.
+Contrasts are uncorrelated, so their spread gives standard errors. A repeat is the like difference between
+two passes over the same samples, in which only augmentation and dropout are left.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from igo_timm._errors import IGOError
+from igo_timm.measure._untouched import training_mode
+
+_SKETCH_WIDTH = 2**15
+_SKETCHES = 64
+_FP16_SCALE = 2.0**16
+
+
+class Draw(NamedTuple):
+    """A batch of `size` samples. `again` marks those of the draw before, augmented anew."""
+
+    batch: Any
+    size: int
+    again: bool = False
+
+
+def is_repeated(index: int) -> bool:
+    """Whether a process draws its batch number `index` twice."""
+    return index < 4 or index % 8 == 0
+
+
+class Sketcher:
+    """Shortens vectors and about keeps their inner products. Only standard errors rest on it."""
+
+    def __init__(self, like: Tensor) -> None:
+        signs = torch.randint(2, like.shape, dtype=torch.int8, generator=torch.Generator().manual_seed(0))
+        self._signs = signs.mul_(2).sub_(1).to(like.device)
+
+    def __call__(self, vector: Tensor) -> np.ndarray:
+        signed = vector * self._signs
+        if len(signed) > _SKETCH_WIDTH:
+            whole = len(signed) // _SKETCH_WIDTH * _SKETCH_WIDTH
+            signed, rest = signed[:whole].view(-1, _SKETCH_WIDTH).sum(0), signed[whole:]
+            signed[: len(rest)] += rest
+        return signed.cpu().numpy()
+
+
+@dataclass
+class Spread:
+    """Contrasts or repeats: each one's squared norm in every parameter, and sketches of the first few."""
+
+    squares: list[np.ndarray]
+    sketches: list[np.ndarray]
+
+    def add(self, vector: Tensor, sizes: Sequence[int], sketch: Sketcher, most_sketches: int) -> None:
+        self.squares.append(torch.stack([part.sum() for part in vector.square().split(sizes)]).cpu().numpy())
+        if len(self.sketches) < most_sketches:
+            self.sketches.append(sketch(vector))
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The sums of all processes. `mean` is the flat mean gradient of `samples` samples."""
+
+    parameters: list[nn.Parameter]
+    mean: Tensor
+    samples: int
+    contrasts: Spread
+    repeats: Spread
+    sketch: Sketcher
+
+
+def trainable(model: nn.Module) -> list[nn.Parameter]:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not parameters:
+        raise IGOError("the model has no trainable parameter whose gradient could be measured")
+    return parameters
+
+
+def gather(value: Any, distributed: bool) -> list[Any]:
+    if not distributed:
+        return [value]
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def run_probe(
+    model: nn.Module,
+    draws: Iterable[Draw],
+    mean_loss: Callable[[Any], Tensor],
+    *,
+    fp16: bool,
+    distributed: bool,
+) -> Probe:
+    """`draws` is this process's share, which may be empty."""
+    parameters = trainable(model)
+    sizes = [parameter.numel() for parameter in parameters]
+    dtype = torch.promote_types(parameters[0].dtype, torch.float32)
+    mean = torch.zeros(sum(sizes), dtype=dtype, device=parameters[0].device)
+    sketch, contrasts, repeats = Sketcher(mean), Spread([], []), Spread([], [])
+    most_sketches = max(2, _SKETCHES // (dist.get_world_size() if distributed else 1))
+    samples, previous, scale = 0, mean, _FP16_SCALE if fp16 else 1.0
+    with training_mode(model) as undo:
+        for batch, size, again in draws:
+            while True:
+                gradient = _flat_gradient(mean_loss(batch) * scale, parameters, mean).div_(scale)
+                undo()
+                if scale == 1 or gradient.isfinite().all():
+                    break
+                scale /= 2
+            if again:
+                repeats.add(gradient.sub_(previous).mul_(math.sqrt(size / 2)), sizes, sketch, most_sketches)
+                continue
+            previous, deviation = gradient, gradient - mean
+            mean.add_(deviation, alpha=size / (samples + size))
+            if samples:
+                deviation.mul_(math.sqrt(size * samples / (samples + size)))
+                contrasts.add(deviation, sizes, sketch, most_sketches)
+            samples += size
+
+    counts, *spreads = zip(*gather((samples, contrasts, repeats), distributed), strict=True)
+    contrasts, repeats = (
+        Spread(
+            [row for part in parts for row in part.squares], [row for part in parts for row in part.sketches]
+        )
+        for parts in spreads
+    )
+    if distributed:
+        dist.all_reduce(mean.mul_(samples / max(sum(counts), 1)))
+    # These come after the exchange, so that every process raises them and none is left waiting.
+    if len(contrasts.squares) < 2:
+        raise IGOError("too few batches to measure a variance; give at least 3, or use a smaller batch size")
+    if not (mean.isfinite().all() and np.isfinite(contrasts.squares + repeats.squares).all()):
+        raise IGOError("the gradients are not finite at these weights, so their noise cannot be measured")
+    return Probe(parameters, mean, sum(counts), contrasts, repeats, sketch)
+
+
+def _flat_gradient(loss: Tensor, parameters: Sequence[nn.Parameter], like: Tensor) -> Tensor:
+    """Unlike `backward`, this leaves `.grad` alone and runs no hook that might step an optimizer."""
+    gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+    return torch.cat([gradient.to_dense().reshape(-1).to(like) for gradient in gradients])
