@@ -18,6 +18,7 @@ _HOMES = {
     "IGOTrainer": "hosts._transformers",
     "evaluate": "training._evaluate",
     "make_plan": "theory._make_plan",
+    "measure_noise": "measure._noise",
     "run_experiment": "cli._experiment",
     "run_recipe": "cli._recipe",
     "train": "training._train",
@@ -32,6 +33,7 @@ __all__ = [
     "IGOTrainer",
     "evaluate",
     "make_plan",
+    "measure_noise",
     "run_experiment",
     "run_recipe",
     "train",
@@ -43,6 +45,7 @@ if TYPE_CHECKING:
     from igo_timm.cli._experiment import run_experiment
     from igo_timm.cli._recipe import run_recipe
     from igo_timm.hosts._transformers import IGOTrainer
+    from igo_timm.measure._noise import measure_noise
     from igo_timm.optim._qhm import QHM
     from igo_timm.optim._scheduler import IGOScheduler
     from igo_timm.optim._shb import SHB

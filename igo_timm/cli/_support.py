@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from igo_timm._errors import IGOError
+from igo_timm.cli._allocator import keep_freed_memory
 from igo_timm.cli._flags import add_flags
 from igo_timm.data._settings import DEFAULT_DATASET, DataSettings
 from igo_timm.theory._config import PLAN_SETTING_NAMES, IGOConfig
@@ -62,6 +63,7 @@ def is_main_process() -> bool:
 
 def run_command(function: Callable[[], object]) -> int:
     """Call `function` with our log on standard error, and return the exit code."""
+    keep_freed_memory()
     logger, handler = logging.getLogger("igo_timm"), logging.StreamHandler()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)

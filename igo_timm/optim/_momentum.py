@@ -44,8 +44,9 @@ class MomentumOptimizer(Optimizer):
 
     def _step_group(self, group: dict[str, Any]) -> None:
         decay, gain, bypass = self._coefficients(group)
-        # torch's fused kernel has no bypass, and skips the buffer at momentum 0.
-        may_fuse = decay > 0 and bypass == 0 and group["foreach"] is None
+        lr, weight_decay = float(group["lr"]), group["weight_decay"]
+        # torch's fused kernel skips the buffer at momentum 0, and a bypass needs the x that it overwrites.
+        may_fuse = decay > 0 and not (bypass and weight_decay) and group["foreach"] is None
         fused: list[tuple[Tensor, Tensor, Tensor]] = []
         rest: list[tuple[Tensor, Tensor, Tensor]] = []
         for param in group["params"]:
@@ -58,7 +59,6 @@ class MomentumOptimizer(Optimizer):
                 buffer = state["momentum_buffer"] = torch.zeros_like(param)
             (fused if may_fuse and _can_fuse(param, grad, buffer) else rest).append((param, grad, buffer))
 
-        lr, weight_decay = float(group["lr"]), group["weight_decay"]
         if fused:
             params, grads, buffers = map(list, zip(*fused, strict=True))
             sgd(
@@ -66,13 +66,15 @@ class MomentumOptimizer(Optimizer):
                 grads,
                 buffers,
                 fused=True,
-                lr=lr,
+                lr=lr * (1 - bypass),
                 momentum=decay,
                 dampening=1 - gain,
                 weight_decay=weight_decay,
                 nesterov=False,
                 maximize=False,
             )
+            if bypass:
+                torch._foreach_add_(params, grads, alpha=-lr * bypass)
         if rest:
             for tensors in [[one] for one in rest] if group["foreach"] is False else [rest]:
                 params, grads, buffers = map(list, zip(*tensors, strict=True))

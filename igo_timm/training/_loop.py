@@ -14,6 +14,7 @@ from igo_timm.data._order import epoch_order
 from igo_timm.theory._cutting import Update, epoch_updates, micro_batches, process_share
 from igo_timm.theory._plan import Stage
 from igo_timm.training._errors import Interrupted
+from igo_timm.training._measuring import Prober
 from igo_timm.training._run import Run
 from igo_timm.training._saving import draw_curves, save
 from igo_timm.training._score import score
@@ -71,7 +72,11 @@ class Loop:
         if run.settings.stop_grad_norm is not None:
             tested = epoch >= run.settings.stop_after_epochs
             row |= tally.gradient_summary(run.history, run.settings.stop_grad_norm, tested)
-        return row | {"seconds": time.perf_counter() - start}
+        row["seconds"] = time.perf_counter() - start
+        prober = Prober(
+            run.model, run.data.train, run.settings, run.numerics, run.processes, run.micro_batch_size
+        )
+        return row | prober.after_epoch(epoch, run.stepper.optimizer, stage.batch_size)
 
     def _train_updates(self, epoch: int, updates: list[Update], tally: Tally, start: float) -> Stage:
         run = self._run

@@ -18,6 +18,7 @@ from igo_timm.theory._cutting import count_updates
 from igo_timm.theory._make_plan import make_plan
 from igo_timm.theory._noise import split_optimizer_name
 from igo_timm.theory._plan import Stage
+from igo_timm.training._measure_auto import with_constants
 from igo_timm.training._settings import RunSettings
 
 
@@ -42,19 +43,22 @@ def create_optimizer(model: nn.Module, run: RunSettings) -> Optimizer:
         ) from error
 
 
-def try_schedule(run: RunSettings) -> None:
-    """Find a wrong optimizer or schedule on a toy model, before the data is loaded."""
+def try_schedule(run: RunSettings, num_samples: int = 2**40) -> int:
+    """Find a wrong optimizer or schedule on a toy model, before any data. Return the first batch."""
     with warnings.catch_warnings(action="ignore"):
-        Schedule(create_optimizer(nn.Linear(2, 2), run), run, num_samples=2**40)
+        return Schedule(create_optimizer(nn.Linear(2, 2), run), run, num_samples).plan[0].batch_size
 
 
 class Schedule:
     """Every run has a plan, which decides its batches. Without `igo`, that plan is constant."""
 
-    def __init__(self, optimizer: Optimizer, run: RunSettings, num_samples: int) -> None:
+    def __init__(
+        self, optimizer: Optimizer, run: RunSettings, num_samples: int, measured: dict[str, Any] | None = None
+    ) -> None:
         settings = run.train
         self._optimizer = optimizer
-        config = with_settings(run.plan, batch_size=settings.batch_size, num_samples=num_samples)
+        config = with_constants(run.plan, measured)
+        config = with_settings(config, batch_size=settings.batch_size, num_samples=num_samples)
         if settings.follows_plan:
             follows_plan(optimizer, settings.sched or "igo")
         else:

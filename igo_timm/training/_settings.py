@@ -12,6 +12,7 @@ from igo_timm.data._settings import DataSettings
 from igo_timm.theory._config import MAX_STAGES, PLAN_SETTING_NAMES, IGOConfig, with_settings
 from igo_timm.theory._make_plan import make_plan
 from igo_timm.theory._noise import OWN_OPTIMIZERS, PLANNED_OPTIMIZERS, split_optimizer_name
+from igo_timm.training._measure_auto import with_constants
 
 DEFAULT_MODEL = "resnet18_cifar"
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
@@ -63,6 +64,7 @@ class TrainSettings:
     cudnn_benchmark: bool = _setting(False, "Let cuDNN time its kernels for each shape.", changes_run=False)
     checkpoint_updates: int | None = _setting(None, "Also save every N updates.", changes_run=False)
     checkpoint_minutes: float | None = _setting(None, "Also save every N minutes.", changes_run=False)
+    measure_every: int | None = _setting(None, "Log the gradient noise every N epochs.", changes_run=False)
     log_with: list[str] = _setting([], "Accelerate's trackers, such as tensorboard.", changes_run=False)
     progress: bool = _setting(True, "Draw a progress bar.", changes_run=False)
 
@@ -80,8 +82,9 @@ class TrainSettings:
         for name in ("clip_grad", "stop_grad_norm", "checkpoint_minutes"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), above=0)
-        if self.checkpoint_updates is not None:
-            check_whole("checkpoint_updates", self.checkpoint_updates)
+        for name in ("checkpoint_updates", "measure_every"):
+            if getattr(self, name) is not None:
+                check_whole(name, getattr(self, name))
         if self.micro_batch_size not in (None, "auto"):
             check_whole("micro_batch_size, unless it is auto,", self.micro_batch_size)
         if self.cuda_graphs and not self.compile:
@@ -149,7 +152,7 @@ def check_run(model: object = DEFAULT_MODEL, **settings: Any) -> RunSettings:
         run.plan, optimizer=run.train.opt, momentum=run.train.momentum, batch_size=run.train.batch_size
     )
     with warnings.catch_warnings(action="ignore"):  # The real plan warns, once the data's size is known.
-        make_plan(config, lr=run.train.lr, epochs=run.train.epochs)
+        make_plan(with_constants(config), lr=run.train.lr, epochs=run.train.epochs)
     run.flat()
     return run
 

@@ -16,12 +16,13 @@ from igo_timm.theory._plan import stage_rows
 from igo_timm.training._checkpoint import load_checkpoint
 from igo_timm.training._export import read_weights
 from igo_timm.training._folder import check_same_run, read_metrics, write_config
+from igo_timm.training._measuring import Prober
 from igo_timm.training._model import build_model, load_weights
 from igo_timm.training._precision import Numerics, choose_precision
 from igo_timm.training._processes import Processes
 from igo_timm.training._run import Run, is_finished
 from igo_timm.training._saving import publish
-from igo_timm.training._schedule import Schedule, create_optimizer
+from igo_timm.training._schedule import Schedule, create_optimizer, try_schedule
 from igo_timm.training._settings import RunSettings, TrainSettings
 from igo_timm.training._step import Stepper
 from igo_timm.training._trial import Trial
@@ -72,8 +73,14 @@ def set_up(
     processes.copy_from_main([*model.parameters(), *model.buffers()])
 
     optimizer = create_optimizer(model, run_settings)
-    schedule = Schedule(optimizer, run_settings, len(data.train))
-    micro_batch_size = _choose_micro_batch(settings, schedule.plan[0].batch_size, trial, processes)
+    first_batch = try_schedule(run_settings, len(data.train))
+    micro_batch_size = _choose_micro_batch(settings, first_batch, trial, processes)
+    prober = Prober(model, data.train, settings, numerics, processes, micro_batch_size)
+    prober.check_watching(optimizer)
+    measured = (
+        prober.starting_constants(first_batch, earlier) if run_settings.plan.variance == "auto" else None
+    )
+    schedule = Schedule(optimizer, run_settings, len(data.train), measured)
     config = earlier or {
         "igo_timm_version": igo_timm.__version__,
         "dataset": _dataset_name(dataset),
@@ -82,6 +89,7 @@ def set_up(
         "micro_batch_size": micro_batch_size,
         "channels_last": channels_last,
         "data": asdict(data.info),
+        "measured": measured,
         "plan": stage_rows(schedule.plan) if settings.follows_plan else None,
     }
     stepper = Stepper(model, optimizer, settings, numerics, processes, micro_batch_size)
