@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import subprocess
 import sys
 import tempfile
@@ -20,10 +21,12 @@ from torchvision import transforms
 
 import igo_timm
 from igo_timm.cli._allocator import keep_freed_memory
+from igo_timm.training._folder import read_metrics
 from igo_timm.training._precision import Numerics, choose_precision, has_fast_bf16
 
 BATCH = 256
 WORKERS = 2
+FULL_EPOCH = 50_000
 
 
 @dataclass(frozen=True)
@@ -64,15 +67,15 @@ class EpochClock(logging.Handler):
 
 
 def ours(task: Task, **settings: Any) -> float:
-    """As the command runs it, with the paper's augmentation and the epoch's checkpoint."""
+    """As the command runs it, with the paper's augmentation. A part of an epoch bears its part of a save."""
     keep_freed_memory()
     clock = EpochClock(stop_after=2)
-    sizes = {"train_num_samples": task.samples, "val_num_samples": task.samples // 5}
-    with tempfile.TemporaryDirectory() as output, contextlib.suppress(_TwoEpochsDone):
-        igo_timm.train(
-            task.model, task.dataset, output=output, epochs=3, progress=False, **(sizes | settings)
-        )
-    return clock.times[1] - clock.times[0]
+    settings |= {"train_num_samples": task.samples, "val_num_samples": task.samples // 5}
+    with tempfile.TemporaryDirectory() as output:
+        with contextlib.suppress(_TwoEpochsDone):
+            igo_timm.train(task.model, task.dataset, output=output, epochs=3, progress=False, **settings)
+        before_save = read_metrics(output)[1]["seconds"]
+    return before_save + (clock.times[1] - clock.times[0] - before_save) * task.samples / FULL_EPOCH
 
 
 def model_alone(task: Task) -> float:
@@ -110,8 +113,10 @@ class _Transformed(torch.utils.data.Dataset[Any]):
         return self._transform(image), label
 
 
-def usual_loop(task: Task) -> float:
+def usual_loop(task: Task, our_allocator: bool = False) -> float:
     """Decoded images in memory, torchvision's transforms, a DataLoader, and fp32."""
+    if our_allocator:
+        keep_freed_memory()
     splits = task.splits()
     augment = transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip(), transforms.RandomRotation(15)
     training = DataLoader(_Transformed(splits["train"], *augment), BATCH, shuffle=True, num_workers=WORKERS)
@@ -139,12 +144,13 @@ def write_class_folders(task: Task, root: Path) -> None:
             row["img"].save(root / name / f"{row['fine_label']:02d}" / f"{index}.png")
 
 
-def timm_script(task: Task, script: Path, folders: Path) -> float:
+def timm_script(task: Task, script: Path, folders: Path, our_allocator: bool = False) -> float:
     """timm's train.py at its fastest flags, with a crop and a flip only."""
     flags = f"--model {task.model} --num-classes 100 --device {DEVICE.type} --channels-last"
     flags += f" -j {WORKERS} -b {BATCH}"
     flags += " --opt momentum --lr 0.1 --epochs 3 --warmup-epochs 0 --scale 0.7 1 --color-jitter 0"
     flags += " --amp --amp-dtype bfloat16" if has_fast_bf16(DEVICE) else ""
+    allocator = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)} if our_allocator else {}
     starts: dict[str, float] = {}
     with tempfile.TemporaryDirectory() as output:
         command = [
@@ -157,7 +163,7 @@ def timm_script(task: Task, script: Path, folders: Path) -> float:
             *flags.split(),
         ]
         with subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=os.environ | allocator
         ) as process:
             for line in process.stdout or ():
                 if line.startswith("Train: "):

@@ -19,7 +19,7 @@ def jobs(dataset: str, timm_script: str | None) -> dict[str, list[str]]:
     def benchmark(script: str, flags: str = "") -> list[str]:
         return [str(_HERE / script), "--dataset", dataset, *flags.split()]
 
-    peer = ["--timm-script", timm_script] if timm_script else []
+    peer = ["timm", "--timm-script", timm_script] if timm_script else []
     return {
         "tests": [
             "-m",
@@ -34,7 +34,7 @@ def jobs(dataset: str, timm_script: str | None) -> dict[str, list[str]]:
         "resnet18": benchmark("throughput.py", "--model resnet18_cifar --peers growing model --repeats 2"),
         "wrn28_10": benchmark("throughput.py", "--model wrn28_10 --peers model --samples 12800 --repeats 2"),
         "compile": benchmark("throughput.py", "--model resnet18_cifar --peers compiled graphs --repeats 1"),
-        "peers": [*benchmark("throughput.py", "--peers usual --samples 12800 --repeats 2"), *peer],
+        "peers": [*benchmark("throughput.py", "--samples 12800 --repeats 2 --peers usual"), *peer],
         "batch_memory": benchmark("batch_memory.py", "--repeats 1"),
         "startup": benchmark("startup.py", "--repeats 1"),
         "saving": benchmark("saving.py"),
