@@ -65,12 +65,15 @@ def alone(function: Callable[..., float], *args: object, **kwargs: object) -> Ca
     def run() -> float:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["igo_timm.training._train"])
-        with ProcessPoolExecutor(
-            1, context, initializer=multiprocessing.set_start_method, initargs=(None, True)
-        ) as pool:
+        with ProcessPoolExecutor(1, context, initializer=_start_workers_as_usual) as pool:
             return pool.submit(partial(function, *args, **kwargs)).result()
 
     return run
+
+
+def _start_workers_as_usual() -> None:
+    """Otherwise each loader worker would import torch anew, which no user's does."""
+    multiprocessing.set_start_method(None, force=True)
 
 
 def wait_for_device() -> None:

@@ -11,7 +11,7 @@ from harness import DEVICE, in_turn, parser, print_hardware, print_ratio, wait_f
 
 from igo_timm import QHM, SHB
 
-_STEPS = 20
+_STEPS = 3
 
 
 def timer(cls: Any, **options: Any) -> Callable[[], float]:
@@ -33,7 +33,7 @@ def timer(cls: Any, **options: Any) -> Callable[[], float]:
 
 
 def main() -> None:
-    args = parser(__doc__, repeats=21).parse_args()
+    args = parser(__doc__, repeats=201).parse_args()
     print_hardware()
     contenders = {
         "shb": timer(SHB),
