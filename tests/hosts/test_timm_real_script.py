@@ -1,29 +1,19 @@
 """timm's own train.py, unchanged. These tests run when IGO_TIMM_TRAIN_SCRIPT names a copy of it."""
 
 import argparse
-import logging
 import os
-import runpy
 import subprocess
 import sys
 from collections import Counter
 
-import numpy as np
 import pytest
 import torch
 import yaml
-from PIL import Image
-from timm.optim import Lookahead
 from timm.utils import ModelEmaV3
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from igo_timm import IGOError, make_plan
 
-SCRIPT = os.environ.get("IGO_TIMM_TRAIN_SCRIPT", "")
-pytestmark = [
-    pytest.mark.skipif(not SCRIPT, reason="IGO_TIMM_TRAIN_SCRIPT does not name timm's train.py"),
-    pytest.mark.filterwarnings("ignore:The plan of .* replaces"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:The plan of .* replaces")
 SHAPE = {"epochs": 6, "stages": 6, "batch_size": 8, "batch_multiple": 4, "num_samples": 92}
 IMAGENET_RECIPE = {
     "opt": "igo_shb",
@@ -45,50 +35,6 @@ IMAGENET_RECIPE = {
 }
 
 
-@pytest.fixture(scope="module")
-def command(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("script")
-    pixels = np.random.default_rng(0)
-    for split, count in (("train", 92), ("validation", 8)):
-        for index in range(count):
-            path = folder / split / str(index % 2) / f"{index}.png"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(pixels.integers(256, size=(16, 16, 3), dtype=np.uint8)).save(path)
-    flags = "--model convnet_cifar --num-classes 5 --img-size 16 --device cpu -j 1 -b 4 --grad-accum-steps 2"
-    return [SCRIPT, "--data-dir", str(folder), "--epochs", "6", "--experiment", "run", *flags.split()]
-
-
-@pytest.fixture
-def train(command, tmp_path, monkeypatch):
-    """Runs the script here, and gives each update's epoch, top lr, momentum and samples."""
-
-    def run(flags, output="first"):
-        updates, seen = [], [0]
-
-        def count(module, inputs):
-            if module.training and type(module).__name__ == "ConvNet":
-                seen[0] += len(inputs[0])
-
-        def record(optimizer, *_):
-            if isinstance(optimizer, Lookahead):  # The optimizer inside it comes here too.
-                return
-            top = max(optimizer.param_groups, key=lambda group: group["lr"])
-            done = sum(update[3] for update in updates)
-            updates.append((done // 92, top["lr"], top.get("momentum"), seen[0] - done))
-
-        monkeypatch.setattr(sys, "argv", [*command, "--output", str(tmp_path / output), *flags.split()])
-        monkeypatch.setattr(logging.root, "handlers", [])
-        monkeypatch.setattr(logging.root, "level", logging.root.level)
-        with (
-            register_optimizer_step_pre_hook(record),
-            torch.nn.modules.module.register_module_forward_pre_hook(count),
-        ):
-            runpy.run_path(SCRIPT, run_name="__main__")
-        return updates
-
-    return run
-
-
 def weights(path):
     with torch.serialization.safe_globals([argparse.Namespace]):
         return torch.load(path / "run/last.pth.tar", weights_only=True)["state_dict"]
@@ -103,9 +49,9 @@ def weights(path):
         ("adamw", "--sched igo", {"noise_model": "temperature", "method": "batch"}),
     ],
 )
-def test_the_script_follows_the_plan(train, opt, flags, settings):
+def test_the_script_follows_the_plan(train_script, opt, flags, settings):
     typed = " ".join(f"{name}={value}" for name, value in settings.items())
-    updates = train(f"--opt {opt} --lr 0.01 --warmup-epochs 0 {flags} --opt-kwargs {typed}")
+    updates = train_script(f"--opt {opt} --lr 0.01 --warmup-epochs 0 {flags} --opt-kwargs {typed}")
     for stage in make_plan(optimizer=opt, lr=0.01, **SHAPE | settings):
         _, rates, momenta, sizes = zip(
             *(update for update in updates if update[0] == stage.stage), strict=True
@@ -118,7 +64,7 @@ def test_the_script_follows_the_plan(train, opt, flags, settings):
     assert max(update[3] for update in updates) >= 32
 
 
-def test_an_imagenet_recipe_runs_and_resumes(train, tmp_path, monkeypatch):
+def test_an_imagenet_recipe_runs_and_resumes(train_script, tmp_path, monkeypatch):
     decays, apply_update = [], ModelEmaV3.apply_update_
 
     def record(ema, model, decay):
@@ -127,28 +73,28 @@ def test_an_imagenet_recipe_runs_and_resumes(train, tmp_path, monkeypatch):
 
     monkeypatch.setattr(ModelEmaV3, "apply_update_", record)
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(IMAGENET_RECIPE))
-    whole = train(f"-c {tmp_path / 'recipe.yaml'}")
+    whole = train_script(f"-c {tmp_path / 'recipe.yaml'}")
     plan = make_plan(lr=0.1 * 8 / 256, method="momentum_batch", **SHAPE)
     assert whole[0][1] == pytest.approx(1e-5)
     assert whole[-1][1:3] == pytest.approx((plan[-1].lr, plan[-1].momentum))
     assert decays == pytest.approx([0] + [0.99 ** (plan[update[0]].batch_size / 8) for update in whole[1:]])
 
     resume = f"-c {tmp_path / 'first/run/args.yaml'} --resume {tmp_path / 'first/run/checkpoint-2.pth.tar'}"
-    assert [update[1:] for update in train(resume, "second")] == [
+    assert [update[1:] for update in train_script(resume, "second")] == [
         update[1:] for update in whole if update[0] > 2
     ]
     with pytest.raises(IGOError, match="--epochs was 6, now 8"):
-        train(f"{resume} --epochs 8", "third")
+        train_script(f"{resume} --epochs 8", "third")
 
 
-def test_a_plain_optimizer_keeps_its_batch_under_timms_schedule(train):
-    updates = train("--opt shb --lr 0.01 --sched step --decay-epochs 3 --warmup-epochs 0")
+def test_a_plain_optimizer_keeps_its_batch_under_timms_schedule(train_script):
+    updates = train_script("--opt shb --lr 0.01 --sched step --decay-epochs 3 --warmup-epochs 0")
     assert Counter(round(update[1], 9) for update in updates) == {0.01: 36, 0.001: 36}
 
 
-def launch(command, output, autoload, flags):
+def launch(script_command, output, autoload, flags):
     done = subprocess.run(
-        [sys.executable, *command, "--output", str(output), "--lr", "0.01", *flags.split()],
+        [sys.executable, *script_command, "--output", str(output), "--lr", "0.01", *flags.split()],
         env=os.environ | {"IGO_TIMM_AUTOLOAD": autoload},
         capture_output=True,
         text=True,
@@ -157,18 +103,21 @@ def launch(command, output, autoload, flags):
     return done.stderr
 
 
-def test_the_hook_and_device_modules_give_the_same_run(command, tmp_path):
+def test_the_hook_and_device_modules_give_the_same_run(script_command, tmp_path):
     for autoload, flags in (("1", ""), ("0", "--device-modules igo_timm")):
-        log = launch(command, tmp_path / autoload, autoload, f"--opt igo_shb {flags}")
+        log = launch(script_command, tmp_path / autoload, autoload, f"--opt igo_shb {flags}")
         assert "replaces timm's default cosine" in log
         assert "Warm-up scales the plan's lr for 5 epochs" in log
         assert "Epoch 5 begins stage 5" in log
     torch.testing.assert_close(weights(tmp_path / "0"), weights(tmp_path / "1"), rtol=0, atol=0)
 
 
-def test_a_run_without_our_names_is_unchanged(command, tmp_path):
+def test_a_run_without_our_names_is_unchanged(script_command, tmp_path):
     for autoload in "01":
         launch(
-            command, tmp_path / autoload, autoload, "--model test_resnet --epochs 2 --model-ema --mixup 0.2"
+            script_command,
+            tmp_path / autoload,
+            autoload,
+            "--model test_resnet --epochs 2 --model-ema --mixup 0.2",
         )
     torch.testing.assert_close(weights(tmp_path / "0"), weights(tmp_path / "1"), rtol=0, atol=0)

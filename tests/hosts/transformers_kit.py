@@ -1,7 +1,6 @@
 """Tiny models, their data, and the plain large-batch loop that IGOTrainer must equal."""
 
 import copy
-import gc
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +11,6 @@ from igo_timm.hosts._transformers import IGOTrainer
 from igo_timm.theory import IGOConfig
 
 VOCABULARY = 17
-gc.freeze()  # Every train() collects garbage, and walking the imported modules takes longer than these runs.
 
 
 class Classifier(nn.Module):

@@ -1,5 +1,6 @@
 """Run by each of two gloo processes: trains, and writes how far each run lies from the plain loop."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -60,5 +61,6 @@ def main(folder):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # As conftest.py does for the tests.
     main(Path(sys.argv[1]))
     kit.torch.distributed.destroy_process_group()
