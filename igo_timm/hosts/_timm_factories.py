@@ -171,9 +171,13 @@ def _create_plan_scheduler(optimizer: Any, sched: str, **options: Any) -> Any:
     from igo_timm.hosts._timm_script_scheduler import ScriptScheduler
     from igo_timm.optim._scheduler import IGOScheduler
 
-    for name, (flag, off) in _REFUSED_OPTIONS.items():
-        if options.get(name) not in (None, *off):
-            raise IGOError(f"a plan cannot honour {name}={options[name]} ({flag}); leave it out")
+    refused = [
+        f"{name}={options[name]} ({flag})"
+        for name, (flag, off) in _REFUSED_OPTIONS.items()
+        if options.get(name) not in (None, *off)
+    ]
+    if refused:  # A recipe often sets several.
+        raise IGOError(f"a plan cannot honour {', '.join(refused)}; leave each out of the flags and the YAML")
     timing = {
         "epochs": options["num_epochs"],
         "warmup_epochs": options["warmup_epochs"],

@@ -57,7 +57,8 @@ class ScriptScheduler(IGOScheduler):
             "the starting batch (--batch-size x --grad-accum-steps x processes)": first_batch,
         }
         resumed = bool(getattr(args, "resume", "")) and not getattr(args, "no_resume_opt", False)
-        check_and_record(optimizer, inputs, resumed=resumed)
+        # --resume also takes a file of weights alone, and the run then starts at the plan's beginning.
+        check_and_record(optimizer, inputs, resumed=resumed and bool(innermost(optimizer).state))
         super().__init__(
             optimizer,
             epochs=epochs,

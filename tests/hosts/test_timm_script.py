@@ -158,6 +158,11 @@ def test_resuming_may_split_the_starting_batch_differently():
     assert resumed.updates[0].steps == 8
 
 
+def test_a_resume_flag_that_restored_no_optimizer_does_not_warn():
+    optimizer, _ = factories(script_args(resume="weights.pth"), updates_per_epoch=12)
+    assert optimizer.param_groups[0]["lr"] == 0.1
+
+
 def test_resuming_into_or_out_of_a_plan_warns():
     with pytest.warns(UserWarning, match="not made under a plan"):
         run_script(resume=run_script(opt="shb").checkpoints[2])
@@ -177,6 +182,7 @@ def test_resuming_into_or_out_of_a_plan_warns():
         ({"lr_cycle_decay": 0.8}, "--lr-cycle-decay"),
         ({"lr_cycle_limit": 2}, "--lr-cycle-limit"),
         ({"lr_k_decay": 2.0}, "--lr-k-decay"),
+        ({"min_lr": 1e-6, "cooldown_epochs": 10}, "--min-lr.*--cooldown-epochs"),
         ({"naflex_loader": True}, "--naflex-loader"),
         ({"train_img_sizes": [16, 32]}, "--train-img-sizes"),
         ({"opt_kwargs": {"stages": 12}}, "stages must divide --epochs 6"),
