@@ -25,7 +25,13 @@ from igo_timm.hosts._transformers_batches import (
 )
 from igo_timm.hosts._transformers_gradient import MeanGradient, replaced
 from igo_timm.hosts._transformers_schedule import PlanScheduler, Schedule, Step
-from igo_timm.hosts._transformers_setup import check_config, check_optimizer, choose_optimizer, remarks
+from igo_timm.hosts._transformers_setup import (
+    card_settings,
+    check_config,
+    check_optimizer,
+    choose_optimizer,
+    remarks,
+)
 from igo_timm.optim._link import warn_of_adam_settings
 from igo_timm.theory._config import IGOConfig
 from igo_timm.theory._plan import Plan
@@ -104,6 +110,12 @@ class IGOTrainer(Trainer):
         if logs.get("train_runtime"):  # Trainer's figure takes all updates to be of one size.
             logs["train_samples_per_second"] = round(self._igo_samples_run / logs["train_runtime"], 3)
         super().log(logs, start_time)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """Trainer's card would name the schedule and optimizer in `args`, which did not run."""
+        ran = card_settings(self._igo_config, self.args, self.plan) if self._igo_schedule else {}
+        with replaced(self.args, **ran):
+            super().create_model_card(*args, **kwargs)
 
     def _igo_check(self) -> None:
         checks.check_settings(self)

@@ -78,7 +78,10 @@ class MeanGradient:
         labels = inputs.get("shift_labels", inputs.get("labels")) if isinstance(inputs, Mapping) else None
         if not isinstance(labels, Tensor):
             return None
-        if self._shifts_labels and "shift_labels" not in inputs:
+        # A loss of the user's own may give a language model one label for each sample.
+        tokens = inputs.get("input_ids")
+        per_token = labels.ndim > 1 and (not isinstance(tokens, Tensor) or labels.shape[1] >= tokens.shape[1])
+        if self._shifts_labels and per_token and "shift_labels" not in inputs:
             labels = labels[..., 1:]
         return int(labels.ne(_IGNORED_LABEL).sum())
 

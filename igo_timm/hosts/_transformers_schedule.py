@@ -58,6 +58,10 @@ class Schedule:
             config, batch_size=batch_size, num_samples=num_samples, batch_multiple=multiple
         )
         self.plan = make_plan(config, lr=lr, total_samples=total)
+        if num_samples and total > num_samples and 0 < 2 * (total % num_samples) < self.plan[-1].batch_size:
+            # Such a sliver would be an update of its own: the run's last, and its noisiest.
+            total -= total % num_samples
+            self.plan = make_plan(config, lr=lr, total_samples=total)
         self.num_samples = num_samples
         self.total_samples = total
         self.seed = args.seed

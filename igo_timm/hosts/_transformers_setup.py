@@ -1,5 +1,6 @@
 """Fitting an IGOConfig to Trainer: its optimizer, and what the user is told about the two together."""
 
+from types import SimpleNamespace
 from typing import Any
 
 from torch.optim import Optimizer
@@ -54,8 +55,12 @@ def choose_optimizer(config: IGOConfig, trainer: Trainer) -> tuple[Any, dict[str
 
 
 def check_optimizer(config: IGOConfig, optimizer: Any) -> Optimizer:
-    """Refuse an optimizer that came from elsewhere, and is not the one that the config names."""
+    """Refuse an optimizer that has no lr, or that came from elsewhere and is not the one that the config names."""
     inner = innermost(optimizer)
+    if any(group.get("lr") is None for group in inner.param_groups):
+        raise IGOError(
+            f"a plan needs a starting lr, and this {type(inner).__name__} chooses its own; give it one"
+        )
     if config.optimizer is not None and (
         not isinstance(inner, _OPTIMIZERS[config.optimizer])
         or (config.optimizer == "nshb" and inner.param_groups[0]["nu"] != 1)
@@ -69,16 +74,10 @@ def check_optimizer(config: IGOConfig, optimizer: Any) -> Optimizer:
 
 def remarks(args: TrainingArguments, plan: Plan) -> list[str]:
     """What the user should hear once: the plan in brief, and the settings that bear on the method."""
-    first, last = plan[0], plan[-1]
     warmup = ", and keeps its warm-up" if args.warmup_steps else ""
     scheduler = getattr(args.lr_scheduler_type, "value", args.lr_scheduler_type)
-    said = [
-        f"The plan replaces lr_scheduler_type={scheduler}{warmup}. Over {len(plan)} stages, lr goes from "
-        f"{first.lr:.3g} to {last.lr:.3g}, momentum from {first.momentum:.3g} to {last.momentum:.3g}, "
-        f"and the batch from {first.batch_size} to {last.batch_size}.",
-        *plan.notes,
-    ]
-    if first.lr != args.learning_rate:
+    said = [f"The plan replaces lr_scheduler_type={scheduler}{warmup}. {_summary(plan)}", *plan.notes]
+    if plan[0].lr != args.learning_rate:
         said.append(
             f"The plan starts from the optimizer's lr, not from learning_rate={args.learning_rate:g}."
         )
@@ -92,3 +91,21 @@ def remarks(args: TrainingArguments, plan: Plan) -> list[str]:
             "neftune_noise_alpha adds noise that delta does not account for, and the plan does not lower."
         )
     return said
+
+
+def card_settings(config: IGOConfig, args: TrainingArguments, plan: Plan) -> dict[str, Any]:
+    """The `TrainingArguments` that Trainer's model card prints, as they really were under the plan."""
+    return {
+        "learning_rate": plan[0].lr,
+        "lr_scheduler_type": SimpleNamespace(value=f"igo_timm, method {config.method}. {_summary(plan)}"),
+        "optim": config.optimizer or args.optim,
+    }
+
+
+def _summary(plan: Plan) -> str:
+    first, last = plan[0], plan[-1]
+    return (
+        f"Over {len(plan)} stages, lr goes from {first.lr:.3g} to {last.lr:.3g}, momentum from "
+        f"{first.momentum:.3g} to {last.momentum:.3g}, and the batch from {first.batch_size} to "
+        f"{last.batch_size}."
+    )

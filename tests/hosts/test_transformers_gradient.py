@@ -49,6 +49,8 @@ def test_mean_over_samples_with_short_micro_batches_and_a_short_last_update(tmp_
         ({"num_train_epochs": 0.5}, 52),
         ({"max_steps": 30}, 240),
         ({"max_steps": 5}, 40),
+        ({"max_steps": 26}, 206),  # Two of Trainer's epochs. 208 would end on an update of two samples.
+        ({"num_train_epochs": 1.01}, 103),
     ],
 )
 def test_run_lengths(tmp_path, changes, total):
@@ -112,6 +114,26 @@ def llama():
 def test_mean_over_tokens(tmp_path, build):
     trainer = kit.make_trainer(tmp_path, build(), SENTENCES, given={"data_collator": kit.pad})
     assert_equals_plain_loop(trainer, kit.shuffled(SENTENCES, 2), kit.token_loss, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("micro_batch", [1, 4])
+def test_a_language_model_with_one_label_for_each_sample(tmp_path, micro_batch):
+    def collate(samples):
+        batch = kit.pad(samples)
+        return batch | {"labels": batch["input_ids"][:, 0]}
+
+    def loss(outputs, labels, num_items_in_batch=None):
+        return F.cross_entropy(outputs.logits[:, 1], labels)
+
+    def plain_loss(model, samples):
+        batch = collate(samples)
+        return loss(model(batch["input_ids"], attention_mask=batch["attention_mask"]), batch["labels"])
+
+    given = {"data_collator": collate, "compute_loss_func": loss}
+    trainer = kit.make_trainer(
+        tmp_path, llama(), SENTENCES, given=given, per_device_train_batch_size=micro_batch
+    )
+    assert_equals_plain_loop(trainer, kit.shuffled(SENTENCES, 2), plain_loss, tolerance=1e-4)
 
 
 def test_micro_batches_without_a_labelled_token_add_nothing(tmp_path):

@@ -88,6 +88,13 @@ def test_a_given_optimizer_keeps_the_ratio_of_its_groups(tmp_path, caplog, wrap)
     assert "not from learning_rate=0.05" in caplog.text
 
 
+def test_an_optimizer_without_a_learning_rate_is_refused(tmp_path):
+    model = kit.Classifier()
+    given = {"optimizers": (transformers.Adafactor(model.parameters()), None)}
+    with pytest.raises(IGOError, match=r"starting lr.*Adafactor"):
+        kit.make_trainer(tmp_path, model, igo=IGOConfig(), given=given).train()
+
+
 def test_a_given_optimizer_may_not_contradict_the_plan(tmp_path):
     model = kit.Classifier()
     optimizer = torch.optim.AdamW(model.parameters())
@@ -165,6 +172,19 @@ def test_other_kinds_of_parallelism_are_refused(tmp_path, flag, message):
     setattr(trainer, flag, True)
     with pytest.raises(IGOError, match=message):
         trainer.train()
+
+
+@pytest.mark.parametrize(("optimizer", "named"), [("shb", "use shb"), (None, "adamw_torch")])
+def test_the_model_card_names_the_plan_and_the_optimizer_that_ran(tmp_path, optimizer, named):
+    config, given = IGOConfig(optimizer=optimizer), {"data_collator": kit.pad}
+    trainer = kit.make_trainer(tmp_path, kit.language_model(), kit.sentences(45), igo=config, given=given)
+    trainer.train()
+    trainer.create_model_card()
+    card = (tmp_path / "README.md").read_text().lower()
+    assert named in card
+    assert "lr_scheduler_type: igo_timm, method lr_batch" in card
+    assert f"the batch from 8 to {trainer.plan[-1].batch_size}" in card
+    assert trainer.args.lr_scheduler_type == "linear"
 
 
 def test_data_parallel_is_refused(tmp_path):
