@@ -55,7 +55,7 @@ def choose_optimizer(config: IGOConfig, trainer: Trainer) -> tuple[Any, dict[str
 
 
 def check_optimizer(config: IGOConfig, optimizer: Any) -> Optimizer:
-    """Refuse an optimizer that has no lr, or that came from elsewhere and is not the one that the config names."""
+    """Refuse an optimizer that has no lr, or is not the one that the config names."""
     inner = innermost(optimizer)
     if any(group.get("lr") is None for group in inner.param_groups):
         raise IGOError(
