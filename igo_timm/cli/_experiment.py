@@ -24,7 +24,7 @@ from igo_timm.theory._noise import UNCOVERED, formula_of
 from igo_timm.training._settings import check_run
 
 _logger = logging.getLogger(__name__)
-_DEFAULT_MODELS = {"paper": "resnet18_cifar", "cpu": "convnet_cifar", "smoke": "convnet_cifar"}
+_DEFAULT_MODELS = {"paper": "resnet18_cifar", "cpu": "convnet_cifar_small", "smoke": "convnet_cifar_small"}
 _PAPER_MODELS = ("resnet18_cifar", "wrn28_10")
 _SUMMARIES: dict[str, Callable[[Sequence[Outcome]], Summary]] = {
     "curves": summarise_curves,

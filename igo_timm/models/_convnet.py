@@ -1,4 +1,4 @@
-"""A four-layer network that is small enough to train on a CPU. It is not from the paper."""
+"""Four-layer networks that are small enough to train on a CPU. They are not from the paper."""
 
 from typing import Any
 
@@ -9,9 +9,9 @@ from igo_timm.models._base import StagedNet, build, cifar_cfg, conv3x3
 
 
 class ConvNet(StagedNet):
-    def __init__(self, in_chans: int = 3, **head: Any) -> None:
+    def __init__(self, widths: tuple[int, int, int, int], in_chans: int = 3, **head: Any) -> None:
         stages: list[tuple[nn.Module, int, int]] = []
-        for width, reduction, pooled in ((32, 2, True), (64, 4, True), (128, 8, True), (192, 8, False)):
+        for width, reduction, pooled in zip(widths, (2, 4, 8, 8), (True, True, True, False), strict=True):
             in_chs = stages[-1][1] if stages else in_chans
             # Max-pooling commutes with ReLU, and going first leaves ReLU a quarter of the work.
             pool = nn.MaxPool2d(2) if pooled else nn.Identity()
@@ -20,9 +20,16 @@ class ConvNet(StagedNet):
         super().__init__(nn.Identity(), stages, in_chans=in_chans, **head)
 
 
-default_cfgs = generate_default_cfgs({"convnet_cifar": cifar_cfg("stages.0.0", pool=4)})
+default_cfgs = generate_default_cfgs(
+    {name: cifar_cfg("stages.0.0", pool=4) for name in ("convnet_cifar", "convnet_cifar_small")}
+)
 
 
 @register_model
 def convnet_cifar(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    return build(ConvNet, "convnet_cifar", pretrained, stages=4, **kwargs)
+    return build(ConvNet, "convnet_cifar", pretrained, stages=4, widths=(32, 64, 128, 192), **kwargs)
+
+
+@register_model
+def convnet_cifar_small(pretrained: bool = False, **kwargs: Any) -> nn.Module:
+    return build(ConvNet, "convnet_cifar_small", pretrained, stages=4, widths=(16, 32, 64, 128), **kwargs)

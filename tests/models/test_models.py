@@ -7,7 +7,12 @@ from torch import nn
 
 import igo_timm  # noqa: F401
 
-SIZES = {"convnet_cifar": 334_340, "resnet18_cifar": 11_220_132, "wrn28_10": 36_536_884}
+SIZES = {
+    "convnet_cifar": 334_340,
+    "convnet_cifar_small": 110_580,
+    "resnet18_cifar": 11_220_132,
+    "wrn28_10": 36_536_884,
+}
 
 
 @pytest.mark.parametrize("name", SIZES)
