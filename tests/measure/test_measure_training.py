@@ -157,7 +157,9 @@ def test_auto_is_refused_with_the_cause(data, tmp_path):
 
 def test_the_command_measures_what_the_trainer_does(data, tmp_path, capsys):
     data.save_to_disk(tmp_path / "data")
-    flags = ["--model", "convnet_cifar", "--dataset", str(tmp_path / "data"), "--micro-batch-size", "16"]
+    # Without BatchNorm, the full gradient does not depend on which samples share a micro-batch.
+    flags = ["--model", "test_efficientnet_gn", "--img-size", "32", "--precision", "fp32"]
+    flags += ["--dataset", str(tmp_path / "data"), "--micro-batch-size", "16"]
     folder = tmp_path / "run"
     training = ["--variance", "auto", "--measure-every", "1", "--epochs", "1", "--batch-size", "16"]
     assert main(["train", *flags, *training, "--augment", "none", "--output", str(folder)]) == 0
@@ -167,7 +169,7 @@ def test_the_command_measures_what_the_trainer_does(data, tmp_path, capsys):
 
     assert main(["measure", str(folder), "--json"]) == 0
     last, logged = json.loads(capsys.readouterr().out), json.loads((folder / "metrics.jsonl").read_text())
-    assert last["grad_norm"] == pytest.approx(logged["grad_norm"], rel=0.1)
+    assert last["grad_norm"] == pytest.approx(logged["grad_norm"], rel=1e-3)
     assert last["grad_norm"] != pytest.approx(config(folder)["measured"]["grad_norm"], rel=0.1)
     assert main(["measure", str(folder), "--max-samples", "48"]) == 0
     assert capsys.readouterr().out.startswith("On 48 images: variance ")
