@@ -38,6 +38,8 @@ def jobs(dataset: str, timm_script: str | None) -> dict[str, list[str]]:
         "batch_memory": benchmark("batch_memory.py", "--repeats 1"),
         "startup": benchmark("startup.py", "--repeats 1"),
         "saving": benchmark("saving.py"),
+        "epoch_profile": benchmark("epoch_profile.py", "--model resnet18_cifar"),
+        "data_memory": [str(_HERE / "data_memory.py")],
     }
 
 
@@ -64,7 +66,7 @@ def main() -> int:
     deadline = time.monotonic() + 60 * args.minutes
     outcomes = {}
     for name, arguments in jobs(args.dataset, args.timm_script).items():
-        left = deadline - time.monotonic()
+        left = min(deadline - time.monotonic(), 20 * args.minutes)  # No job takes over a third.
         outcomes[name] = run(arguments, args.output / f"{name}.txt", left) if left > 0 else "not started"
         print(f"{name}: {outcomes[name]}", flush=True)
     (args.output / "summary.txt").write_text("".join(f"{name}: {text}\n" for name, text in outcomes.items()))

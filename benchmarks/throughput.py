@@ -1,6 +1,7 @@
 """Training images a second: our trainer against timm's script, the usual loop and the model's own limit."""
 
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folders:
         if runs_timm:
             contenders.write_class_folders(task, Path(folders))
-        seconds = {
+        seconds: dict[str, Callable[[], float]] = {
             "ours": alone(contenders.ours, task, method="constant"),
             "growing": alone(contenders.ours, task, method="lr_batch"),
             "compiled": alone(contenders.ours, task, method="constant", compile=True),

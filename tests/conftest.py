@@ -7,11 +7,16 @@ import torch
 from tests.training.toys import write_images
 
 
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # The other tests compare runs to the last bits of a CPU.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device, and pytest -m gpu"))
 
 
 @pytest.fixture(scope="session", autouse=True)
