@@ -5,7 +5,6 @@ import igo_timm
 PAPER = {
     "model": "wrn28_10",
     "opt": "igo_shb",
-    "method": "lr_batch",
     "lr": 0.1,
     "momentum": 0.9,
     "batch_size": 256,

@@ -41,6 +41,9 @@ def run(args: argparse.Namespace) -> None:
     )
     plan = make_plan(config, lr=settings.lr, epochs=settings.epochs)
     rows = stage_rows(plan)
+    notes = list(plan.notes)
+    if not settings.follows_plan:
+        notes.append(f"To follow this plan, {settings.opt} needs --sched igo.")
     if args.plot:
         from igo_timm.report._figures import plot_plan
 
@@ -50,10 +53,10 @@ def run(args: argparse.Namespace) -> None:
             raise IGOError(f"cannot write {args.plot}: {error}") from error
     if args.json:
         print(json.dumps(rows, indent=1))
-        for note in plan.notes:
+        for note in notes:
             _logger.info(note)
         return
     constant = make_plan(config, lr=settings.lr, epochs=settings.epochs, method="constant", batch_shape=None)
     updates, baseline = (count_updates(each, settings.epochs, args.num_samples) for each in (plan, constant))
-    print(text_table(plan_excerpt(rows, most=len(rows) + 1)).rstrip(), *plan.notes, sep="\n")
+    print(text_table(plan_excerpt(rows, most=len(rows) + 1)).rstrip(), *notes, sep="\n")
     print(f"{updates:,} updates in {settings.epochs} epochs; a fixed batch takes {baseline:,}.")

@@ -21,3 +21,4 @@ class DataInfo:
     fingerprint: str  # Of the training images and labels, wherever they lie.
     crop_mode: str = "center"
     held_out: bool = False  # Whether the evaluation samples were taken from the training split.
+    eval_fingerprint: str = ""

@@ -80,6 +80,8 @@ def open_data(
             held_out=held_out,
         )
 
+    info = replace(info, eval_fingerprint=evaluation.fingerprint())
+
     # Both paths score alike, so data that is only scored need not fit where the run's own did.
     too_large = (
         eval_only and len(evaluation) * image_bytes(info.in_chans, info.input_size) > MEMORY_PATH_BYTES

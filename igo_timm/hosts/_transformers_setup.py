@@ -8,6 +8,7 @@ from transformers import Trainer, TrainingArguments
 
 from igo_timm._checks import check_choice
 from igo_timm._errors import IGOError
+from igo_timm.optim._groups import check_has_lr
 from igo_timm.optim._link import innermost
 from igo_timm.optim._qhm import QHM
 from igo_timm.optim._shb import SHB
@@ -57,10 +58,7 @@ def choose_optimizer(config: IGOConfig, trainer: Trainer) -> tuple[Any, dict[str
 def check_optimizer(config: IGOConfig, optimizer: Any) -> Optimizer:
     """Refuse an optimizer that has no lr, or is not the one that the config names."""
     inner = innermost(optimizer)
-    if any(group.get("lr") is None for group in inner.param_groups):
-        raise IGOError(
-            f"a plan needs a starting lr, and this {type(inner).__name__} chooses its own; give it one"
-        )
+    check_has_lr(inner)
     if config.optimizer is not None and (
         not isinstance(inner, _OPTIMIZERS[config.optimizer])
         or (config.optimizer == "nshb" and inner.param_groups[0]["nu"] != 1)

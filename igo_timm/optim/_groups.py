@@ -11,6 +11,12 @@ from igo_timm.theory._make_plan import MOVES_MOMENTUM
 from igo_timm.theory._plan import Plan, Stage, warmup_factor
 
 
+def check_has_lr(optimizer: Optimizer) -> None:
+    if any(group.get("lr") is None for group in optimizer.param_groups):
+        name = type(optimizer).__name__
+        raise IGOError(f"a plan needs a starting lr, and this {name} chooses its own; give it one")
+
+
 def starting_point(
     optimizer: Optimizer, config: IGOConfig | None, **settings: Any
 ) -> tuple[IGOConfig, float]:
@@ -25,6 +31,7 @@ def starting_point(
         settings = request.settings | settings
     config = with_settings(config, **settings)
     groups = optimizer.param_groups
+    check_has_lr(optimizer)
     for group in groups:
         group.setdefault("initial_lr", group["lr"])
         if "momentum" in group:

@@ -82,6 +82,9 @@ def make_plan(
         notes.append(f"The starting batch is {first_batch}, not {asked}, to fit batch_multiple and the caps.")
     _warn_of_weak_plans(config, count)
     stages, lr_takes_over = _solve(config, noise, count, lr, momentum, first_batch, cap)
+    grows = config.method in (*_GROWS_BATCH, "batch")
+    if grows and stages[-1].batch_size == cap < _cap(multiple, config.max_batch_size):
+        notes.append(f"The batch stops at {cap}, since it must fit in a stage and in the data set.")
     return Plan(stages, total_samples, lr_takes_over, tuple(notes))
 
 

@@ -9,7 +9,18 @@ import timm
 from igo_timm.report._plan import plan_excerpt
 from igo_timm.report._tables import markdown_table
 
-_SHOWN = ("model", "opt", "sched", "lr", "momentum", "weight_decay", "batch_size", "epochs", "seed")
+_SHOWN = (
+    "model",
+    "pretrained",
+    "opt",
+    "sched",
+    "lr",
+    "momentum",
+    "weight_decay",
+    "batch_size",
+    "epochs",
+    "seed",
+)
 
 
 def model_card(architecture: str | None, config: Mapping[str, Any], row: Mapping[str, Any]) -> str:
@@ -39,7 +50,10 @@ def model_card(architecture: str | None, config: Mapping[str, Any], row: Mapping
 
 def _usage(architecture: str | None) -> str:
     if not architecture:
-        return "This is not a timm model: build its class, and load `model.safetensors` as its state dict."
+        return (
+            "timm cannot rebuild this model: build it yourself, and load `model.safetensors` as its state "
+            "dict. `preprocessing.json` has its classes and input."
+        )
     ours = timm.is_model(architecture) and timm.models.model_entrypoint(architecture).__module__.startswith(
         "igo_timm."
     )

@@ -54,7 +54,8 @@ def evaluate(
     if model is None:
         if not (folder / "config.json").exists():
             raise IGOError(
-                f"{run} did not train a timm model; call igo_timm.evaluate(run, model=your_module)"
+                f"{run} trained a model that timm cannot rebuild; "
+                f"call igo_timm.evaluate(run, model=your_module)"
             )
         model = timm.create_model(f"local-dir:{folder}")
     load_weights(model, weights)

@@ -13,7 +13,18 @@ from igo_timm._errors import IGOError
 from igo_timm.data._info import DataInfo
 from igo_timm.hosts._model_config import save_timm_config
 from igo_timm.training._card import model_card
-from igo_timm.training._files import replacing, write_bytes
+from igo_timm.training._files import replacing, write_bytes, write_json
+
+_PREPROCESSING = (
+    "class_names",
+    "in_chans",
+    "input_size",
+    "mean",
+    "std",
+    "crop_pct",
+    "crop_mode",
+    "interpolation",
+)
 
 
 def export_model(
@@ -24,10 +35,12 @@ def export_model(
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, tensor in model.state_dict().items()
     }
-    architecture = getattr(model, "pretrained_cfg", {}).get("architecture")
+    architecture = config["architecture"]
     if architecture:
         with replacing(folder / "config.json") as scratch:
             save_timm_config(model, info, scratch)
+    else:
+        write_json(folder / "preprocessing.json", {name: config["data"][name] for name in _PREPROCESSING})
     write_bytes(folder / "model.safetensors", safetensors.torch.save(weights))
     write_bytes(folder / "README.md", model_card(architecture, config, row).encode())
 

@@ -14,7 +14,16 @@ from igo_timm.training._settings import FREE_SETTINGS, RunSettings, check_run
 
 FORMAT_VERSION = 1
 _CONTENTS = ("config.json", "metrics.jsonl", "checkpoints", "model", "best", "curves.png")
-_CONFIG_KEYS = {"settings", "dataset", "data", "precision", "micro_batch_size", "channels_last", "plan"}
+_CONFIG_KEYS = {
+    "settings",
+    "dataset",
+    "data",
+    "precision",
+    "micro_batch_size",
+    "channels_last",
+    "plan",
+    "architecture",
+}
 
 
 def lock_folder(folder: Path) -> BaseFileLock:
@@ -34,6 +43,9 @@ def earlier_config(folder: Path, resume: bool) -> dict[str, Any] | None:
     """The config of the run to continue, or None if the folder is free for a new one."""
     taken = [name for name in _CONTENTS if (folder / name).exists()]
     if not taken:
+        return None
+    if taken == ["config.json"]:
+        read_config(folder)  # If it is ours, its run ended before it had anything to lose.
         return None
     if not resume:
         raise IGOError(f"{folder} already holds {taken[0]}; change --output, or continue with --resume auto")

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import signal
+import sys
 import time
 from contextlib import closing
 from typing import Any
@@ -31,6 +32,7 @@ class Loop:
     def train(self) -> None:
         run = self._run
         num_samples = len(run.data.train)
+        watched = sys.stderr.isatty() or sys.stdout.isatty()  # `accelerate launch` relays stderr by a pipe.
         # The bar counts samples: updates grow, so their count would misjudge the time left.
         with tqdm(
             total=run.settings.epochs * num_samples,
@@ -39,7 +41,7 @@ class Loop:
             unit_scale=True,
             leave=False,
             dynamic_ncols=True,
-            disable=None if run.settings.progress and run.processes.is_main else True,
+            disable=not (run.settings.progress and run.processes.is_main and watched),
         ) as self._bar:
             while not run.finished:
                 row = self._epoch(len(run.history))

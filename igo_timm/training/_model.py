@@ -18,6 +18,8 @@ def model_config(model: str | nn.Module, settings: TrainSettings) -> dict[str, A
     if isinstance(model, nn.Module):
         if settings.model_kwargs:
             raise IGOError("model_kwargs are for a timm name, not for a module that is already built")
+        if hasattr(model, "_orig_mod"):
+            raise IGOError("pass the model uncompiled, with compile=True")
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise IGOError("the model has no parameter to train")
         if settings.pretrained and not hasattr(model, "pretrained_cfg"):
@@ -25,8 +27,15 @@ def model_config(model: str | nn.Module, settings: TrainSettings) -> dict[str, A
         return getattr(model, "pretrained_cfg", None)
     if not isinstance(model, str):
         raise IGOError(f"model must be a timm name or a torch.nn.Module, not {model!r}")
-    if ":" in model:
-        return getattr(_create(model), "pretrained_cfg", None)
+    if "pretrained" in settings.model_kwargs:
+        raise IGOError("give pretrained as a setting of its own, not in model_kwargs")
+    if ":" in model or (settings.model_kwargs and timm.is_model(model)):
+        built = _create(model, **settings.model_kwargs)  # Finds a wrong keyword before the data is loaded.
+        return getattr(built, "pretrained_cfg", None)
+    if "/" in model:
+        raise IGOError(
+            f"unknown model {model!r}; a repository is hf-hub:{model}, and a folder local-dir:{model}"
+        )
     if not timm.is_model(model):
         close = ", ".join(difflib.get_close_matches(model, timm.list_models())) or "resnet18_cifar"
         raise IGOError(f"unknown model {model!r}; any of timm.list_models() will do, such as {close}")
@@ -52,7 +61,7 @@ def build_model(
 def _create(name: str, **arguments: Any) -> nn.Module:
     try:
         return timm.create_model(name, **arguments)
-    except (OSError, TypeError, ValueError, AssertionError, RuntimeError) as error:
+    except (OSError, TypeError, ValueError, AssertionError, RuntimeError, KeyError) as error:
         raise IGOError(f"timm cannot create the model {name}: {error}") from error
 
 

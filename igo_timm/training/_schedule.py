@@ -37,7 +37,7 @@ def create_optimizer(model: nn.Module, run: RunSettings) -> Optimizer:
         return create_optimizer_v2(model, settings.opt, **arguments, **settings.opt_kwargs)
     except IGOError:
         raise
-    except (ValueError, TypeError, ImportError, AssertionError) as error:
+    except (ValueError, TypeError, ImportError, AssertionError, IndexError, RuntimeError) as error:
         raise IGOError(
             f"timm cannot create the optimizer {settings.opt}: {error}; see timm.optim.list_optimizers()"
         ) from error
@@ -45,8 +45,17 @@ def create_optimizer(model: nn.Module, run: RunSettings) -> Optimizer:
 
 def try_schedule(run: RunSettings, num_samples: int = 2**40) -> int:
     """Find a wrong optimizer or schedule on a toy model, before any data. Return the first batch."""
+    opt_kwargs = {name: value for name, value in run.train.opt_kwargs.items() if name != "layer_decay"}
+    run = replace(run, train=replace(run.train, opt_kwargs=opt_kwargs))  # The toy has no layers.
     with warnings.catch_warnings(action="ignore"):
-        return Schedule(create_optimizer(nn.Linear(2, 2), run), run, num_samples).plan[0].batch_size
+        schedule = Schedule(create_optimizer(nn.Linear(2, 2), run), run, num_samples)
+        try:
+            schedule.after_epochs([{"epoch": run.train.epochs - 1, "eval_top1": 0.0}])
+        except (ArithmeticError, TypeError, ValueError) as error:
+            raise IGOError(
+                f"the schedule {run.train.sched} fails with these sched_kwargs: {error}"
+            ) from error
+    return schedule.plan[0].batch_size
 
 
 class Schedule:

@@ -20,6 +20,12 @@ SCORING_DATA_SETTINGS = ("input_key", "target_key", "val_split", "val_num_sample
 _PLAN_SCHEDULERS = ("igo", *OWN_OPTIMIZERS, *PLANNED_OPTIMIZERS)
 # Without a plan these would do nothing. The other plan settings still shape the optimizer or the logged δ.
 _NEED_A_PLAN = ("method", "power", "batch_power", "max_batch_size", "stages", "target_shape", "batch_shape")
+_KINDS: tuple[tuple[tuple[str, ...], Any, str], ...] = (
+    (("opt",), str, "a timm name"),
+    (("sched",), str | None, "a timm name"),
+    (("model_kwargs", "opt_kwargs", "sched_kwargs"), dict, "a dictionary"),
+    (("log_with",), list | tuple, "a list of trackers"),
+)
 
 
 def _setting(default: Any, help: str, *, changes_run: bool = True) -> Any:
@@ -69,6 +75,12 @@ class TrainSettings:
     progress: bool = _setting(True, "Draw a progress bar.", changes_run=False)
 
     def __post_init__(self) -> None:
+        if isinstance(self.log_with, str):
+            object.__setattr__(self, "log_with", [self.log_with])
+        for names, kind, words in _KINDS:
+            for name in names:
+                if not isinstance(getattr(self, name), kind):
+                    raise IGOError(f"{name} must be {words}, not {getattr(self, name)!r}")
         check_number("lr", self.lr, above=0)
         check_number("momentum", self.momentum, at_least=0, below=1)
         check_number("weight_decay", self.weight_decay, at_least=0)
@@ -89,8 +101,6 @@ class TrainSettings:
             check_whole("micro_batch_size, unless it is auto,", self.micro_batch_size)
         if self.cuda_graphs and not self.compile:
             raise IGOError("cuda_graphs needs compile")
-        if isinstance(self.log_with, str):
-            object.__setattr__(self, "log_with", [self.log_with])
         if split_optimizer_name(self.opt)[1] and self.sched not in (None, *_PLAN_SCHEDULERS):
             raise IGOError(
                 f"{self.opt} brings its own schedule and cannot follow --sched {self.sched}; "
@@ -98,6 +108,12 @@ class TrainSettings:
             )
         if self.sched_kwargs and not self.follows_timm_schedule:
             raise IGOError("sched_kwargs are for timm's own schedules, such as --sched cosine")
+        steps_on_epochs = self.follows_timm_schedule and self.sched_kwargs.get("step_on_epochs", True)
+        if steps_on_epochs and self.warmup_epochs % 1:
+            raise IGOError(
+                f"warmup_epochs {self.warmup_epochs:g} is not whole, but {self.sched} steps once an epoch; "
+                f"add --sched-kwargs step_on_epochs=False"
+            )
 
     @property
     def follows_plan(self) -> bool:
@@ -134,20 +150,23 @@ class RunSettings:
 def check_run(model: object = DEFAULT_MODEL, **settings: Any) -> RunSettings:
     """Sort `train`'s keywords into their groups, and refuse what cannot work with any data."""
     check_names(settings, (*_TRAIN_NAMES, *_DATA_NAMES, *PLAN_SETTING_NAMES))
-    opt_kwargs = dict(settings.get("opt_kwargs", {}))
-    for name in opt_kwargs.keys() & set(PLAN_SETTING_NAMES):  # That is where timm's script takes them.
-        settings[name] = opt_kwargs.pop(name)
-    settings["opt_kwargs"] = opt_kwargs
+    if isinstance(settings.get("opt_kwargs"), dict):
+        opt_kwargs = settings["opt_kwargs"] = dict(settings["opt_kwargs"])
+        for name in opt_kwargs.keys() & set(PLAN_SETTING_NAMES):  # That is where timm's script takes them.
+            settings[name] = opt_kwargs.pop(name)
     train, data, plan = (
         {name: settings[name] for name in names if name in settings}
         for names in (_TRAIN_NAMES, _DATA_NAMES, PLAN_SETTING_NAMES)
     )
     name = model if isinstance(model, str) else f"module:{type(model).__name__}"
-    run = RunSettings(name, TrainSettings(**train), DataSettings(**data), IGOConfig(**plan))
-    if not run.train.follows_plan and run.plan.method != "constant":
+    train_settings = TrainSettings(**train)
+    if not train_settings.follows_plan:
+        unplanned = IGOConfig(method="constant")
+        plan.setdefault("method", "constant")
         for setting in _NEED_A_PLAN:
-            if getattr(run.plan, setting) != getattr(IGOConfig(), setting):
+            if setting in plan and plan[setting] != getattr(unplanned, setting):
                 raise IGOError(f"{setting} needs a plan: add --sched igo, or use an igo_ optimizer")
+    run = RunSettings(name, train_settings, DataSettings(**data), IGOConfig(**plan))
     config = with_settings(
         run.plan, optimizer=run.train.opt, momentum=run.train.momentum, batch_size=run.train.batch_size
     )

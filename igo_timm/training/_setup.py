@@ -1,7 +1,7 @@
 """Putting a run together: new, or as its folder left it."""
 
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from igo_timm._errors import IGOError
 from igo_timm.data._info import DataInfo
 from igo_timm.data._open import open_data
 from igo_timm.data._sources import Source
+from igo_timm.hosts._model_config import timm_rebuilds
 from igo_timm.theory._plan import stage_rows
 from igo_timm.training._checkpoint import load_checkpoint
 from igo_timm.training._export import read_weights
@@ -59,17 +60,13 @@ def set_up(
         raise IGOError(f"cannot resume {folder}: its checkpoints are gone. Start anew with another --output")
 
     channels_last = isinstance(model, str) if settings.channels_last is None else settings.channels_last
+    named = isinstance(model, str)
     if isinstance(model, str):
         pretrained = settings.pretrained and checkpoint is None and not finished
         model = build_model(model, model_cfg, data.info, settings, pretrained)
-    precision = (
-        earlier["precision"] if earlier else choose_precision(settings.precision, model, processes.device)
-    )
-    numerics = Numerics(processes.device, processes.on_main(lambda: precision), channels_last)
-    numerics.place(model)
-    model.zero_grad()
+    asked = earlier["precision"] if earlier else settings.precision
+    numerics = _place(model, data.info, asked, channels_last, processes)
     trial = Trial(model, data.info, numerics)
-    trial.check_model()
     processes.copy_from_main([*model.parameters(), *model.buffers()])
 
     optimizer = create_optimizer(model, run_settings)
@@ -83,31 +80,57 @@ def set_up(
     schedule = Schedule(optimizer, run_settings, len(data.train), measured)
     config = earlier or {
         "igo_timm_version": igo_timm.__version__,
-        "dataset": _dataset_name(dataset),
-        "settings": run_settings.flat(),
+        "architecture": (
+            getattr(model, "pretrained_cfg", {}).get("architecture")
+            if named or timm_rebuilds(model, data.info)
+            else None
+        ),
         "precision": numerics.precision,
-        "micro_batch_size": micro_batch_size,
-        "channels_last": channels_last,
         "data": asdict(data.info),
         "measured": measured,
         "plan": stage_rows(schedule.plan) if settings.follows_plan else None,
+    }
+    config |= {  # What a resumed run may change.
+        "dataset": _dataset_name(dataset),
+        "settings": run_settings.flat(),
+        "micro_batch_size": micro_batch_size,
+        "channels_last": channels_last,
     }
     stepper = Stepper(model, optimizer, settings, numerics, processes, micro_batch_size)
     run = Run(folder, config, settings, processes, numerics, data, model, schedule, stepper, micro_batch_size)
     if finished:
         run.history = history
         load_weights(model, processes.on_main(lambda: read_weights(folder / "model")))
-    elif checkpoint is not None:
+        return run
+    if checkpoint is not None:
         run.load_state_dict(checkpoint)
         publish(run)
-    elif earlier is None:
-        processes.on_main(lambda: write_config(folder, config))
+    processes.on_main(lambda: write_config(folder, config))
     return run
+
+
+def _place(
+    model: nn.Module, info: DataInfo, asked: str, channels_last: bool, processes: Processes
+) -> Numerics:
+    """Move the model to its device, check that it fits the data, and settle the precision."""
+    precision = processes.on_main(lambda: choose_precision(asked, model, processes.device))
+    numerics = Numerics(processes.device, precision, channels_last)
+    numerics.place(model)
+    model.zero_grad()
+    at_risk = Trial(model, info, numerics).has_strided_conv_on_one_pixel()
+    if at_risk and precision == "bf16" and processes.device.type == "cpu":
+        if asked == "auto":
+            return replace(numerics, precision="fp32")
+        raise IGOError(
+            "on a CPU, torch gets bf16 gradients wrong where a strided convolution meets a one-pixel map, "
+            "as in this model at this size; use --precision fp32 or a larger --img-size"
+        )
+    return numerics
 
 
 def _check_same_data(folder: Path, info: DataInfo, expected: DataInfo) -> None:
     """Against the stored run's data, or else the main process's: each machine reads its own copy."""
-    for name in ("train_samples", "eval_samples", "fingerprint"):
+    for name in ("train_samples", "eval_samples", "fingerprint", "eval_fingerprint"):
         old, new = getattr(expected, name), getattr(info, name)
         if old != new:
             raise IGOError(
@@ -127,4 +150,5 @@ def _dataset_name(dataset: Source) -> str | None:
     """What `evaluate` opens again, from whichever directory it is run."""
     if not isinstance(dataset, str | os.PathLike):
         return None
-    return str(Path(dataset).resolve()) if Path(dataset).exists() else os.fspath(dataset)
+    path = Path(dataset).expanduser()
+    return str(path.resolve()) if path.exists() or "*" in str(path) else os.fspath(dataset)

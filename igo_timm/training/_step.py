@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from igo_timm._errors import IGOError
+from igo_timm.optim._link import innermost
 from igo_timm.training._loss import CompiledLoss, SummedLoss
 from igo_timm.training._precision import Numerics
 from igo_timm.training._processes import Processes
@@ -42,7 +43,7 @@ class Stepper:
         self._summed_loss: Callable[[Tensor, Tensor], Tensor] = (
             CompiledLoss(eager, micro_batch_size, settings.cuda_graphs) if settings.compile else eager
         )
-        self._second_order = getattr(optimizer, "is_second_order", False)
+        self._second_order = getattr(innermost(optimizer), "is_second_order", False)
         if self._second_order and (processes.count > 1 or settings.compile):
             raise IGOError(f"{settings.opt} needs second derivatives: use one process, without compile")
 
@@ -78,4 +79,4 @@ class Stepper:
         if self._processes.device.type != "cpu":
             torch.get_device_module(self._processes.device).manual_seed(seed)
         if self._second_order:  # Adahessian draws from a generator that its state leaves out.
-            vars(self.optimizer).get("generator", torch.default_generator).manual_seed(seed)
+            vars(innermost(self.optimizer)).get("generator", torch.default_generator).manual_seed(seed)

@@ -3,6 +3,8 @@
 import json
 import logging
 import os
+import re
+import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,13 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from timm.models import safe_model_name
 from torch import nn
 
 from igo_timm._errors import IGOError
 from igo_timm.data._settings import DEFAULT_DATASET
 from igo_timm.data._sources import Source
-from igo_timm.theory._config import SETTING_NAMES, IGOConfig
+from igo_timm.theory._config import SETTING_NAMES, IGOConfig, with_settings
 from igo_timm.theory._plan import Plan
 from igo_timm.training._announce import announce
 from igo_timm.training._folder import earlier_config, lock_folder, read_config
@@ -67,13 +68,17 @@ def train(
         IGOError: A setting or the data cannot be used, the run diverged, or a signal stopped it.
     """
     settings = _config_keywords(igo) | settings
+    if not isinstance(resume, str | os.PathLike | None):
+        raise IGOError(f'resume must be "auto" or a run folder, not {resume!r}')
+    output = None if output is None else Path(output).expanduser()
     if resume == "auto" and output is None:
         raise IGOError("--resume auto needs --output, the folder in which to look for the run")
     if resume is not None and resume != "auto":
-        if output is not None and Path(output).resolve() != Path(resume).resolve():
+        resume = Path(resume).expanduser()
+        if output is not None and output.resolve() != resume.resolve():
             raise IGOError(f"a resumed run stays in its folder, {resume}; leave --output out")
         output = resume
-        model, dataset, settings = _complete_from_folder(Path(resume), model, dataset, settings)
+        model, dataset, settings = _complete_from_folder(resume, model, dataset, settings)
     model = DEFAULT_MODEL if model is None else model
     dataset = DEFAULT_DATASET if dataset is None else dataset
     run_settings = check_run(model, **settings)
@@ -107,7 +112,12 @@ def _train_to_the_end(run: Run) -> None:
             if run.processes.is_main:
                 announce(run)
             Loop(run, signals).train()
-    except (RuntimeError, MemoryError) as error:
+    except (RuntimeError, MemoryError, ValueError) as error:
+        if "more than 1 value per channel" in str(error):
+            raise IGOError(
+                "a micro-batch of one sample reached a BatchNorm that needs two; raise --micro-batch-size or "
+                "--batch-size"
+            ) from error
         if not is_out_of_memory(error):
             raise
         raise IGOError(
@@ -137,6 +147,7 @@ def _tracking(run: Run) -> Iterator[None]:
 def _config_keywords(config: IGOConfig | None) -> dict[str, Any]:
     if config is None:
         return {}
+    config = with_settings(config)
     if config.optimizer is not None or config.num_samples is not None:
         raise IGOError(
             "train takes the optimizer as opt, and counts the samples itself; leave both out of igo"
@@ -162,6 +173,6 @@ def _complete_from_folder(
 
 
 def _new_folder(settings: RunSettings) -> Path:
-    return Path(
-        "runs", f"{datetime.now():%Y%m%d-%H%M%S}-{safe_model_name(settings.model)}-{settings.train.opt}"
-    )
+    """The random end keeps apart the jobs that start within one second."""
+    model = re.sub(r"\W+", "_", settings.model.rpartition(":")[2])
+    return Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}-{model}-{settings.train.opt}-{secrets.token_hex(2)}")

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import psutil
 import torch
@@ -34,12 +34,26 @@ class Trial:
         try:
             with torch.no_grad(), self._numerics.autocast():
                 logits = self._model(self._blank(2))
-        except (RuntimeError, AssertionError, ValueError) as error:
+        except (RuntimeError, AssertionError, ValueError, TypeError) as error:
             raise IGOError(f"the model cannot take {shape} images: {str(error).splitlines()[0]}") from error
         classes = len(self._info.class_names)
         if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < classes:
             got = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
             raise IGOError(f"for 2 images the model must return logits of shape (2, {classes}), not {got}")
+
+    def has_strided_conv_on_one_pixel(self) -> bool:
+        """In bf16 on a CPU, torch gives such a convolution wrong weight gradients, which may be finite."""
+        found = []
+
+        def look(conv: nn.Conv2d, inputs: tuple[Tensor, ...]) -> None:
+            found.append(max(conv.stride) > 1 and max(conv.kernel_size) > 1 and 1 in inputs[0].shape[2:])
+
+        with ExitStack() as hooks:
+            for module in self._model.modules():
+                if isinstance(module, nn.Conv2d):
+                    hooks.enter_context(module.register_forward_pre_hook(look))
+            self.check_model()
+        return any(found)
 
     def largest_micro_batch(self, size: int, processes_here: int) -> int:
         """Halve `size` until a pass fits."""

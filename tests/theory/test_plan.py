@@ -124,6 +124,11 @@ def test_a_starting_batch_over_the_data_set_is_capped_first():
     assert any("100, not 256" in note for note in plan.notes)
 
 
+def test_a_cap_that_the_user_did_not_set_is_named():
+    assert "stops at 300" in make_plan(epochs=1, num_samples=3000).notes[-1]
+    assert len(make_plan(epochs=10, num_samples=3000, max_batch_size=300).notes) == 1
+
+
 def test_assumed_constants_are_named():
     assert "ResNet18" in make_plan().notes[0]
     assert make_plan(variance=3, grad_norm=1).notes == ()

@@ -6,6 +6,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -17,6 +18,7 @@ from igo_timm.training._errors import Interrupted
 from igo_timm.training._folder import lock_folder, read_metrics
 from tests.training.toys import (
     QUICK,
+    TEST,
     Net,
     assert_same_weights,
     finish,
@@ -113,7 +115,7 @@ def test_saving_by_the_clock(toy_images, tmp_path):
         {"opt": "sgd", "sched": "cosine", "warmup_epochs": 1, "sched_kwargs": {"step_on_epochs": False}},
         {"opt": "sgd", "sched": "plateau", "epochs": 6, "call": 55, "sched_kwargs": {"patience_epochs": 0}},
         {"opt": "madgrad", "lr": 0.001},
-        {"opt": "adahessian", "precision": "fp32"},
+        {"opt": "lookahead_adahessian", "precision": "fp32"},
         {"precision": "fp16"},
         {"stop_grad_norm": 1e-9},
         {"data_path": "disk", "workers": 0, "augment": "imagenet"},
@@ -184,6 +186,9 @@ def test_changed_settings_or_data_are_refused(toy_images, tmp_path):
         train_net(toy_images, run, resume="auto", precision="bf16")
     with pytest.raises(IGOError, match="fingerprint was"):
         train_net(write_images(tmp_path / "other", seed=1), run, resume="auto")
+    splits = datasets.load_from_disk(toy_images)
+    with pytest.raises(IGOError, match="eval_fingerprint was"):
+        train_net(datasets.DatasetDict(splits | {"test": splits["train"].take(TEST)}), run, resume="auto")
     moved = shutil.copytree(toy_images, tmp_path / "moved")
     assert len(train_net(moved, run, resume="auto").metrics) == 3
 
