@@ -3,7 +3,7 @@
 import argparse
 import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,14 @@ from igo_timm.cli._support import add_training_flags, is_main_process, make_pars
 from igo_timm.data._settings import DEFAULT_DATASET
 from igo_timm.experiments._accuracy import summarise_batch_sweep, summarise_curves
 from igo_timm.experiments._critical_batch import summarise_critical_batch
-from igo_timm.experiments._grid import Grid, Run, assign_shards, departures, make_runs, read_shard
+from igo_timm.experiments._grid import Cell, Grid, Run, assign_shards, departures, make_runs, read_shard
 from igo_timm.experiments._outcomes import Outcome, read_outcome
 from igo_timm.experiments._running import listing, train_runs
 from igo_timm.experiments._smoothing import summarise_smoothing
-from igo_timm.experiments._summary import Summary, write_summary
+from igo_timm.experiments._summary import Summary, check_unused, output_folder, write_summary
 from igo_timm.report._tables import text_table
 from igo_timm.theory._noise import UNCOVERED, formula_of
-from igo_timm.training._settings import check_run
+from igo_timm.training._settings import FREE_SETTINGS, check_run
 
 _logger = logging.getLogger(__name__)
 _DEFAULT_MODELS = {"paper": "resnet18_cifar", "cpu": "convnet_cifar_small", "smoke": "convnet_cifar_small"}
@@ -99,16 +99,25 @@ def _run(
         check_whole("--seeds", seeds)
         if overrides:
             raise IGOError(f"this recipe trains nothing, so it has no use for {', '.join(overrides)}")
-        if is_main_process() and own_shard == 0 and not dry_run:
-            _logger.info("This recipe trains nothing, and is the same at every scale, model and seed.")
-            _publish(_SUMMARIES[kind]([]), Path(output or f"runs/{recipe}"), description)
+        folder = output_folder(output or f"runs/{recipe}")
+        check_unused(folder)
+        _logger.info("This recipe trains nothing, and is the same at every scale, model and seed.")
+        if own_shard != 0:
+            _logger.info("Shard 0 makes all of it.")
+        elif is_main_process() and not dry_run:
+            _publish(_SUMMARIES[kind]([]), folder, description)
         return
 
     model = model or _DEFAULT_MODELS[scale]
-    folder = Path(output or f"runs/{recipe}-{scale}-{Path(model).name}")
-    runs = make_runs(list(grid(scale, model)), seeds, {"model": model, "dataset": dataset, **overrides})
-    for run in runs[: len(runs) // seeds]:
+    folder = output_folder(output or f"runs/{recipe}-{scale}-{Path(model).name}")
+    cells, common = list(grid(scale, model)), {"model": model, "dataset": dataset}
+    _check_cells(cells, common)
+    runs = make_runs(cells, seeds, common | overrides)
+    for run in runs[: len(cells)]:
         _check(run, kind)
+    points = {(run.group, run.settings.get("batch_size")) for run in runs}
+    if kind in _NEEDED_SETTINGS and len(points) < len(cells):
+        raise IGOError(f"the {kind} summary takes one run per group and batch_size; use more groups")
     paper_model = model if model in _PAPER_MODELS else _DEFAULT_MODELS["paper"]
     paper_runs = make_runs(
         list(grid("paper", paper_model)), 1, {"model": paper_model, "dataset": DEFAULT_DATASET}
@@ -144,15 +153,39 @@ def _run(
     summary = _SUMMARIES[kind](list(ended.values()))
     summary = replace(summary, tables={**summary.tables, "Departures from the paper": changes})
     caption = f"{model} on {Path(dataset).name}, {scale} scale, {seeds} seed{'s' * (seeds > 1)}"
+    if changed := [name for name in overrides if name not in FREE_SETTINGS]:
+        caption += f"; changed: {', '.join(changed)}"
     _publish(summary, folder, description, caption)
 
 
+def _check_cells(cells: Sequence[Cell], common: Mapping[str, str]) -> None:
+    """The command's model, data and seeds would otherwise replace a run's own without a word."""
+    for cell in cells:
+        for name, flag in (("model", "--model"), ("dataset", "--dataset"), ("seed", "--seeds")):
+            if name in cell and cell[name] != common.get(name):
+                raise IGOError(f"a run of a grid cannot set its own {name}; use {flag}")
+
+
 def _check(run: Run, kind: str) -> None:
-    check_run(**{name: value for name, value in run.settings.items() if name != "dataset"})
+    checked = check_run(**{name: value for name, value in run.settings.items() if name != "dataset"})
     if missing := [name for name in _NEEDED_SETTINGS.get(kind, ()) if run.settings.get(name) is None]:
         raise IGOError(f"the {kind} summary needs each run to set {', '.join(missing)}")
-    if kind == "critical_batch" and formula_of(run.settings["opt"], run.settings["momentum"]) == UNCOVERED:
-        raise IGOError(f"proposition 3.1 covers SGD, SHB and QHM, not {run.settings['opt']}")
+    if kind != "critical_batch":
+        return
+    train = checked.train
+    if formula_of(train.opt, train.momentum, checked.plan.variant or "paper") == UNCOVERED:
+        raise IGOError(
+            f"proposition 3.1 covers SGD, SHB and the paper's QHM, not {train.opt} as it is set here"
+        )
+    if train.follows_timm_schedule or checked.plan.method != "constant":
+        raise IGOError(
+            "proposition 3.1 is for a constant lr, momentum and batch; leave out the plan or --sched"
+        )
+    if train.epochs <= train.stop_after_epochs:
+        raise IGOError(
+            f"ε is first tested after {train.stop_after_epochs} epochs, so {train.epochs} cannot reach it; "
+            f"raise --epochs or lower --stop-after-epochs"
+        )
 
 
 def _ended(runs: Sequence[Run], folder: Path) -> dict[str, Outcome]:

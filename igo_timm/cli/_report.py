@@ -9,7 +9,10 @@ from igo_timm._errors import IGOError
 from igo_timm.report._tables import Rows, text_table
 
 MAX_RUNS = 20  # Beyond this, two runs would share a colour.
-_NUMBERS = ("eval_top1", "train_loss", "updates", "seconds")
+_NOTE = (
+    "A run that is unfinished is still going, was stopped, or diverged outside a grid. "
+    "Its numbers, like a diverged run's, are those of its last whole epoch."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,19 +23,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from igo_timm.experiments._summary import Summary, write_summary
+    from igo_timm.experiments._summary import Summary, check_unused, output_folder, write_summary
     from igo_timm.report._comparison import final_results, for_reading, updates_panel
     from igo_timm.report._panels import curve_panels
 
     folders = list(dict.fromkeys(folder.resolve() for folder in args.runs))
+    output = output_folder(args.output)
     if len(folders) > MAX_RUNS:
         raise IGOError(f"a report can tell at most {MAX_RUNS} runs apart, not {len(folders)}")
-    if (args.output / "metrics.jsonl").exists() or any(args.output.glob("runs/*/outcome.json")):
-        raise IGOError(
-            f"{args.output} holds a run or a grid, whose files would be replaced; give another --output"
-        )
+    check_unused(output)
     runs = {label: _read(folder) for label, folder in zip(_labels(folders), folders, strict=True)}
-    rows = [{"run": label, **final_results(metrics)} for label, metrics in runs.items()]
+    rows = [
+        {"run": label, **final_results(metrics), "state": _state(folder, metrics)}
+        for (label, metrics), folder in zip(runs.items(), folders, strict=True)
+    ]
     lines = {label: [metrics] for label, metrics in runs.items()}
     summary = Summary(
         {"Last epoch": for_reading(rows)},
@@ -41,25 +45,37 @@ def run(args: argparse.Namespace) -> None:
             "curves": [{"run": label, **row} for label, metrics in runs.items() for row in metrics],
         },
         {"curves": curve_panels(lines), "updates": [updates_panel(lines)]},
+        [_NOTE] if any(row["state"] in ("unfinished", "diverged") for row in rows) else [],
     )
-    write_summary(summary, args.output, description="Runs")
-    print(f"{text_table(for_reading(rows))}\n\nThe report is {args.output / 'summary.md'}.")
+    write_summary(summary, output, description="Runs")
+    print(f"{text_table(for_reading(rows))}\n\nThe report is {output / 'summary.md'}.")
 
 
 def _read(folder: Path) -> Rows:
-    from igo_timm.training._folder import read_metrics
+    """Empty for a run that is in its first epoch, or diverged there."""
+    from igo_timm.experiments._outcomes import checked_metrics
 
-    metrics = read_metrics(folder)
-    if not metrics:
-        raise IGOError(f"{folder} is not a run with a finished epoch: it has no rows in a metrics.jsonl")
-    for row in metrics:
-        if (
-            not isinstance(row, dict)
-            or not isinstance(row.get("epoch"), int)
-            or any(not isinstance(row.get(name), int | float | None) for name in _NUMBERS)
-        ):
-            raise IGOError(f"{folder / 'metrics.jsonl'} is damaged: each line must hold an epoch's numbers")
-    return metrics
+    metrics = checked_metrics(folder)
+    if metrics or _state(folder, metrics):
+        return metrics
+    if (folder / "runs").is_dir():
+        raise IGOError(f"{folder} is not a run; for those inside it, give {folder / 'runs' / '*'}")
+    raise IGOError(f"{folder} is not a run: it has neither a run's config.json nor rows in a metrics.jsonl")
+
+
+def _state(folder: Path, metrics: Rows) -> str | None:
+    """None if the folder does not say how long the run is."""
+    from igo_timm.experiments._outcomes import read_end
+    from igo_timm.training._folder import read_config
+
+    if end := read_end(folder):
+        return "finished" if end[0] is None else "diverged"
+    try:
+        epochs = read_config(folder)["settings"]["epochs"]
+    except (IGOError, KeyError, TypeError):
+        return None
+    stopped_early = any("updates_to_threshold" in row for row in metrics)
+    return "finished" if len(metrics) == epochs or stopped_early else "unfinished"
 
 
 def _labels(folders: Sequence[Path]) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from igo_timm.experiments._grid import file_name
-from igo_timm.experiments._outcomes import Outcome, grouped
+from igo_timm.experiments._outcomes import Outcome, at_real_batch_sizes, grouped
 from igo_timm.experiments._summary import Summary
 from igo_timm.report._comparison import final_results, for_reading, results_over_seeds, updates_panel
 from igo_timm.report._panels import Panel, Series, curve_panels
@@ -36,17 +36,19 @@ def summarise_curves(outcomes: Sequence[Outcome]) -> Summary:
 
 def summarise_batch_sweep(outcomes: Sequence[Outcome]) -> Summary:
     """Accuracy and loss against batch size, with a line per group."""
+    sized, notes = at_real_batch_sizes(outcomes)
     rows = [
         {"group": group, "batch_size": batch_size, **_results(seeds)}
         for (group, batch_size), seeds in grouped(
-            outcomes, lambda run: (run.group, run.settings["batch_size"])
+            sized, lambda run: (run.group, run.settings["batch_size"])
         ).items()
     ]
     panels = [
         Panel("Batch size", "Evaluation accuracy (%)", against_batch(rows, "eval_top1"), log_x=True),
         Panel("Batch size", "Training loss", against_batch(rows, "train_loss"), log_x=True, log_y=True),
     ]
-    return Summary({"Results": for_reading(rows)}, _data(rows, outcomes), {"accuracy": panels}, [_NOTE])
+    tables = {"Results": for_reading(rows)}
+    return Summary(tables, _data(rows, outcomes), {"accuracy": panels}, [_NOTE, *notes])
 
 
 def against_batch(rows: Rows, key: str) -> list[Series]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from igo_timm.experiments._accuracy import against_batch, run_columns
-from igo_timm.experiments._outcomes import Outcome, grouped
+from igo_timm.experiments._outcomes import Outcome, at_real_batch_sizes, grouped
 from igo_timm.experiments._summary import Summary
 from igo_timm.report._comparison import final_results, for_reading, summarised
 from igo_timm.report._panels import Panel, Series, is_number
@@ -23,6 +23,7 @@ _NOTES = (
 
 
 def summarise_critical_batch(outcomes: Sequence[Outcome]) -> Summary:
+    outcomes, notes = at_real_batch_sizes(outcomes)
     runs = [_run_row(outcome) for outcome in outcomes]
     rows = _over_seeds(runs)
     model = "wrn28_10" if outcomes[0].run.settings["model"] == "wrn28_10" else "resnet18"
@@ -49,7 +50,7 @@ def summarise_critical_batch(outcomes: Sequence[Outcome]) -> Summary:
         },
         {"constants": constants, "summary": rows, "runs": runs},
         {"critical_batch": panels},
-        [*_NOTES, f"Here ε is {epsilon:g}. The paper's values are for {model}, at ε = 0.5."],
+        [*_NOTES, f"Here ε is {epsilon:g}. The paper's values are for {model}, at ε = 0.5.", *notes],
     )
 
 
@@ -117,9 +118,10 @@ def _rings(rows: Rows, constants: Rows, key: str) -> list[Series]:
 
 
 def _constants(outcomes: Sequence[Outcome], rows: Rows, paper_model: str) -> dict[str, Any]:
-    settings = outcomes[0].run.settings
-    formula = formula_of(settings["opt"], settings["momentum"])
     best = min((row for row in rows if row["sfo"] is not None), key=lambda row: row["sfo"], default=None)
+    by_size = {outcome.run.settings["batch_size"]: outcome.run.settings for outcome in outcomes}
+    settings = by_size[(best or rows[0])["batch_size"]]  # A grid may scale lr with the batch.
+    formula = formula_of(settings["opt"], settings["momentum"])
     variance = None
     if best is not None:
         variance = variance_from_critical_batch(
@@ -128,7 +130,7 @@ def _constants(outcomes: Sequence[Outcome], rows: Rows, paper_model: str) -> dic
             epsilon=settings["stop_grad_norm"],
             lr=settings["lr"],
             momentum=settings["momentum"],
-            nu=settings.get("nu", DEFAULT_NU),
+            nu=settings.get("opt_kwargs", {}).get("nu", settings.get("nu", DEFAULT_NU)),
         )
     norms: list[Any] = [
         row.get("batch_grad_norm_max")

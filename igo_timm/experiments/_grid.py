@@ -57,22 +57,26 @@ def make_runs(cells: Sequence[Cell], seeds: int, overrides: Mapping[str, Any]) -
     if not cells or not all(name in cell for cell in cells for name in (*_NAMES, "epochs")):
         raise IGOError("a grid needs at least one run, each with a group, a label and epochs")
     for name in overrides:
-        flag = "--" + name.replace("_", "-")
         if name in ("seed", "resume"):
             raise IGOError(
-                f"{flag} is set by the grid, which always resumes and takes its seeds from --seeds"
+                f"{_flag(name)} is set by the grid, which always resumes and takes its seeds from --seeds"
             )
+    # The trainer also takes a plan's settings from opt_kwargs, and prefers those.
+    for name in (*overrides, *overrides.get("opt_kwargs", ())):
         if any(cell.get(name) != cells[0].get(name) for cell in cells):
             raise IGOError(
-                f"{flag} is what this grid varies; to change its values, edit a copy of the recipe"
+                f"{_flag(name)} is what this grid varies; to change its values, edit a copy of the recipe"
             )
     runs = [
         Run(str(cell["group"]), str(cell["label"]), {**_settings(cell), **overrides, "seed": seed})
         for seed in range(seeds)
         for cell in cells
     ]
-    if len({run.name for run in runs}) < len(runs):
-        raise IGOError("two runs of the grid would share a folder; give each its own group and label")
+    groups = {run.group for run in runs}
+    if len({run.name for run in runs}) < len(runs) or len(set(map(file_name, groups))) < len(groups):
+        raise IGOError(
+            "two runs or groups of the grid would share a file name; make them differ in a to z or 0 to 9"
+        )
     return runs
 
 
@@ -111,6 +115,10 @@ def departures(runs: Sequence[Run], paper_runs: Sequence[Run]) -> list[dict[str,
         if name not in ("seed", "progress", "workers")
     ]
     return [row for row in rows if row["paper scale"] != row["here"]]
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _settings(cell: Cell) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """How a grid's run ended, recorded in its folder so that any shard, on any machine, can read it."""
 
 import json
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from igo_timm.training._folder import read_metrics
 from igo_timm.training._settings import FREE_SETTINGS
 
 _FILE = "outcome.json"
+_NUMBERS = ("eval_top1", "train_loss", "updates", "seconds", "batch_size", "updates_to_threshold")
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -37,14 +38,9 @@ def record_end(output: Path, run: Run, diverged: str | None) -> None:
 def read_outcome(output: Path, run: Run) -> Outcome | None:
     """None if the run has not ended. It is an error if the folder holds a run with other settings."""
     folder = run_folder(output, run)
-    path = folder / _FILE
-    if not path.exists():
+    if (end := read_end(folder)) is None:
         return None
-    try:
-        record = json.loads(path.read_bytes())
-        diverged, stored = record["diverged"], dict(record["settings"])
-    except (ValueError, KeyError, TypeError):
-        raise IGOError(f"{path} is damaged; delete it and run the command again") from None
+    diverged, stored = end
     wanted = _recorded(run)
     for name in wanted | stored:
         if stored.get(name) != wanted.get(name):
@@ -52,10 +48,55 @@ def read_outcome(output: Path, run: Run) -> Outcome | None:
                 f"{folder} was run with {name}={stored.get(name)!r}, not {wanted.get(name)!r}; "
                 f"give the same settings, or another --output"
             )
-    metrics = read_metrics(folder)
+    metrics = checked_metrics(folder)
     if diverged is None and not _is_complete(metrics, run):
         raise IGOError(f"{folder} lacks part of its metrics.jsonl; copy it whole, or delete {_FILE} there")
     return Outcome(run, metrics, diverged)
+
+
+def read_end(folder: Path) -> tuple[str | None, dict[str, Any]] | None:
+    """What `record_end` wrote, if it did: the message of divergence, and the settings."""
+    path = folder / _FILE
+    try:
+        record = json.loads(path.read_bytes())
+        return record["diverged"], dict(record["settings"])
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise IGOError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError):
+        raise IGOError(f"{path} is damaged; delete it and run the grid again") from None
+
+
+def checked_metrics(folder: Path) -> Rows:
+    metrics = read_metrics(folder)
+    for row in metrics:
+        if (
+            not isinstance(row, dict)
+            or not isinstance(row.get("epoch"), int)
+            or any(not isinstance(row.get(name), int | float | None) for name in _NUMBERS)
+        ):
+            raise IGOError(f"{folder / 'metrics.jsonl'} is damaged: each line must hold an epoch's numbers")
+    return metrics
+
+
+def at_real_batch_sizes(outcomes: Sequence[Outcome]) -> tuple[list[Outcome], list[str]]:
+    """The outcomes under the batch sizes that the trainer used, and a note if it capped or rounded any."""
+    real = {}
+    for outcome in outcomes:
+        asked = outcome.run.settings["batch_size"]
+        used = {row.get("batch_size", asked) for row in outcome.metrics}
+        if len(used) == 1 and asked not in used:
+            real[asked] = used.pop()
+    kept: dict[tuple[str, int, int], Outcome] = {}
+    for outcome in outcomes:
+        run = outcome.run
+        size = real.get(run.settings["batch_size"], run.settings["batch_size"])
+        moved = replace(outcome, run=replace(run, settings={**run.settings, "batch_size": size}))
+        kept.setdefault((run.group, size, run.seed), moved)  # A repeat is not one more seed.
+    changes = ", ".join(f"{asked} as {used}" for asked, used in real.items())
+    note = f"Batch sizes that were capped or rounded are shown as they ran, once each: {changes}."
+    return list(kept.values()), [note] if real else []
 
 
 def grouped(outcomes: Iterable[Outcome], key: Callable[[Run], Key]) -> dict[Key, list[Outcome]]:

@@ -21,6 +21,22 @@ class Summary:
     notes: Sequence[str] = ()
 
 
+def output_folder(output: str | Path) -> Path:
+    """With ~ expanded as the trainer does, since a shell leaves `--output=~/x` alone."""
+    try:
+        return Path(output).expanduser()
+    except RuntimeError:
+        raise IGOError(f"--output {output} names nobody's home folder") from None
+
+
+def check_unused(output: Path) -> None:
+    """For a summary with no runs of its own, which must not take the place of a run's or a grid's."""
+    if any(output.glob("metrics.jsonl")) or any(output.glob("runs/*/outcome.json")):
+        raise IGOError(
+            f"{output} holds a run or a grid, whose files would be replaced; give another --output"
+        )
+
+
 def write_summary(summary: Summary, output: Path, *, description: str = "", caption: str = "") -> None:
     """`description`'s first line is the page's title. `caption` heads every figure, and says its scale."""
     from igo_timm.report._figures import plot_panels

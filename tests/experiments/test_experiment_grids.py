@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import igo_timm
+from igo_timm.cli._main import main
 from igo_timm.experiments._grid import assign_shards, make_runs
 from igo_timm.training._errors import Diverged, Interrupted
 from igo_timm.training._folder import read_metrics, write_metrics
@@ -118,6 +119,8 @@ def test_a_folder_of_other_or_partial_runs_is_refused(scripted, capsys):
         ("--seeds 0", "--seeds must be"),
         ("--seed 1", "--seeds"),
         ("--lr 5", "this grid varies"),
+        ("--opt-kwargs lr=5", "this grid varies"),
+        ("--output ~no-such-user/x", "home folder"),
         ("--momentum 1", "momentum must be"),
     ],
 )
@@ -183,6 +186,94 @@ def test_a_sweep_has_one_line_per_group(scripted):
     ]
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--epochs 1", "first tested after 1"),
+        ("--sched igo", "constant lr"),
+        ("--sched cosine", "constant lr"),
+        ("--variant ma_yarats", "the paper's QHM"),
+    ],
+)
+def test_a_critical_batch_that_would_mean_nothing_is_refused(scripted, capsys, flags, message):
+    assert scripted(*flags.split(), summary="critical_batch", grid=lambda *_: batches(*_)[-3:]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ({"model": "resnet18"}, {"model": "resnet18"}, "use --model"),
+        ({"dataset": "mine"}, {"dataset": "mine"}, "use --dataset"),
+        ({"seed": 1}, {"seed": 2}, "use --seeds"),
+        ({"group": "η"}, {"group": "β"}, "share a file name"),
+        ({"lr": 1}, {"lr": 2}, "one run per group and batch_size"),
+    ],
+)
+def test_runs_that_would_be_replaced_or_merged_are_refused(scripted, capsys, first, second, message):
+    shared = {"group": "a", "epochs": 1, "batch_size": 8}
+    cells = [shared | {"label": "x"} | first, shared | {"label": "y"} | second]
+    assert scripted(summary="batch_sweep", grid=lambda *_: cells) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("summary", ["batch_sweep", "critical_batch"])
+def test_a_capped_batch_is_shown_once_and_as_it_ran(scripted, summary):
+    scripted.rows = lambda batch_size, **_: [
+        {"epoch": 0, "updates": 9, "batch_size": min(batch_size, 600), "updates_to_threshold": 9}
+    ]
+    assert scripted(summary=summary, grid=batches) == 0
+    rows = [row for row in table(scripted.output / "summary.csv") if row["group"] == "shb"]
+    assert [(row["batch_size"], row["seeds"]) for row in rows] == [("512", "1"), ("600", "1")]
+    assert summary == "batch_sweep" or float(rows[1]["sfo"]) == 9 * 600
+    assert "1024 as 600, 2048 as 600" in (scripted.output / "summary.md").read_text("utf-8")
+
+
+def test_the_variance_takes_the_settings_of_the_critical_run(scripted):
+    def grid(scale, model):
+        return [cell | {"lr": cell["batch_size"] / 1024} for cell in batches(scale, model)[-3:]]
+
+    scripted.rows = lambda batch_size, **_: [
+        {"epoch": 0, "updates": 1, "updates_to_threshold": 5 if batch_size == 1024 else 50}
+    ]
+    assert scripted("--opt-kwargs", "nu=0.5", summary="critical_batch", grid=grid) == 0
+    (qhm,) = table(scripted.output / "constants.csv")
+    assert float(qhm["variance"]) == pytest.approx(1024 * 0.5**2 * (1 - 0.5 * 0.9))
+
+
+def test_the_caption_names_what_flags_changed(scripted):
+    assert scripted("--scale", "paper", "--epochs", "1", "--no-progress") == 0
+    assert "paper scale, 1 seed; changed: epochs\n" in (scripted.output / "summary.md").read_text("utf-8")
+
+
+def test_an_output_under_the_home_folder_is_one_folder(scripted, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert scripted("--output=~/out") == 0
+    assert (scripted.output / "summary.md").exists()
+    assert not (tmp_path / "~").exists()
+
+
+def test_damaged_files_are_named(scripted, capsys):
+    assert scripted() == 0
+    folder = scripted.output / "runs/shb-lr_1-seed0"
+    (folder / "metrics.jsonl").write_text("1\n2\n")
+    assert scripted() == 2
+    assert "metrics.jsonl is damaged" in capsys.readouterr().err
+    (folder / "outcome.json").unlink()
+    (folder / "outcome.json").mkdir()
+    assert scripted() == 2
+    assert "cannot read" in capsys.readouterr().err
+
+
+def test_smoothing_spares_a_grid_and_says_when_it_writes_nothing(scripted, capsys):
+    assert scripted("--shard", "1/2", summary="smoothing", grid=None) == 0
+    assert "Shard 0" in capsys.readouterr().err
+    assert scripted() == 0
+    assert scripted(summary="smoothing", grid=None) == 2
+    assert "would be replaced" in capsys.readouterr().err
+
+
 def test_a_real_grid_gives_what_train_gives_and_survives_divergence(tmp_path):
     pixels = np.random.default_rng(0).integers(256, size=(16, 16, 16, 3), dtype=np.uint8)
     for index, image in enumerate(pixels):
@@ -206,6 +297,12 @@ def test_a_real_grid_gives_what_train_gives_and_survives_divergence(tmp_path):
         "4",
         "True",
     )
-    alone = igo_timm.train("convnet_cifar", tmp_path / "data", output=tmp_path / "alone", lr=0.1, **shared)
+    assert (
+        main(["report", *map(str, sorted(tmp_path.glob("out/runs/*"))), "--output", str(tmp_path / "r")]) == 0
+    )
+    assert [row["state"] for row in table(tmp_path / "r/summary.csv")] == ["finished", "diverged"]
+    alone = igo_timm.train(
+        "convnet_cifar_small", tmp_path / "data", output=tmp_path / "alone", lr=0.1, **shared
+    )
     assert float(tame["train_loss"]) == alone.metrics[-1]["train_loss"]
     assert (tmp_path / "out/critical_batch.png").read_bytes().startswith(b"\x89PNG")

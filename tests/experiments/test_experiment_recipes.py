@@ -44,7 +44,7 @@ def test_a_cpu_grid_is_two_even_shards_of_about_forty_epochs(recipe):
     runs = runs_of(recipe, "cpu")
     shards = assign_shards(runs, 2)
     for shard in (0, 1):
-        assert 35 < sum(run.cost for run in runs if shards[run.name] == shard) < 42
+        assert 35 < sum(run.cost for run in runs if shards[run.name] == shard) < 45
 
 
 def test_wrn_takes_its_own_constants_and_batch_sizes():

@@ -6,6 +6,7 @@ import pytest
 
 from igo_timm import IGOError
 from igo_timm.cli import _report
+from igo_timm.training._folder import _CONFIG_KEYS, write_config
 
 
 def report(*arguments):
@@ -34,10 +35,23 @@ def test_runs_of_one_name_stay_apart(tmp_path, capsys):
     assert "40.00" in capsys.readouterr().out
 
 
+def test_runs_that_did_not_finish_are_marked(tmp_path):
+    runs = [make_run(tmp_path / f"run{count}", *[50] * count) for count in (2, 1, 0)]
+    for run in runs:
+        write_config(run, dict.fromkeys(_CONFIG_KEYS) | {"settings": {"epochs": 2}})
+    runs.append(make_run(tmp_path / "wild", 9))
+    (runs[-1] / "outcome.json").write_text(json.dumps({"diverged": "not finite", "settings": {}}))
+    report(*runs, "--output", tmp_path / "out")
+    rows = csv.DictReader((tmp_path / "out/summary.csv").read_text().splitlines())
+    assert [row["state"] for row in rows] == ["finished", "unfinished", "unfinished", "diverged"]
+
+
 def test_what_is_not_a_run_is_refused(tmp_path):
     run = make_run(tmp_path / "run", 1)
     with pytest.raises(IGOError, match="not a run"):
         report(tmp_path, "--output", tmp_path / "out")
+    with pytest.raises(IGOError, match=r"give .*runs.\*"):
+        report(make_run(tmp_path / "grid/runs/a", 1).parents[1], "--output", tmp_path / "out")
     with pytest.raises(IGOError, match="damaged"):
         report(make_run(tmp_path / "bad", "high"), "--output", tmp_path / "out")
     with pytest.raises(IGOError, match="would be replaced"):
