@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from igo_timm._checks import check_choice, check_number
 from igo_timm._errors import IGOError
-from igo_timm.theory._noise import DEFAULT_NU, OWN_OPTIMIZERS
+from igo_timm.theory._noise import DEFAULT_NU, OWN_OPTIMIZERS, needed_beyond_sgd
 
 _LARGEST = 1e30  # With its reciprocal, keeps every square and quotient below finite.
 
@@ -22,7 +22,7 @@ class Setup:
         grad_norm: K, which bounds the root mean square of the full gradient's norm.
         start_distance: ‖x_0 − x‖, where x is the point that the run is compared with.
         max_distance: D(x), which bounds ‖x_t − x‖ at every step. Needed with momentum only.
-        momentum: β. SGD ignores it.
+        momentum: β. SGD ignores it, and the others need it.
         nu: QHM's ν.
 
     >>> Setup("shb", lr=0.1, momentum=0.9, variance=4, grad_norm=1, start_distance=1)
@@ -37,7 +37,7 @@ class Setup:
     grad_norm: float
     start_distance: float
     max_distance: float | None = None
-    momentum: float = 0.0
+    momentum: float | None = None
     nu: float = DEFAULT_NU
 
     def __post_init__(self) -> None:
@@ -115,7 +115,7 @@ def critical_batch_bound(
     variance: float,
     epsilon: float,
     lr: float,
-    momentum: float = 0.0,
+    momentum: float | None = None,
     nu: float = DEFAULT_NU,
 ) -> float:
     """2Y/ε², which the critical batch size exceeds: proposition 3.1.
@@ -136,7 +136,7 @@ def variance_from_critical_batch(
     critical_batch: float,
     epsilon: float,
     lr: float,
-    momentum: float = 0.0,
+    momentum: float | None = None,
     nu: float = DEFAULT_NU,
 ) -> float:
     """The C² at which `critical_batch_bound` equals a measured critical batch size: appendix B.5.
@@ -160,9 +160,10 @@ class _Weights(NamedTuple):
     noise: float
 
 
-def _weights(optimizer: str, lr: float, momentum: float, nu: float) -> _Weights:
+def _weights(optimizer: str, lr: float, momentum: float | None, nu: float) -> _Weights:
     check_choice("optimizer", optimizer, ("sgd", *OWN_OPTIMIZERS))
     _check_positive("lr", lr)
+    momentum = needed_beyond_sgd(optimizer, "momentum", momentum)
     check_number("momentum", momentum, at_least=0, below=1)
     check_number("nu", nu, at_least=0, at_most=1)
     beta = momentum * {"sgd": 0, "qhm": nu}.get(optimizer, 1)

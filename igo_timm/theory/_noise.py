@@ -120,20 +120,27 @@ class Noise:
         return 0.0
 
 
+def needed_beyond_sgd(optimizer: str, name: str, value: float | None) -> float:
+    """A default of 0 would pass SGD's result off as another optimizer's."""
+    if value is None and optimizer != "sgd":
+        raise IGOError(f"{optimizer} needs {name}")
+    return 0.0 if value is None else value
+
+
 def degree_of_smoothing(
     optimizer: str,
     *,
     lr: float,
     batch_size: float,
     variance: float,
-    grad_norm: float = 0.0,
-    momentum: float = 0.0,
+    grad_norm: float | None = None,
+    momentum: float | None = None,
     nu: float = DEFAULT_NU,
 ) -> float:
     """δ = η·sqrt((1 + w)·C²/b + w·K²), the paper's equations 2 to 4.
 
     w is 0 for `"sgd"`, β(β² − β + 1)/(1 − β)² for `"shb"`, 4ν²β² for `"qhm"` and 4β² for `"nshb"`.
-    C² is `variance` and K is `grad_norm`.
+    C² is `variance` and K is `grad_norm`. Only `"sgd"` may leave out `momentum` and `grad_norm`.
 
     >>> delta = degree_of_smoothing(
     ...     "shb", lr=0.1, momentum=0.9, batch_size=256, variance=25.318, grad_norm=1.77
@@ -145,6 +152,8 @@ def degree_of_smoothing(
     check_number("lr", lr, above=0)
     check_number("batch_size", batch_size, above=0)
     check_number("variance", variance, at_least=0)
+    momentum = needed_beyond_sgd(optimizer, "momentum", momentum)
+    grad_norm = needed_beyond_sgd(optimizer, "grad_norm", grad_norm)
     check_number("grad_norm", grad_norm, at_least=0)
     check_number("momentum", momentum, at_least=0, below=1)
     check_number("nu", nu, at_least=0, at_most=1)

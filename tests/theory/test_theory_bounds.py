@@ -139,3 +139,13 @@ def test_bad_constants_are_named(changes):
 def test_importing_the_theory_loads_no_array_library():
     code = "import sys, igo_timm.theory; print({'numpy', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("optimizer", ["shb", "qhm", "nshb"])
+def test_a_forgotten_constant_does_not_give_the_result_of_sgd(optimizer):
+    with pytest.raises(IGOError, match=f"{optimizer} needs momentum"):
+        theory.critical_batch_bound(optimizer, variance=1, epsilon=0.5, lr=0.1)
+    with pytest.raises(IGOError, match=f"{optimizer} needs momentum"):
+        theory.degree_of_smoothing(optimizer, lr=0.1, batch_size=8, variance=1, grad_norm=1)
+    with pytest.raises(IGOError, match=f"{optimizer} needs grad_norm"):
+        theory.degree_of_smoothing(optimizer, lr=0.1, batch_size=8, variance=1, momentum=0.9)
