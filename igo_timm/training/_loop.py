@@ -50,8 +50,8 @@ class Loop:
                 run.schedule.after_epochs([row])
                 self._save()
                 self._report(row)
-                if not run.finished:
-                    self._stop_if(*run.processes.largest([max(self._signals, default=0)]))
+                # Also after the last epoch, or a caller's loop over runs would go on to the next.
+                self._stop_if(*run.processes.largest([max(self._signals, default=0)]))
 
     def _epoch(self, epoch: int) -> dict[str, Any]:
         run = self._run
@@ -124,10 +124,10 @@ class Loop:
         if number:
             run = self._run
             run.processes.on_main(lambda: draw_curves(run))
-            raise Interrupted(
-                f"stopped by {signal.Signals(number).name} and saved after update {run.updates}. "
-                f"To continue, repeat the command with --resume {run.folder}"
-            )
+            stopped = f"stopped by {signal.Signals(number).name} and saved after update {run.updates}"
+            if run.finished:
+                raise Interrupted(f"{stopped}, the last: the run in {run.folder} is finished")
+            raise Interrupted(f"{stopped}. To continue, repeat the command with --resume {run.folder}")
 
     def _report(self, row: dict[str, Any]) -> None:
         run = self._run

@@ -170,6 +170,14 @@ def test_a_finished_run_is_reported_with_its_weights(toy_images, tmp_path):
     torch.testing.assert_close(dict(net.state_dict()), weights(tmp_path), rtol=0, atol=0)
 
 
+def test_a_signal_in_the_last_update_finishes_the_run_and_still_stops_its_caller(toy_images, tmp_path):
+    one_update = {"epochs": 1, "batch_size": 103, "method": "constant"}
+    with pytest.raises(Interrupted, match="is finished"):
+        train_net(toy_images, tmp_path / "stopped", signal=(1, signal.SIGTERM), **one_update)
+    train_net(toy_images, tmp_path / "whole", **one_update)
+    assert_same_run(tmp_path / "stopped", tmp_path / "whole")
+
+
 def test_a_folder_supplies_the_settings(toy_images, tmp_path):
     stop_early(toy_images, tmp_path / "parts", method="lr", seed=3, target_shape=[1, 0.5])
     igo_timm.train(Net(), resume=tmp_path / "parts")
