@@ -7,6 +7,7 @@ import pytest
 from torch import nn
 
 from igo_timm.experiments._grid import assign_shards, make_runs
+from igo_timm.theory._cutting import count_updates
 from igo_timm.theory._noise import formula_of, paper_constants
 from igo_timm.training._schedule import Schedule, create_optimizer, try_schedule
 from igo_timm.training._settings import check_run
@@ -88,3 +89,23 @@ def test_smoothing_derives_the_papers_constants_and_escapes_the_valleys(monkeypa
         ("fixed small step", False),
     }
     assert {path.name for path in tmp_path.glob("*.png")} == {"delta.png", "decay_rates.png", "valleys.png"}
+
+
+def updates_of(run, num_samples):
+    settings = check_run(**run.settings)
+    schedule = Schedule(create_optimizer(nn.Linear(1, 1), settings), settings, num_samples=num_samples)
+    return count_updates(schedule.plan, settings.train.epochs, num_samples)
+
+
+@pytest.mark.parametrize("scale", ["paper", "cpu"])
+def test_the_plan_takes_half_of_one_cosines_updates_and_as_many_as_the_others(scale):
+    updates = {run.label: updates_of(run, 50_000) for run in runs_of("versus_cosine", scale)}
+    assert updates["plan"] <= updates["cosine 256"] / 2
+    assert updates["plan"] == pytest.approx(updates["cosine 516"], rel=0.02)
+
+
+def test_the_trainer_accepts_the_comparison_with_cosine_at_every_scale(monkeypatch, capsys, tmp_path):
+    for scale in ("paper", "cpu", "smoke"):
+        flags = ["--scale", scale, "--dry-run", "--output", str(tmp_path)]
+        assert run_script(monkeypatch, "versus_cosine", *flags) == 0
+        assert "\n3 runs in" in capsys.readouterr().out
