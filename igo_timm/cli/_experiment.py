@@ -15,7 +15,7 @@ from igo_timm.data._settings import DEFAULT_DATASET
 from igo_timm.experiments._accuracy import summarise_batch_sweep, summarise_curves
 from igo_timm.experiments._critical_batch import summarise_critical_batch
 from igo_timm.experiments._grid import Cell, Grid, Run, assign_shards, departures, make_runs, read_shard
-from igo_timm.experiments._outcomes import Outcome, read_outcome
+from igo_timm.experiments._outcomes import Outcome, precision_notes, read_outcome
 from igo_timm.experiments._running import listing, train_runs
 from igo_timm.experiments._smoothing import summarise_smoothing
 from igo_timm.experiments._summary import Summary, check_unused, output_folder, write_summary
@@ -151,7 +151,11 @@ def _run(
         )
         return
     summary = _SUMMARIES[kind](list(ended.values()))
-    summary = replace(summary, tables={**summary.tables, "Departures from the paper": changes})
+    summary = replace(
+        summary,
+        tables={**summary.tables, "Departures from the paper": changes},
+        notes=[*summary.notes, *precision_notes(folder, runs)],
+    )
     caption = f"{model} on {Path(dataset).name}, {scale} scale, {seeds} seed{'s' * (seeds > 1)}"
     if changed := [name for name in overrides if name not in FREE_SETTINGS]:
         caption += f"; changed: {', '.join(changed)}"

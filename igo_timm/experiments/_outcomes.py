@@ -1,6 +1,7 @@
 """How a grid's run ended, recorded in its folder so that any shard, on any machine, can read it."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from igo_timm._errors import IGOError
 from igo_timm.experiments._grid import Run
 from igo_timm.report._tables import Rows
 from igo_timm.training._files import write_json
-from igo_timm.training._folder import read_metrics
+from igo_timm.training._folder import read_config, read_metrics
 from igo_timm.training._settings import FREE_SETTINGS
 
 _FILE = "outcome.json"
@@ -97,6 +98,14 @@ def at_real_batch_sizes(outcomes: Sequence[Outcome]) -> tuple[list[Outcome], lis
     changes = ", ".join(f"{asked} as {used}" for asked, used in real.items())
     note = f"Batch sizes that were capped or rounded are shown as they ran, once each: {changes}."
     return list(kept.values()), [note] if real else []
+
+
+def precision_notes(output: Path, runs: Iterable[Run]) -> list[str]:
+    """A note if the runs differ in precision, as `auto` lets them when shards run on different machines."""
+    folders = [run_folder(output, run) for run in runs]
+    counts = Counter(read_config(own)["precision"] for own in folders if (own / "config.json").exists())
+    shares = ", ".join(f"{count} in {precision}" for precision, count in sorted(counts.items()))
+    return [f"The runs differ in precision: {shares}."] if len(counts) > 1 else []
 
 
 def grouped(outcomes: Iterable[Outcome], key: Callable[[Run], Key]) -> dict[Key, list[Outcome]]:

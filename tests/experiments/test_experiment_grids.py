@@ -1,6 +1,7 @@
 """The grid and its summaries. Most tests stand a scripted trainer in; the last uses the real one."""
 
 import csv
+import json
 import shutil
 
 import numpy as np
@@ -11,7 +12,7 @@ import igo_timm
 from igo_timm.cli._main import main
 from igo_timm.experiments._grid import assign_shards, make_runs
 from igo_timm.training._errors import Diverged, Interrupted
-from igo_timm.training._folder import read_metrics, write_metrics
+from igo_timm.training._folder import _CONFIG_KEYS, read_metrics, write_metrics
 
 
 def table(path):
@@ -86,6 +87,17 @@ def test_shards_make_each_run_once_and_the_last_summarises(scripted):
     shutil.rmtree(scripted.output)
     assert scripted("--seeds", "3") == 0
     assert (scripted.output / "runs.csv").read_bytes() == sharded
+
+
+@pytest.mark.parametrize("last", ["bf16", "fp32"])
+def test_the_summary_says_if_machines_chose_different_precisions(scripted, last):
+    assert scripted() == 0
+    for folder, precision in zip((scripted.output / "runs").iterdir(), ["bf16", "bf16", last], strict=True):
+        config = dict.fromkeys(_CONFIG_KEYS) | {"format_version": 1, "precision": precision}
+        (folder / "config.json").write_text(json.dumps(config))
+    assert scripted() == 0
+    page = (scripted.output / "summary.md").read_text("utf-8")
+    assert ("differ in precision" in page) == ("2 in bf16, 1 in fp32" in page) == (last == "fp32")
 
 
 def test_shards_are_balanced_by_cost_not_by_count():
