@@ -17,8 +17,9 @@ _NOTES = (
     "and sfo is steps × batch size: the mean ± the standard deviation over seeds. A batch size has them "
     "only if every seed reached ε. at_first_test counts the seeds that were under ε as soon as it was "
     "tested, whose steps measure only the wait for that test.",
-    "critical_batch has the least mean sfo, variance is the C² that proposition 3.1 gives for it, and "
-    "grad_norm is K, the largest norm of any mini-batch gradient in the runs that did not diverge.",
+    "critical_batch has the least mean sfo among the batch sizes with no such seed, variance is the C² that "
+    "proposition 3.1 gives for it, and grad_norm is K, the largest norm of any mini-batch gradient in the "
+    "runs that did not diverge.",
 )
 
 
@@ -118,7 +119,9 @@ def _rings(rows: Rows, constants: Rows, key: str) -> list[Series]:
 
 
 def _constants(outcomes: Sequence[Outcome], rows: Rows, paper_model: str) -> dict[str, Any]:
-    best = min((row for row in rows if row["sfo"] is not None), key=lambda row: row["sfo"], default=None)
+    # A large batch's gradient can start under ε, and would then win without having trained.
+    candidates = [row for row in rows if row["sfo"] is not None and not row["at_first_test"]]
+    best = min(candidates, key=lambda row: row["sfo"], default=None)
     by_size = {outcome.run.settings["batch_size"]: outcome.run.settings for outcome in outcomes}
     settings = by_size[(best or rows[0])["batch_size"]]  # A grid may scale lr with the batch.
     formula = formula_of(settings["opt"], settings["momentum"])
@@ -147,15 +150,16 @@ def _constants(outcomes: Sequence[Outcome], rows: Rows, paper_model: str) -> dic
         "paper_variance": paper.variance,
         "grad_norm": max(filter(is_number, norms), default=None),
         "paper_grad_norm": paper.grad_norm,
-        "caveat": _caveat(best, [row["batch_size"] for row in rows]),
+        "caveat": _caveat(best, rows),
     }
 
 
-def _caveat(best: Any, batch_sizes: Sequence[int]) -> str | None:
-    if best is None:
-        return "ε was not reached at any batch size"
-    if best["at_first_test"]:
-        return "under ε at the first test, so no true minimum"
-    if best["batch_size"] in (min(batch_sizes), max(batch_sizes)):
-        return "at the grid's edge, so the minimum may lie beyond"
-    return None
+def _caveat(best: Any, rows: Rows) -> str | None:
+    early = [str(row["batch_size"]) for row in rows if row["at_first_test"]]
+    sizes = [row["batch_size"] for row in rows if not row["at_first_test"]]
+    caveats = [f"without batch {', '.join(early)}, under ε at the first test"] if early else []
+    if best is None and sizes:
+        caveats.append(f"ε was not reached at any {'other ' if early else ''}batch size")
+    if best is not None and best["batch_size"] in (min(sizes), max(sizes)):
+        caveats.append("at the grid's edge, so the minimum may lie beyond")
+    return "; ".join(caveats) or None

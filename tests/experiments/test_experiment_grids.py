@@ -166,6 +166,7 @@ def test_the_critical_batch_counts_only_sizes_at_which_every_seed_reached_epsilo
         ("shb", 1024): (20, 22),
         ("shb", 2048): (12, None),
         ("nshb", 512): (11, 11),
+        ("nshb", 1024): (25, 25),
     }
 
     def rows(opt, batch_size, seed, **_):
@@ -179,7 +180,8 @@ def test_the_critical_batch_counts_only_sizes_at_which_every_seed_reached_epsilo
     shb, nshb, qhm = table(scripted.output / "constants.csv")
     assert (shb["critical_batch"], shb["grad_norm"], shb["caveat"]) == ("1024", "3.0", "")
     assert float(shb["variance"]) == pytest.approx(float(shb["paper_variance"]), abs=1e-3)
-    assert "first test" in nshb["caveat"]
+    assert nshb["critical_batch"] == "1024"
+    assert nshb["caveat"].startswith("without batch 512, under ε at the first test; at the grid's edge")
     assert (qhm["critical_batch"], qhm["variance"]) == ("", "")
     largest = table(scripted.output / "summary.csv")[2]
     assert (largest["sfo"], largest["not_reached"]) == ("", "1")
