@@ -10,7 +10,7 @@ PAPER = {
     "batch_size": 256,
     "epochs": 200,
 }
-SMOKE = PAPER | {"epochs": 2, "batch_size": 32, "train_num_samples": 512, "val_num_samples": 256}
+SMOKE = PAPER | {"epochs": 2, "batch_size": 32, "train_num_samples": 256, "val_num_samples": 64}
 
 if __name__ == "__main__":
     raise SystemExit(igo_timm.run_recipe(__doc__, {"paper": PAPER, "smoke": SMOKE}, paper_model="resnet18"))
