@@ -10,7 +10,7 @@ PAPER = {
     "batch_size": 256,
     "epochs": 200,
 }
-SMOKE = PAPER | {"epochs": 1, "batch_size": 8, "train_num_samples": 48, "val_num_samples": 16}
+SMOKE = PAPER | {"epochs": 2, "batch_size": 8, "train_num_samples": 48, "val_num_samples": 16}
 
 if __name__ == "__main__":
     raise SystemExit(igo_timm.run_recipe(__doc__, {"paper": PAPER, "smoke": SMOKE}, paper_model="wrn28_10"))
