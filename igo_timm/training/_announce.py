@@ -2,6 +2,8 @@
 
 import logging
 
+import torch
+
 from igo_timm.report._plan import plan_excerpt
 from igo_timm.report._tables import text_table
 from igo_timm.training._run import Run
@@ -24,6 +26,8 @@ def announce(run: Run) -> None:
         run.numerics.device.type,
         run.micro_batch_size,
     )
+    if run.numerics.device.type == "cpu":  # `accelerate launch` allows one thread, and does not say so.
+        _logger.info("Threads per process: %d. OMP_NUM_THREADS sets that.", torch.get_num_threads())
     for note in plan.notes:
         _logger.info(note)
     if run.config["plan"]:
