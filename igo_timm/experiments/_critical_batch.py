@@ -15,8 +15,8 @@ from igo_timm.theory._noise import DEFAULT_NU, formula_of, paper_constants
 _NOTES = (
     "steps is the number of updates until the running mean of the mini-batch gradient's norm is at most ε, "
     "and sfo is steps × batch size: the mean ± the standard deviation over seeds. A batch size has them "
-    "only if every seed reached ε. at_first_test counts the seeds that were under ε as soon as it was "
-    "tested, whose steps measure only the wait for that test.",
+    "only if every seed reached ε. too_early counts the seeds whose steps do not measure training: they were "
+    "under ε as soon as it was tested, or before their loss had fallen to half of their first epoch's.",
     "critical_batch has the least mean sfo among the batch sizes with no such seed, variance is the C² that "
     "proposition 3.1 gives for it, and grad_norm is K, the largest norm of any mini-batch gradient in the "
     "runs that did not diverge.",
@@ -32,14 +32,15 @@ def summarise_critical_batch(outcomes: Sequence[Outcome]) -> Summary:
         _constants(members, [row for row in rows if row["group"] == group], model)
         for group, members in grouped(outcomes, lambda run: run.group).items()
     ]
+    trained = [row | {"steps": None, "sfo": None} if row["too_early"] else row for row in rows]
     panels = [
         Panel(
             "Batch size",
             y_label,
-            [*against_batch(rows, key), *_unreached(runs, key), *_rings(rows, constants, key)],
+            [*against_batch(trained, key), *_uncounted(runs, key), *_rings(rows, constants, key)],
             log_x=True,
             log_y=True,
-            key="○ critical batch, × never reached ε",
+            key="○ critical, × never reached ε, ▽ too early",
         )
         for key, y_label in (("steps", "Steps to ε"), ("sfo", "SFO complexity (steps × batch)"))
     ]
@@ -58,7 +59,6 @@ def summarise_critical_batch(outcomes: Sequence[Outcome]) -> Summary:
 def _run_row(outcome: Outcome) -> dict[str, Any]:
     settings = outcome.run.settings
     steps = outcome.metrics[-1].get("updates_to_threshold") if outcome.metrics else None
-    untested = sum(row["updates"] for row in outcome.metrics[: settings["stop_after_epochs"]])
     state = "diverged" if outcome.diverged is not None else "not reached" if steps is None else "reached"
     return {
         **run_columns(outcome),
@@ -66,9 +66,16 @@ def _run_row(outcome: Outcome) -> dict[str, Any]:
         "state": state,
         "steps": steps,
         "sfo": None if steps is None else steps * settings["batch_size"],
-        "at_first_test": steps is not None and steps <= untested + 1,
+        "too_early": steps is not None and _is_too_early(outcome, steps),
         **final_results(outcome.metrics),
     }
+
+
+def _is_too_early(outcome: Outcome, steps: int) -> bool:
+    """A large batch's gradient can be under ε before the network has learnt, and would then win."""
+    metrics = outcome.metrics
+    untested = sum(row["updates"] for row in metrics[: outcome.run.settings["stop_after_epochs"]])
+    return steps <= untested + 1 or metrics[-1]["train_loss"] > metrics[0]["train_loss"] / 2
 
 
 def _over_seeds(runs: Rows) -> list[dict[str, Any]]:
@@ -88,24 +95,24 @@ def _over_seeds(runs: Rows) -> list[dict[str, Any]]:
                 **summarised("train_loss", [run for run in seeds if run["state"] != "diverged"]),
                 "not_reached": states.count("not reached"),
                 "diverged": states.count("diverged"),
-                "at_first_test": sum(run["at_first_test"] for run in seeds),
+                "too_early": sum(run["too_early"] for run in seeds),
             }
         )
     return rows
 
 
-def _unreached(runs: Rows, key: str) -> list[Series]:
-    """A cross where each such run ended: its true value lies above. Groups are set a little apart."""
+def _uncounted(runs: Rows, key: str) -> list[Series]:
+    """A mark where each run ended that never reached ε, or did too early. Groups are set a little apart."""
     groups = list(dict.fromkeys(run["group"] for run in runs))
     return [
         Series(
             run["group"],
             [run["batch_size"] * 1.06 ** (groups.index(run["group"]) - (len(groups) - 1) / 2)],
             [run["updates"] * (run["batch_size"] if key == "sfo" else 1)],
-            style="crosses",
+            style="triangles" if run["too_early"] else "crosses",
         )
         for run in runs
-        if run["state"] == "not reached"
+        if run["state"] == "not reached" or run["too_early"]
     ]
 
 
@@ -119,8 +126,7 @@ def _rings(rows: Rows, constants: Rows, key: str) -> list[Series]:
 
 
 def _constants(outcomes: Sequence[Outcome], rows: Rows, paper_model: str) -> dict[str, Any]:
-    # A large batch's gradient can start under ε, and would then win without having trained.
-    candidates = [row for row in rows if row["sfo"] is not None and not row["at_first_test"]]
+    candidates = [row for row in rows if row["sfo"] is not None and not row["too_early"]]
     best = min(candidates, key=lambda row: row["sfo"], default=None)
     by_size = {outcome.run.settings["batch_size"]: outcome.run.settings for outcome in outcomes}
     settings = by_size[(best or rows[0])["batch_size"]]  # A grid may scale lr with the batch.
@@ -155,9 +161,9 @@ def _constants(outcomes: Sequence[Outcome], rows: Rows, paper_model: str) -> dic
 
 
 def _caveat(best: Any, rows: Rows) -> str | None:
-    early = [str(row["batch_size"]) for row in rows if row["at_first_test"]]
-    sizes = [row["batch_size"] for row in rows if not row["at_first_test"]]
-    caveats = [f"without batch {', '.join(early)}, under ε at the first test"] if early else []
+    early = [str(row["batch_size"]) for row in rows if row["too_early"]]
+    sizes = [row["batch_size"] for row in rows if not row["too_early"]]
+    caveats = [f"without batch {', '.join(early)}, under ε too early"] if early else []
     if best is None and sizes:
         caveats.append(f"ε was not reached at any {'other ' if early else ''}batch size")
     if best is not None and best["batch_size"] in (min(sizes), max(sizes)):

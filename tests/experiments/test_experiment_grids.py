@@ -170,7 +170,10 @@ def test_the_critical_batch_counts_only_sizes_at_which_every_seed_reached_epsilo
     }
 
     def rows(opt, batch_size, seed, **_):
-        epochs = [{"epoch": n, "updates": 10, "batch_grad_norm_max": n + 512 / batch_size} for n in range(3)]
+        epochs = [
+            {"epoch": n, "updates": 10, "train_loss": 4 / 3**n, "batch_grad_norm_max": n + 512 / batch_size}
+            for n in range(3)
+        ]
         if reached := steps.get((opt, batch_size), (None, None))[seed]:
             epochs[-1]["updates_to_threshold"] = reached
         return epochs
@@ -181,7 +184,7 @@ def test_the_critical_batch_counts_only_sizes_at_which_every_seed_reached_epsilo
     assert (shb["critical_batch"], shb["grad_norm"], shb["caveat"]) == ("1024", "3.0", "")
     assert float(shb["variance"]) == pytest.approx(float(shb["paper_variance"]), abs=1e-3)
     assert nshb["critical_batch"] == "1024"
-    assert nshb["caveat"].startswith("without batch 512, under ε at the first test; at the grid's edge")
+    assert nshb["caveat"].startswith("without batch 512, under ε too early; at the grid's edge")
     assert (qhm["critical_batch"], qhm["variance"]) == ("", "")
     largest = table(scripted.output / "summary.csv")[2]
     assert (largest["sfo"], largest["not_reached"]) == ("", "1")
@@ -189,6 +192,23 @@ def test_the_critical_batch_counts_only_sizes_at_which_every_seed_reached_epsilo
     assert [(s.x, s.y) for s in crosses if s.label == "shb"] == [
         ([pytest.approx(2048, rel=0.1)], [30 * 2048])
     ]
+
+
+@pytest.mark.parametrize(("last_loss", "critical", "apart"), [(3.9, "1024", [512]), (0.1, "512", [])])
+def test_a_run_that_reached_epsilon_unfitted_is_not_the_critical_one(scripted, last_loss, critical, apart):
+    def rows(batch_size, **_):
+        steps, loss = (13, last_loss) if batch_size == 512 else (15, 0.1)
+        return [
+            {"epoch": 0, "updates": 10, "train_loss": 4.6},
+            {"epoch": 1, "updates": steps - 10, "train_loss": loss, "updates_to_threshold": steps},
+        ]
+
+    scripted.rows = rows
+    assert scripted(summary="critical_batch", grid=lambda *_: batches(*_)[:3]) == 0
+    assert table(scripted.output / "constants.csv")[0]["critical_batch"] == critical
+    line, *marks = scripted.figures["critical_batch.png"][0].series
+    assert [x for x, y in zip(line.x, line.y, strict=True) if y is None] == apart
+    assert [mark.x[0] for mark in marks if mark.style == "triangles"] == apart
 
 
 def test_a_sweep_has_one_line_per_group(scripted):
@@ -248,7 +268,8 @@ def test_the_variance_takes_the_settings_of_the_critical_run(scripted):
         return [cell | {"lr": cell["batch_size"] / 1024} for cell in batches(scale, model)[-3:]]
 
     scripted.rows = lambda batch_size, **_: [
-        {"epoch": 0, "updates": 1, "updates_to_threshold": 5 if batch_size == 1024 else 50}
+        {"epoch": 0, "updates": 1, "train_loss": 4},
+        {"epoch": 1, "updates": 1, "train_loss": 1, "updates_to_threshold": 5 if batch_size == 1024 else 50},
     ]
     assert scripted("--opt-kwargs", "nu=0.5", summary="critical_batch", grid=grid) == 0
     (qhm,) = table(scripted.output / "constants.csv")
@@ -305,7 +326,7 @@ def test_a_real_grid_gives_what_train_gives_and_survives_divergence(tmp_path):
     flags = ["--dataset", str(tmp_path / "data"), "--output", str(tmp_path / "out")]
     assert igo_timm.run_experiment("critical_batch", grid, argv=flags) == 0
     wild, tame = table(tmp_path / "out/runs.csv")
-    assert (wild["state"], tame["state"], tame["steps"], tame["at_first_test"]) == (
+    assert (wild["state"], tame["state"], tame["steps"], tame["too_early"]) == (
         "diverged",
         "reached",
         "4",
