@@ -1,8 +1,9 @@
 """A plan against tuned cosine schedules, over the same epochs.
 
-The plan takes under half the updates of cosine at the small batch, and about as many as cosine at the large
-one. At cpu scale, the rates, momenta and warm-ups are those tuned for convnet_cifar_small. The paper has no
-such experiment: paper scale here means 200 epochs, with customary values that nobody has tuned.
+Except at smoke scale, the plan takes under half the updates of cosine at the small batch, and about as many
+as cosine at the large one. At cpu scale, the rates, momenta and warm-ups are those tuned for
+convnet_cifar_small. The paper has no such experiment: paper scale here means 200 epochs, with customary
+values that nobody has tuned.
 """
 
 from typing import Any

@@ -123,7 +123,7 @@ def _decay() -> tuple[Rows, Rows, list[Panel]]:
         return Panel("Stage m", "Decay rate γ", series, title)
 
     panels = [
-        panel("Allowed: from the dashed line up to 1", slice(None)),
+        panel("Allowed: from the dashed line to just under 1", slice(None)),
         panel("The first 140 stages, enlarged", slice(140), leave_out="exponential 0.9"),
         panel("The last 10 stages", slice(-10, None)),
     ]

@@ -27,7 +27,9 @@ _STYLES: dict[str, dict[str, Any]] = {
     "dots": {"marker": "o", "markersize": 4, "linestyle": ""},
     "rings": {"marker": "o", "markersize": 11, "fillstyle": "none", "linestyle": ""},
     "crosses": {"marker": "x", "markersize": 7, "linestyle": ""},
+    "triangles": {"marker": "v", "markersize": 7, "fillstyle": "none", "linestyle": ""},
 }
+_LINE_WIDTH, _RIM, _WIDEST = 1.5, 2.5, 14  # In points.
 # Labels hold users' text, which is never mathematics. Tick labels are plain numbers for the same reason.
 _PLAIN_TEXT: Any = {"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}
 
@@ -73,8 +75,10 @@ def draw_panels(panels: Sequence[Panel], columns: int, title: str = "") -> Figur
 
 
 def _draw_panel(axes: Axes, panel: Panel, colours: Mapping[str, Any]) -> None:
-    for series in panel.series:
-        _draw_series(axes, series, colours[series.label], panel.log_y)
+    for place, series in enumerate(panel.series):
+        covers = sum(_hides(later, series) for later in panel.series[place + 1 :])
+        width = min(_LINE_WIDTH + covers * _RIM, _WIDEST)
+        _draw_series(axes, series, colours[series.label], width, panel.log_y)
     axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
     axes.set_title(printable(panel.title), fontsize="medium", loc="left")
     axes.set_title(panel.key, fontsize="small", loc="right", color="dimgray")
@@ -100,11 +104,20 @@ def _label_decades(axis: Axis, span: float) -> None:
     axis.set_minor_formatter(ticker.NullFormatter())
 
 
-def _draw_series(axes: Axes, series: Series, colour: Any, positive_only: bool) -> None:
+def _hides(upper: Series, lower: Series) -> bool:
+    """Methods often share a curve. The lower one is then drawn wider, so that each colour shows."""
+    return (
+        upper.style == lower.style == "line"
+        and list(upper.x) == list(lower.x)
+        and np.allclose(np.array(upper.y, float), np.array(lower.y, float), atol=0, equal_nan=True)
+    )
+
+
+def _draw_series(axes: Axes, series: Series, colour: Any, width: float, positive_only: bool) -> None:
     y = np.array(series.y, dtype=float)
     y[~np.isfinite(y) | (positive_only & (y <= 0))] = np.nan
     lone_point: dict[str, Any] = {"marker": "o"} if np.isfinite(y).sum() == 1 else {}
-    axes.plot(series.x, y, color=colour, **(lone_point | _STYLES[series.style]))
+    axes.plot(series.x, y, color=colour, linewidth=width, **(lone_point | _STYLES[series.style]))
     if series.spread is None:
         return
     spread = np.array(series.spread, dtype=float)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from igo_timm.report._tables import Rows
 
-Style = Literal["line", "dashed", "steps", "dashed_steps", "points", "dots", "crosses", "rings"]
+Style = Literal["line", "dashed", "steps", "dashed_steps", "points", "dots", "crosses", "rings", "triangles"]
 
 
 @dataclass(frozen=True)

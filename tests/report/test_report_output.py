@@ -69,6 +69,15 @@ def test_curves_draw_the_values_and_realised_delta_where_there_is_one():
     assert realised.get_color() == planned.get_color()
 
 
+def test_a_curve_under_an_equal_one_is_drawn_wider():
+    runs = {"a": [metrics(1, 2)], "b": [metrics(1, 2)], "c": [metrics(1, 3)]}
+    accuracy, loss = draw_panels(curve_panels(runs), columns=3).axes[:2]
+    a, b, c = (line.get_linewidth() for line in accuracy.lines)
+    assert a > b == c
+    a, b, c = (line.get_linewidth() for line in loss.lines)
+    assert a > b > c
+
+
 def test_a_label_is_never_mathtext_and_never_hidden(tmp_path):
     label = r"_run $\nonsense$"
     with matplotlib.rc_context({"svg.fonttype": "none"}):
