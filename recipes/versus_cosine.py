@@ -23,7 +23,7 @@ STAGES_PER_EPOCH = 4
 
 # Each is the best of its arm's trials, by the loss on images held out from the training set.
 TUNED_SMALL = {"lr": 1.6, "momentum": 0.9, "warmup_epochs": 3}
-TUNED_LARGE = {"lr": 5.5, "momentum": 0.8, "warmup_epochs": 5}
+TUNED_LARGE = {"lr": 8.0, "momentum": 0.7, "warmup_epochs": 5}
 TUNED_PLAN = {"lr": 0.9, "momentum": 0.8, "warmup_epochs": 3}
 
 
