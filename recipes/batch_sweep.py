@@ -11,7 +11,7 @@ import igo_timm
 SCALES: dict[str, dict[str, Any]] = {
     "paper": {"epochs": 200, "precision": "fp32"},
     # Many epochs of few images, so that large batches too get some hundreds of updates.
-    "cpu": {"epochs": 25, "train_num_samples": 5_000, "val_num_samples": 2_500},
+    "cpu": {"epochs": 44, "train_num_samples": 5_000, "val_num_samples": 2_500},
     "smoke": {"epochs": 1, "train_num_samples": 64, "val_num_samples": 64},
 }
 # Plain SGD is timm's "momentum" optimizer at 0; its "sgd" is Nesterov's method.

@@ -41,11 +41,11 @@ def test_the_trainer_accepts_every_run_of_every_scale(recipe, monkeypatch, capsy
 
 
 @pytest.mark.parametrize("recipe", RUNS_AT_PAPER_SCALE)
-def test_a_cpu_grid_is_two_even_shards_of_at_most_45_epochs(recipe):
+def test_a_cpu_grid_is_two_even_shards_of_about_forty_epochs(recipe):
     runs = runs_of(recipe, "cpu")
     shards = assign_shards(runs, 2)
-    costs = [sum(run.cost for run in runs if shards[run.name] == shard) for shard in (0, 1)]
-    assert 0.85 * max(costs) < min(costs) <= max(costs) < 45
+    for shard in (0, 1):
+        assert 35 < sum(run.cost for run in runs if shards[run.name] == shard) < 45
 
 
 def test_wrn_takes_its_own_constants_and_batch_sizes():
