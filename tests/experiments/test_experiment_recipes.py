@@ -44,8 +44,9 @@ def test_the_trainer_accepts_every_run_of_every_scale(recipe, monkeypatch, capsy
 def test_a_cpu_grid_is_two_even_shards_of_about_forty_epochs(recipe):
     runs = runs_of(recipe, "cpu")
     shards = assign_shards(runs, 2)
-    for shard in (0, 1):
-        assert 35 < sum(run.cost for run in runs if shards[run.name] == shard) < 45
+    costs = [sum(run.cost for run in runs if shards[run.name] == shard) for shard in (0, 1)]
+    assert 35 < min(costs) <= max(costs) < 45
+    assert min(costs) > 0.85 * max(costs)
 
 
 def test_wrn_takes_its_own_constants_and_batch_sizes():
