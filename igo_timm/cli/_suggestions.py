@@ -11,6 +11,7 @@ _OURS_FOR_TIMMS = {
     "--batch-size": "-b",
     "--checkpoint-updates": "--recovery-interval",
     "--compile": "--torchcompile",
+    "--crop-scale": "--scale",
     "--dataset": "--data-dir",
     "--img-size": "--input-size",
     "--init-from": "--initial-checkpoint",

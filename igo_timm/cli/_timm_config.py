@@ -116,6 +116,10 @@ def from_script(script: Mapping[str, Any], flags: Mapping[str, Any], path: str) 
         case [3, height, width] if height == width:
             settings["img_size"] = height
             lacking.remove("input_size")
+    match script.get("scale"):
+        case [least, 1.0] if "scale" in lacking:
+            settings["crop_scale"] = least
+            lacking.remove("scale")
     half = "bf16" if script.get("amp_dtype") == "bfloat16" else "fp16"
     settings |= {
         "precision": half if script.get("amp") else "fp32",

@@ -105,7 +105,7 @@ class Split:
             draws = self._draws(epoch)
         elif epoch is not None and settings.aa:  # The batch's crop and flip use those draws.
             draws = self._draws(epoch, Purpose.AUTO_AUGMENT)
-        reader = _BatchReader(self._samples, self._info, draws, settings.aa)
+        reader = _BatchReader(self._samples, self._info, draws, settings)
         loaded = load_in_workers(reader, index_batches, settings.workers, self._device.type == "cuda")
         with closing(loaded):
             for (pixels, flat), indices in zip(loaded, index_batches, strict=True):
@@ -149,13 +149,17 @@ class _BatchReader(Dataset[tuple[Tensor, list[bool]] | IGOError]):
     samples: Samples
     info: DataInfo
     draws: np.ndarray | None
-    auto_augment: str | None
+    settings: DataSettings
 
     def __getitem__(self, indices: np.ndarray) -> tuple[Tensor, list[bool]] | IGOError:
         draws = None if self.draws is None else self.draws[indices]
         try:
             pixels, flat = read_pixels(
-                self.samples[indices], self.info, draws, auto_augment=self.auto_augment
+                self.samples[indices],
+                self.info,
+                draws,
+                auto_augment=self.settings.aa,
+                crop_scale=self.settings.crop_scale,
             )
         except IGOError as error:
             return error

@@ -21,7 +21,7 @@ from timm.data import create_transform
 
 from igo_timm._errors import IGOError
 from igo_timm.data._samples import Samples
-from igo_timm.data._settings import DataInfo
+from igo_timm.data._settings import CROP_SCALE, DataInfo
 
 MAX_PIXELS = 80_000_000
 MAX_ASPECT_RATIO = 1000  # Scaling the short side of a thinner image up would pass the pixel limit.
@@ -45,6 +45,7 @@ def read_pixels(
     draws: np.ndarray | None = None,
     progress: bool = False,
     auto_augment: str | None = None,
+    crop_scale: float = CROP_SCALE,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the packed pixels, and a mask of the images that are one flat colour.
 
@@ -62,6 +63,7 @@ def read_pixels(
         crop_mode=info.crop_mode,
         normalize=False,
         auto_augment=auto_augment,
+        scale=(crop_scale, 1.0),
     )
     crops = draws is not None and info.augment == "imagenet"
     *steps, _to_tensor = transform(is_training=crops).transforms

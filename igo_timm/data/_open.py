@@ -189,11 +189,11 @@ def _pretrained_statistics(model_cfg: Mapping[str, Any], in_chans: int) -> tuple
 def _augment(settings: DataSettings, side: int) -> str:
     if settings.augment == "paper" and side > MAX_ROTATED_SIDE:
         raise IGOError(f"--augment paper takes inputs of up to {MAX_ROTATED_SIDE} pixels a side, not {side}.")
-    if settings.augment is not None:
-        return settings.augment
-    if side <= SMALL_SIDE:
-        return "paper"
-    return "crop_flip" if settings.data_path == "memory" else "imagenet"
+    for_large = "crop_flip" if settings.data_path == "memory" else "imagenet"
+    augment = settings.augment or ("paper" if side <= SMALL_SIDE else for_large)
+    if augment != "imagenet" and settings.crop_scale != DataSettings.crop_scale:
+        warnings.warn(f"--crop-scale has no effect with --augment {augment}, only imagenet.", stacklevel=2)
+    return augment
 
 
 def _data_path(wanted: str, augment: str, num_bytes: int) -> str:

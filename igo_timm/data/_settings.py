@@ -15,6 +15,7 @@ ERASING_MODES = ("pixel", "rand", "const")
 DATA_PATHS = ("auto", "memory", "disk")
 HUB_SETTINGS = ("dataset_config", "dataset_revision")
 MAX_IMG_SIZE = 4096
+CROP_SCALE = 0.08  # timm's.
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,9 @@ class DataSettings:
     )
     augment: str | None = setting(
         None, f"{', '.join(AUGMENTS)} (default: paper for small inputs, else imagenet)"
+    )
+    crop_scale: float = setting(
+        CROP_SCALE, "under imagenet, the least part of an image's area that a crop keeps"
     )
     aa: str | None = setting(None, "timm's AutoAugment or RandAugment policy, such as rand-m9-mstd0.5-inc1")
     reprob: float = setting(0.0, "probability of random erasing")
@@ -76,6 +80,7 @@ class DataSettings:
             )
         if self.aa is not None and self.data_path == "memory":
             raise IGOError("--aa runs in the loader's workers, so --data-path must be disk or auto.")
+        check_number("--crop-scale", self.crop_scale, above=0, at_most=1)
         check_number("--reprob", self.reprob, at_least=0, at_most=1)
         check_choice("--remode", self.remode, ERASING_MODES)
         check_whole("--recount", self.recount, at_most=100)

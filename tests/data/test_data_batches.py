@@ -81,15 +81,21 @@ def test_augmentation_depends_on_seed_epoch_and_sample_alone(pets, load, whole, 
         assert (other[0] != images).flatten(1).any(1).all()
 
 
-def test_imagenet_augmentation_is_that_of_timm(pets, load, whole):
+@pytest.mark.parametrize(("ours", "timms"), [({}, {}), ({"crop_scale": 0.6}, {"scale": (0.6, 1)})])
+def test_imagenet_augmentation_is_that_of_timm(pets, load, whole, ours, timms):
     source = pets(size=(130, 100))
-    data = load(source, model_cfg=VIT, pretrained=True, augment="imagenet")
-    transform = create_transform(**resolve_data_config(pretrained_cfg=VIT), is_training=True)
+    data = load(source, model_cfg=VIT, pretrained=True, augment="imagenet", **ours)
+    transform = create_transform(**resolve_data_config(pretrained_cfg=VIT), is_training=True, **timms)
     draws = sample_draws(24, 0, 3, Purpose.AUGMENTATION).tolist()
     for actual, image, draw in zip(whole(data.train, 3)[0], source["train"]["image"], draws, strict=True):
         random.seed(draw)
         torch.manual_seed(draw % 2**32)
         torch.testing.assert_close(actual, transform(image))
+
+
+def test_a_crop_scale_that_nothing_uses_is_pointed_out(pets, load):
+    with pytest.warns(UserWarning, match="--crop-scale has no effect with --augment paper"):
+        load(pets(), crop_scale=0.6)
 
 
 @pytest.mark.parametrize("augment", ["paper", "crop_flip", "none"])

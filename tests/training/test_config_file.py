@@ -64,6 +64,12 @@ def test_timms_defaults_ask_for_nothing_that_we_lack(read, script, recwarn, monk
     assert read("grad_accum_steps: 2")["warmup_epochs"] == 5
 
 
+def test_the_least_crop_is_honoured_but_not_the_largest(read, script):
+    assert read(script | {"scale": [0.6, 1.0]})["crop_scale"] == 0.6
+    with pytest.warns(UserWarning, match=r"them: scale: \[0.6, 0.9\]$"):
+        assert "crop_scale" not in read(script | {"scale": [0.6, 0.9]})
+
+
 def test_one_message_lists_what_cannot_be_honoured(read, script):
     changes = {"bce_loss": True, "hflip": 0.0, "clip_mode": "agc", "clip_grad": 0.01, "a_newer_key": 3}
     with pytest.warns(UserWarning, match="cannot honour") as caught:
