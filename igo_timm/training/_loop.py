@@ -179,7 +179,7 @@ class Loop:
             for update, share in zip(updates, shares, strict=True):
                 stage = run.schedule.apply(update)
                 own = map(mix, itertools.islice(batches, len(share)))  # Lazy: the update seeds the mixing.
-                outcome = run.stepper.update(own, update.size, update.number)
+                outcome = run.stepper.update(own, len(share), update.size, update.number)
                 tally.add(outcome)
                 if run.average:
                     run.average.follow(update)

@@ -1,6 +1,5 @@
 """The processes of a run, as Accelerate started them, and what they exchange."""
 
-import functools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +8,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from torch import Tensor, nn
+from accelerate.utils import GradientAccumulationPlugin
+from torch import Tensor
 
 from igo_timm._checks import check_choice
 from igo_timm._errors import IGOError
@@ -28,7 +28,14 @@ class Processes:
             # Without `cpu`, processes launched on a machine with no GPU each believe they are alone.
             # One process does not set it: Accelerate could then never start another run on the GPU.
             cpu = not torch.accelerator.is_available() or (several and device == "cpu")
-            self.accelerator = Accelerator(cpu=cpu, log_with=list(log_with) or None, project_dir=".")
+            self.accelerator = Accelerator(
+                cpu=cpu,
+                log_with=list(log_with) or None,
+                project_dir=".",
+                # The launcher's settings for these would divide our exact means, and compile a second time.
+                gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
+                dynamo_backend="no",
+            )
         except ValueError as error:
             raise IGOError(f"Accelerate cannot start: {error}") from error
         if "all" not in log_with and len(self.accelerator.log_with) < len(set(log_with)):
@@ -37,7 +44,6 @@ class Processes:
         self.rank: int = self.accelerator.process_index
         self.is_main = self.rank == 0
         self.device = self._choose_device(asked)
-        self._hosts = _host_group(dist.group.WORLD) if self.count > 1 else None
 
     def _choose_device(self, asked: torch.device | None) -> torch.device:
         device = self.accelerator.device
@@ -69,17 +75,17 @@ class Processes:
                 outcome[0] = function()
             except IGOError as error:
                 outcome[0] = error
-        dist.broadcast_object_list(outcome, group=self._hosts)
+        dist.broadcast_object_list(outcome, device=self.device)
         if isinstance(outcome[0], IGOError):
             raise outcome[0]
         return outcome[0]
 
     def largest(self, values: Sequence[int]) -> list[int]:
-        """Each value's maximum over the processes. It never waits for a device."""
+        """Each value's maximum over the processes."""
         if self.count == 1:
             return list(values)
-        tensor = torch.tensor(values, dtype=torch.int64)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._hosts)
+        tensor = torch.tensor(values, dtype=torch.int64, device=self.device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -92,27 +98,6 @@ class Processes:
                 dist.broadcast(dense, src=0)
                 tensor.detach().copy_(dense)
 
-    def sum_gradients(self, parameters: Sequence[nn.Parameter], loss: Tensor) -> Tensor:
-        """Sum the gradients in place, and return the summed loss, in one reduction.
-
-        DDP would need a forward pass from a process that has no share of the update; this does not.
-        """
-        if self.count == 1:
-            return loss
-        used = self.largest([parameter.grad is not None for parameter in parameters])
-        gradients = []
-        for parameter, is_used in zip(parameters, used, strict=True):
-            if is_used:
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-                gradients.append(parameter.grad)
-        tensors = [*gradients, loss]
-        flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
-        dist.all_reduce(flat)
-        for tensor, summed in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
-            tensor.copy_(summed.view(tensor.shape))
-        return loss
-
 
 def _present_device(name: str) -> torch.device:
     present = ["cpu"]
@@ -120,9 +105,3 @@ def _present_device(name: str) -> torch.device:
         present += [kind.type, *(f"{kind.type}:{index}" for index in range(torch.accelerator.device_count()))]
     check_choice("device, on this machine,", name, present)
     return torch.device(name)
-
-
-@functools.cache
-def _host_group(world: Any) -> Any:
-    """A gloo group beside `world`, for messages that must not queue behind a GPU's work."""
-    return dist.new_group(backend="gloo")

@@ -33,6 +33,7 @@ from igo_timm.training._measuring import Prober
 from igo_timm.training._model import Numerics, build_model, load_weights
 from igo_timm.training._passes import PassChooser, Passes, few_shapes_multiple, with_multiple
 from igo_timm.training._processes import Processes
+from igo_timm.training._replica import is_library_code
 from igo_timm.training._schedule import Schedule, create_optimizer, try_schedule
 from igo_timm.training._settings import RunSettings, TrainSettings
 from igo_timm.training._step import Stepper
@@ -175,7 +176,8 @@ def set_up(
 
     optimizer = create_optimizer(model, run_settings)
     first_batch = try_schedule(run_settings, len(data.train))
-    chooser = PassChooser(settings, Trial(model, data.info, numerics), processes, earlier)
+    trial = Trial(model, data.info, numerics)
+    chooser = PassChooser(settings, trial, processes, earlier)
     micro_batch_size = chooser.size(first_batch)
     prober = Prober(model, data.train, settings, numerics, processes, micro_batch_size, hooks.loss)
     prober.check_watching(optimizer)
@@ -206,7 +208,8 @@ def set_up(
         "max_micro_batch_size": passes.limit,
         "channels_last": channels_last,
     }
-    stepper = Stepper(model, optimizer, settings, numerics, processes, micro_batch_size, hooks.loss)
+    overlaps = processes.count > 1 and is_library_code(model) and trial.reaches_every_parameter()
+    stepper = Stepper(model, optimizer, settings, numerics, processes, micro_batch_size, hooks.loss, overlaps)
     average = WeightAverage(model, settings, schedule) if settings.model_ema and not finished else None
     run = Run(
         folder,

@@ -15,6 +15,7 @@ from igo_timm.optim._link import innermost
 from igo_timm.training._hooks import Loss
 from igo_timm.training._model import Numerics
 from igo_timm.training._processes import Processes
+from igo_timm.training._replica import PassLoss, Replica
 from igo_timm.training._settings import TrainSettings
 
 AUXILIARY_WEIGHT = 0.3  # GoogLeNet's.
@@ -38,35 +39,30 @@ class Stepper:
         processes: Processes,
         micro_batch_size: int,
         loss: Loss | None = None,
+        overlaps: bool = False,
     ) -> None:
         self.optimizer = optimizer
         self.scaler = torch.amp.GradScaler(numerics.device.type, enabled=numerics.precision == "fp16")
         self._settings, self._processes = settings, processes
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._loss_dtype = torch.promote_types(self._parameters[0].dtype, torch.float32)
         eager = SummedLoss(model, numerics, settings.smoothing, loss)
-        self._summed_loss: Callable[[Tensor, Tensor], Tensor] = (
+        summed_loss: PassLoss = (
             CompiledLoss(eager, micro_batch_size, settings.cuda_graphs) if settings.compile else eager
         )
         self._second_order = getattr(innermost(optimizer), "is_second_order", False)
         if self._second_order and (processes.count > 1 or settings.compile):
             raise IGOError(f"{settings.opt} needs second derivatives: use one process, without compile")
+        self._replica = Replica(summed_loss, self._parameters, self.scaler, processes, overlaps)
 
-    def update(self, micro_batches: Iterable[tuple[Tensor, Tensor]], size: int, number: int) -> Outcome:
-        """`micro_batches` is this process's share, perhaps empty, of update `number`'s `size` samples."""
+    def update(
+        self, micro_batches: Iterable[tuple[Tensor, Tensor]], passes: int, size: int, number: int
+    ) -> Outcome:
+        """`micro_batches` is this process's share of update `number`'s `size` samples, in `passes`."""
         self._seed_randomness(number)
-        loss = torch.zeros((), dtype=self._loss_dtype, device=self._processes.device)
-        for images, labels in micro_batches:
-            share = self._summed_loss(images, labels) / size
-            self.scaler.scale(share).backward(create_graph=self._second_order)
-            loss += share.detach()
-        loss = self._processes.sum_gradients(self._parameters, loss)
+        loss = self._replica.accumulate(micro_batches, passes, size, create_graph=self._second_order)
 
         grad_norm = None
-        scaled = self.scaler.is_enabled()
-        if scaled:
-            self.scaler.scale(loss)  # The scaler starts on first use, which an empty share never makes.
-            self.scaler.unscale_(self.optimizer)
+        self.scaler.unscale_(self.optimizer)
         if self._settings.clip_grad is not None:
             grad_norm = nn.utils.clip_grad_norm_(self._parameters, self._settings.clip_grad)
         elif self._settings.stop_grad_norm is not None:

@@ -85,6 +85,9 @@ class Trial:
             self._check_model()
         return any(found)
 
+    def reaches_every_parameter(self) -> bool:
+        return self._pass(2)
+
     def largest_micro_batch(self, size: int, processes_here: int) -> int:
         """Halve `size` until a pass fits."""
         if self._numerics.device.type == "cpu":
@@ -127,11 +130,13 @@ class Trial:
             self._pass(size)
         return sum(sizes)
 
-    def _pass(self, size: int, repeats: int = 1) -> None:
+    def _pass(self, size: int, repeats: int = 1) -> bool:
+        """Return whether each trained parameter got a gradient."""
         labels = torch.zeros(size, dtype=torch.int64, device=self._numerics.device)
         with self._undone():
             for _ in range(repeats):
                 SummedLoss(self._model.train(), self._numerics)(self._blank(size), labels).backward()
+            return all(p.grad is not None for p in self._model.parameters() if p.requires_grad)
 
     def _blank(self, size: int) -> Tensor:
         dtype = self._numerics.batch_format(self._model)["dtype"]

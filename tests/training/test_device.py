@@ -26,7 +26,6 @@ def machine(monkeypatch):
 
         monkeypatch.setenv("WORLD_SIZE", str(processes))
         monkeypatch.setattr("igo_timm.training._processes.Accelerator", accelerator)
-        monkeypatch.setattr("igo_timm.training._processes._host_group", lambda _: None)
         monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
         monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device(kind))
         monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)

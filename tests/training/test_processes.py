@@ -7,11 +7,15 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.utils.checkpoint import checkpoint
 
 import igo_timm
 from igo_timm.training._folder import read_metrics
 from tests.training.toys import (
+    QUICK,
     TEST,
     TRAIN,
     assert_same_weights,
@@ -41,20 +45,92 @@ def test_several_processes_equal_one(toy_images, tmp_path, ranks, settings):
         assert row == pytest.approx(expected, rel=1e-5)
 
 
-def count_reductions(data, folder):
-    sizes, all_reduce = [], dist.all_reduce
+class Moody(nn.Module):
+    """Only bright images reach `rare`, and `middle` is under a re-entrant checkpoint."""
 
-    def counting(tensor, *args, **kwargs):
-        sizes.append(tensor.numel())
-        return all_reduce(tensor, *args, **kwargs)
+    def __init__(self):
+        super().__init__()
+        self.first, self.middle, self.rare = nn.Linear(192, 3), nn.Linear(3, 3), nn.Linear(3, 3)
 
-    dist.all_reduce = counting
-    rows = train_net(data, folder, micro_batch_size=2).metrics
-    assert sum(size > 100 for size in sizes) == sum(row["updates"] for row in rows)
+    def forward(self, images):
+        logits = self.first(images.flatten(1))
+        if logits.requires_grad:
+            logits = checkpoint(self.middle, logits, use_reentrant=True)
+        bright = images.flatten(1).mean(1, keepdim=True) > 0.15
+        return logits + bright * self.rare(logits) if bright.any() else logits
 
 
-def test_gradients_are_reduced_once_per_update(toy_images, tmp_path):
-    assert finish(*start_ranks(2, count_reductions, toy_images, tmp_path)) == [0, 0]
+def model_of(kind):
+    torch.manual_seed(0)
+    if kind == "moody":
+        return Moody().double()
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Flatten(), nn.Linear(144, 3))
+    if kind == "library with an unused part":
+        model[0].unused = nn.Parameter(torch.ones(2, 2))
+    return model if kind == "float" else model.double()
+
+
+def train_kind(kind, data, folder, **settings):
+    return igo_timm.train(model_of(kind), data, output=folder, **(QUICK | UNEVEN | settings))
+
+
+@pytest.mark.parametrize("kind", ["library", "library with an unused part", "moody"])
+def test_either_exchange_is_exact_with_empty_and_uneven_shares(toy_images, tmp_path, monkeypatch, kind):
+    monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "4")
+    settings = {"batch_size": 2, "micro_batch_size": 1, "lr": 0.01, "clip_grad": None, "measure_every": 1}
+    if kind == "moody":
+        del settings["measure_every"]
+    train_kind(kind, toy_images, tmp_path / "one", **settings)
+    assert finish(*start_ranks(3, train_kind, kind, toy_images, tmp_path / "many", **settings)) == [0] * 3
+    assert_same_weights(tmp_path / "many", tmp_path / "one", 1e-11)
+
+
+def watch_exchanges(kind, data, folder):
+    """For each exchange, whether a pass on images carried it."""
+    prepare, carried, batches = Accelerator.prepare, [], []
+
+    def exchange(group, bucket):
+        carried.append(bool(batches[-1]))
+        return allreduce_hook(group, bucket)
+
+    def watching(accelerator, module, **options):
+        module.register_forward_pre_hook(lambda _, batch: batches.append(batch))
+        prepared = prepare(accelerator, module, **options)
+        prepared.register_comm_hook(None, exchange)
+        return prepared
+
+    Accelerator.prepare = watching
+    updates = sum(row["updates"] for row in train_kind(kind, data, folder, micro_batch_size=2).metrics)
+    assert carried == [False] + [kind == "library"] * updates
+
+
+@pytest.mark.parametrize("kind", ["library", "moody"])
+def test_an_update_has_one_exchange_which_overlaps_a_library_model(toy_images, tmp_path, kind):
+    assert finish(*start_ranks(2, watch_exchanges, kind, toy_images, tmp_path)) == [0, 0]
+
+
+def train_convnet(data, folder, stop_at=None, **settings):
+    def stop(values, _):
+        return values["updates"] == stop_at
+
+    igo_timm.train(
+        "convnet_cifar", data, output=folder, on_update=stop, **(QUICK | {"batch_size": 18} | settings)
+    )
+
+
+def test_three_overlapping_processes_resume_to_the_bit(toy_images, tmp_path):
+    for name, settings in (("whole", {}), ("parts", {"stop_at": 5}), ("parts", {"resume": "auto"})):
+        assert finish(*start_ranks(3, train_convnet, toy_images, tmp_path / name, **settings)) == [0] * 3
+    assert_same_weights(tmp_path / "parts", tmp_path / "whole")
+
+
+def test_fp16_scales_alike_on_a_process_with_no_share(toy_images, tmp_path):
+    settings = {"precision": "fp16", "batch_size": 2, "micro_batch_size": 1, "lr": 0.002, "epochs": 1}
+    train_kind("float", toy_images, tmp_path / "one", **settings)
+    assert finish(*start_ranks(3, train_kind, "float", toy_images, tmp_path / "many", **settings)) == [0] * 3
+    # Three times the loss overflows one halving or two sooner, and each of those skips an update.
+    assert read_metrics(tmp_path / "many")[0]["skipped_updates"] < 8
+    assert_same_weights(tmp_path / "many", tmp_path / "one", 1e-2)
 
 
 def test_a_signal_to_one_rank_stops_both_and_they_resume_exactly(toy_images, tmp_path):
