@@ -2,9 +2,6 @@
 
 import contextlib
 import logging
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -14,6 +11,7 @@ from typing import Any
 import datasets
 import timm
 import torch
+import torch.distributed as dist
 from harness import DEVICE, wait_for_device
 from torch import nn
 from torch.utils.data import DataLoader
@@ -22,7 +20,7 @@ from torchvision import transforms
 import igo_timm
 from igo_timm.cli._allocator import keep_freed_memory
 from igo_timm.training._folder import read_metrics
-from igo_timm.training._model import Numerics, choose_precision, has_fast_bf16
+from igo_timm.training._model import Numerics, choose_precision
 
 BATCH = 256
 WORKERS = 2
@@ -136,39 +134,42 @@ def usual_loop(task: Task, our_allocator: bool = False) -> float:
     return time.perf_counter() - start
 
 
+def ours_on_processes(task: Task) -> float:
+    """The work of `ddp_loop`: no augmentation or save, and next to no evaluation."""
+    settings: dict[str, Any] = {
+        "method": "constant",
+        "augment": "none",
+        "precision": "fp32",
+        "save_minutes": 60,
+    }
+    settings |= {"train_num_samples": task.samples, "val_num_samples": 2}
+    with tempfile.TemporaryDirectory() as output:
+        run = igo_timm.train(task.model, task.dataset, output=output, epochs=2, progress=False, **settings)
+    return run.metrics[1]["seconds"]
+
+
+def ddp_loop(task: Task) -> float:
+    """The least that a loop under DistributedDataParallel can do, on images that are ready."""
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
+    model = timm.create_model(task.model).to(memory_format=torch.channels_last)
+    replica = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, fused=True)
+    images = torch.randn(task.samples, 3, 32, 32).contiguous(memory_format=torch.channels_last)
+    labels = torch.randint(100, (task.samples,))
+    for _ in range(2):
+        start = time.perf_counter()
+        for batch in torch.randperm(task.samples).split(BATCH):
+            own = batch[dist.get_rank() :: dist.get_world_size()]
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(replica(images[own]), labels[own]).backward()
+            optimizer.step()
+    return time.perf_counter() - start
+
+
 def write_class_folders(task: Task, root: Path) -> None:
     for name, split in task.splits().items():
         for label in range(100):
             (root / name / f"{label:02d}").mkdir(parents=True)
         for index, row in enumerate(split):
             row["img"].save(root / name / f"{row['fine_label']:02d}" / f"{index}.png")
-
-
-def timm_script(task: Task, script: Path, folders: Path, our_allocator: bool = False) -> float:
-    """timm's train.py at its fastest flags, with a crop and a flip only."""
-    flags = f"--model {task.model} --num-classes 100 --device {DEVICE.type} --channels-last"
-    flags += f" -j {WORKERS} -b {BATCH}"
-    flags += " --opt momentum --lr 0.1 --epochs 3 --warmup-epochs 0 --scale 0.7 1 --color-jitter 0"
-    flags += " --amp --amp-dtype bfloat16" if has_fast_bf16(DEVICE) else ""
-    allocator = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)} if our_allocator else {}
-    starts: dict[str, float] = {}
-    with tempfile.TemporaryDirectory() as output:
-        command = [
-            sys.executable,
-            str(script),
-            "--data-dir",
-            str(folders),
-            "--output",
-            output,
-            *flags.split(),
-        ]
-        with subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=os.environ | allocator
-        ) as process:
-            for line in process.stdout or ():
-                if line.startswith("Train: "):
-                    starts.setdefault(line.split()[1], time.perf_counter())
-                if "2" in starts:
-                    process.terminate()
-                    return starts["2"] - starts["1"]
-    raise RuntimeError(f"train.py stopped before its third epoch: {' '.join(command)}")

@@ -19,7 +19,7 @@ def jobs(dataset: str, timm_script: str | None) -> dict[str, list[str]]:
     def benchmark(script: str, flags: str = "") -> list[str]:
         return [str(_HERE / script), "--dataset", dataset, *flags.split()]
 
-    peer = ["timm", "--timm-script", timm_script] if timm_script else []
+    script = ["--timm-script", timm_script] if timm_script else []
     return {
         "tests": [
             "-m",
@@ -31,11 +31,15 @@ def jobs(dataset: str, timm_script: str | None) -> dict[str, list[str]]:
             str(_HERE.parent / "tests" / "data"),
         ],
         "optimizer_step": benchmark("optimizer_step.py"),
-        "time_saved": [*benchmark("time_saved.py", "--repeats 2 --cases adamw muon"), *peer],
+        "time_saved": [
+            *benchmark("time_saved.py", f"--repeats 2 --cases adamw muon {'timm' * bool(script)}"),
+            *script,
+        ],
         "resnet18": benchmark("throughput.py", "--model resnet18_cifar --peers growing model --repeats 2"),
         "wrn28_10": benchmark("throughput.py", "--model wrn28_10 --peers model --samples 12800 --repeats 2"),
         "compile": benchmark("throughput.py", "--model resnet18_cifar --peers compiled graphs --repeats 1"),
-        "peers": [*benchmark("throughput.py", "--samples 12800 --repeats 2 --peers usual"), *peer],
+        **({"versus_timm": [*benchmark("versus_timm.py", "--repeats 1"), *script]} if script else {}),
+        "usual_loop": benchmark("throughput.py", "--samples 12800 --repeats 2 --peers usual"),
         "batch_memory": benchmark("batch_memory.py", "--repeats 1"),
         "startup": benchmark("startup.py", "--repeats 1"),
         "saving": benchmark("saving.py"),

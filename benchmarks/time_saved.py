@@ -4,46 +4,53 @@ Beside each ratio stands its limit: the ratio if every removed update saved all 
 after its last gradient (the wait for the exchange, clipping and the optimizer's step), and we cost nothing.
 A grown micro-batch can pass that limit, since it also makes the passes fewer.
 
-adamw, muon and link train a small Llama from scratch on Python's standard library, as bytes. link runs two
-processes in network namespaces, and needs root. timm runs timm's train.py on a part of CIFAR-100.
+adamw, muon, link and fsdp train a small Llama from scratch on Python's standard library, as bytes. link (DDP)
+and fsdp run two processes in network namespaces, and need root. timm runs timm's train.py on a part of
+CIFAR-100. ddp has no trade: it sets our trainer against a plain DDP loop, on two processes at a fixed batch.
 """
 
 import argparse
 import contextlib
 import csv
+import io
 import logging
 import os
 import runpy
 import signal
 import statistics
+import subprocess
 import sys
 import sysconfig
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+import contenders
 import slow_link
 import torch
 import transformers
-from contenders import Task, write_class_folders
 from harness import DEVICE, in_turn, parser, print_hardware, print_ratio, spread, wait_for_device
 from timm.optim import create_optimizer_v2
 from timm.optim.muon import zeropower_via_newtonschulz
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceScatter
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from transformers.distributed import DistributedConfig
 
 import igo_timm
 from igo_timm.plan._trade import DEFAULT_GROWTH
 from igo_timm.training._model import has_fast_bf16
 
-CASES = ("adamw", "muon", "link", "timm")
+CASES = ("adamw", "muon", "link", "fsdp", "timm", "ddp")
+LINKED = {"link": "DDP", "fsdp": "FSDP2"}
 UPDATES = 240  # Of the stock run, at --size 1.
 SEQUENCES, LENGTH, HELD_OUT = 2, 64, 256  # A process's micro-batch, a sequence's bytes, and those scored.
 IMAGES, EPOCHS = 16, 8  # timm's batch, and its run.
+DDP_SAMPLES = 5_120
 
 
 class Result(NamedTuple):
@@ -69,6 +76,21 @@ class UpdateClock(transformers.TrainerCallback):
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.stop()
 
+    @contextlib.contextmanager
+    def watching_fsdp(self) -> Iterator[None]:
+        """FSDP2 exchanges each layer's gradient on the way back, and on a CPU it waits for that."""
+        reduce_scatter = DefaultReduceScatter.__call__
+
+        def exchange(*args: Any, **kwargs: Any) -> Any:
+            start = _now()
+            work = reduce_scatter(*args, **kwargs)
+            self.seconds += _now() - start
+            self.start()
+            return work
+
+        with mock.patch.object(DefaultReduceScatter, "__call__", exchange):
+            yield
+
 
 def _now() -> float:
     wait_for_device()
@@ -86,8 +108,8 @@ def library_sequences(count: int) -> list[dict[str, torch.Tensor]]:
     return [{"input_ids": row, "labels": row} for row in rows[chosen].long()]
 
 
-def language_run(case: str, updates: int, **ours: Any) -> Result:
-    """One epoch under Trainer's default linear decay; with keywords for `IGOTrainer`, under that."""
+def language_run(case: str, schedule: str, updates: int, **ours: Any) -> Result:
+    """One epoch under `Trainer`; with keywords for `IGOTrainer`, under that."""
     rows = library_sequences(HELD_OUT + updates * SEQUENCES * int(os.environ.get("WORLD_SIZE", 1)))
     transformers.set_seed(0)
     shape = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -97,11 +119,12 @@ def language_run(case: str, updates: int, **ours: Any) -> Result:
     muon = create_optimizer_v2(model.to(DEVICE), "muon", lr=2e-2) if case == "muon" else None
     clock = UpdateClock()
     model.get_input_embeddings().weight.register_post_accumulate_grad_hook(clock.start)  # The last gradient.
-    with tempfile.TemporaryDirectory() as output, contextlib.redirect_stdout(None):
+    with tempfile.TemporaryDirectory() as output, contextlib.redirect_stdout(None), clock.watching_fsdp():
         args = transformers.TrainingArguments(
             output,
             per_device_train_batch_size=SEQUENCES,
             learning_rate=2e-3,
+            lr_scheduler_type=schedule,
             num_train_epochs=1,
             warmup_steps=updates // 20,
             use_cpu=DEVICE.type == "cpu",
@@ -111,6 +134,14 @@ def language_run(case: str, updates: int, **ours: Any) -> Result:
             disable_tqdm=True,
             report_to="none",
         )
+        if case == "fsdp":  # Accelerate's plugin gives DDP on a CPU.
+            transformers.utils.logging.disable_progress_bar()
+            model = model.from_pretrained(
+                None,
+                config=model.config,
+                state_dict=model.state_dict(),
+                distributed_config=DistributedConfig(fsdp_size=2),
+            )
         start = _now()
         trainer = (igo_timm.IGOTrainer if ours else transformers.Trainer)(
             model, args, train_dataset=rows[HELD_OUT:], optimizers=(muon, None), callbacks=[clock], **ours
@@ -143,14 +174,14 @@ def script_run(script: Path, folders: str, opt: str, epochs: int = EPOCHS) -> Re
     return Result(seconds, clock.updates, clock.seconds, float(last["eval_loss"]))
 
 
-def compare(contenders: Mapping[str, Callable[[], Result]], repeats: int) -> None:
-    runs: dict[str, list[Result]] = {name: [] for name in contenders}
+def compare(arms: Mapping[str, Callable[[], Result]], repeats: int) -> None:
+    runs: dict[str, list[Result]] = {name: [] for name in arms}
 
     def timed(name: str) -> float:
-        runs[name].append(contenders[name]())
+        runs[name].append(arms[name]())
         return runs[name][-1].seconds
 
-    seconds = in_turn({name: partial(timed, name) for name in contenders}, repeats, "s")
+    seconds = in_turn({name: partial(timed, name) for name in arms}, repeats, "s")
     for name, results in runs.items():
         losses = ", ".join(f"{result.loss:.4f}" for result in results)
         print(f"{name}: {results[0].updates} updates; final held-out loss of each run: {losses}")
@@ -176,10 +207,14 @@ def compare_trainers(case: str, args: argparse.Namespace) -> None:
         },
     }
     for ours in keywords.values():  # Imports and kernels load on first use.
-        language_run(case, 8, **ours)
+        language_run(case, args.schedule, 8, **ours)
     updates = round(UPDATES * args.size)
     compare(
-        {name: partial(language_run, case, updates, **ours) for name, ours in keywords.items()}, args.repeats
+        {
+            name: partial(language_run, case, args.schedule, updates, **ours)
+            for name, ours in keywords.items()
+        },
+        args.repeats,
     )
 
 
@@ -194,10 +229,16 @@ def fair_muon() -> contextlib.AbstractContextManager[Any]:
 def compare_scripts(args: argparse.Namespace) -> None:
     samples = IMAGES * round(UPDATES * args.size / EPOCHS)
     with tempfile.TemporaryDirectory() as folders:
-        write_class_folders(Task("", args.dataset, samples), Path(folders))
+        contenders.write_class_folders(contenders.Task("", args.dataset, samples), Path(folders))
         run = partial(script_run, args.timm_script, folders)
         run("igo_adamw", epochs=1)  # Imports and kernels load on first use.
         compare({"stock": partial(run, "adamw"), "trade": partial(run, "igo_adamw")}, args.repeats)
+
+
+def compare_with_ddp(args: argparse.Namespace) -> None:
+    task = contenders.Task("convnet_cifar_small", args.dataset, round(DDP_SAMPLES * args.size))
+    arms = {"ours": partial(contenders.ours_on_processes, task), "plain": partial(contenders.ddp_loop, task)}
+    print_ratio(in_turn(arms, args.repeats, "s an epoch"), "ours", "plain")
 
 
 def main() -> int:
@@ -206,23 +247,24 @@ def main() -> int:
     flags.add_argument(
         "--size", type=float, default=1, help=f"The stock run makes {UPDATES} times this updates."
     )
+    flags.add_argument("--schedule", default="cosine", choices=("cosine", "linear"), help="Under Trainer.")
     flags.add_argument("--megabits", type=int, default=100, help="The link's rate in each direction.")
     flags.add_argument("--timm-script", type=Path, help="train.py from timm's repository.")
-    flags.add_argument("--link-end", action="store_true", help=argparse.SUPPRESS)
+    flags.add_argument("--rank-of", choices=CASES, help=argparse.SUPPRESS)
     args = flags.parse_args()
     if not 0.1 <= args.size <= 60 or min(args.repeats, args.megabits) < 1:
         flags.error("--size must lie between 0.1 and 60, and --repeats and --megabits be at least 1")
-    if "link" in args.cases and not slow_link.is_possible():
+    if LINKED.keys() & args.cases and not slow_link.is_possible():
         flags.error(
-            "the case link needs root, ip and tc, to make network namespaces; or leave it out of --cases"
+            "link and fsdp need root, ip and tc, for network namespaces; or leave them out of --cases"
         )
     if "timm" in args.cases and not (args.timm_script and args.timm_script.is_file()):
         flags.error("the case timm needs --timm-script, the path of train.py; or leave it out of --cases")
-    warnings.filterwarnings("ignore", "The traded run has only")  # The losses show what that costs.
+    warnings.filterwarnings("ignore", "The traded run has only|This run makes only")  # The losses show what that costs.
     logging.disable(logging.WARNING)  # Each run would print its plan and its progress.
-    if args.link_end:
-        with contextlib.redirect_stdout(sys.stdout if os.environ["RANK"] == "0" else None):
-            compare_trainers("link", args)
+    if args.rank_of:
+        with contextlib.redirect_stdout(sys.stdout if os.environ["RANK"] == "0" else io.StringIO()):
+            compare_with_ddp(args) if args.rank_of == "ddp" else compare_trainers(args.rank_of, args)
         torch.distributed.destroy_process_group()
         return 0
 
@@ -230,9 +272,17 @@ def main() -> int:
     print_hardware()
     failed = False
     for case in args.cases:
-        if case == "link":
-            print(f"\nlink: AdamW on two CPU processes, {args.megabits} Mbit/s, no added delay", flush=True)
-            failed |= not slow_link.run_on_both_ends([sys.executable, *sys.argv, "--link-end"], args.megabits)
+        rank = [*sys.argv, "--rank-of", case]
+        if case in LINKED:
+            link = f"{args.megabits} Mbit/s, no added delay"
+            print(f"\n{case}: AdamW under {LINKED[case]} on two CPU processes, {link}", flush=True)
+            failed |= not slow_link.run_on_both_ends([sys.executable, *rank], args.megabits)
+            continue
+        if case == "ddp":
+            print("\nddp: two CPU processes of one thread, on the loopback address", flush=True)
+            launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+            environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+            failed |= subprocess.call([sys.executable, *launch.split(), *rank], env=environment) != 0
             continue
         print(f"\n{case}: one process on {DEVICE.type}; threads: {torch.get_num_threads()}", flush=True)
         if case == "timm":
