@@ -260,7 +260,9 @@ def main() -> int:
         )
     if "timm" in args.cases and not (args.timm_script and args.timm_script.is_file()):
         flags.error("the case timm needs --timm-script, the path of train.py; or leave it out of --cases")
-    warnings.filterwarnings("ignore", "The traded run has only|This run makes only")  # The losses show what that costs.
+    warnings.filterwarnings(
+        "ignore", "The traded run has only|This run makes only"
+    )  # The losses show what that costs.
     logging.disable(logging.WARNING)  # Each run would print its plan and its progress.
     if args.rank_of:
         with contextlib.redirect_stdout(sys.stdout if os.environ["RANK"] == "0" else io.StringIO()):

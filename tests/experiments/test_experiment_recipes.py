@@ -4,12 +4,14 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 from torch import nn
 
 from igo_timm.experiments._grid import assign_shards, make_runs
 from igo_timm.plan._noise import formula_of, paper_constants
 from igo_timm.training._schedule import Schedule, create_optimizer, try_schedule
 from igo_timm.training._settings import check_run
+from tests.training.toys import assert_same_weights, train_net
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 RUNS_AT_PAPER_SCALE = {"igo_methods": 12, "lr_schedules": 14, "batch_sweep": 33, "critical_batch": 33}
@@ -55,7 +57,8 @@ def test_the_resnet18_table_is_the_papers_runs_with_the_main_pair_first():
     table = runs_of("resnet18_table", "paper")
     cosines = [run for run in runs_of("lr_schedules", "paper") if run.label == "cosine"]
     papers = {run.name: essence(run) for run in runs_of("igo_methods", "paper") + cosines}
-    assert {run.name: essence(run) for run in table} == papers
+    assert {run.name: essence(run) for run in table if run.label != "trade"} == papers
+    assert table[3].settings == table[2].settings | {"method": "trade"}
     assert [run.name for run in table[:2]] == ["shb-constant-seed0", "shb-lr_batch-seed0"]
 
 
@@ -64,6 +67,33 @@ def test_the_trade_differs_from_its_stock_run_in_one_word(scale):
     stock, trade, _ = runs_of("trade", scale)
     assert trade.settings == stock.settings | {"method": "trade"}
     assert check_run(**trade.settings).trades
+
+
+@pytest.mark.parametrize("recipe", ["resnet18", "wrn28_10"])
+def test_the_published_setting_is_torchs_nesterov_under_its_multistep(recipe):
+    settings = check_run(**runpy.run_path(str(RECIPES / f"{recipe}.py"))["PUBLISHED"])
+    ours = create_optimizer(nn.Linear(1, 1), settings)
+    schedule = Schedule(ours, settings, num_samples=128)
+    theirs = torch.optim.SGD([torch.zeros(1)], 0.1, momentum=0.9, nesterov=True, weight_decay=5e-4)
+    steps = torch.optim.lr_scheduler.MultiStepLR(theirs, [60, 120, 160], 0.2)
+    for epoch in range(200):
+        schedule.apply(schedule.timeline.at(epoch * 128))
+        (group,) = ours.param_groups
+        for key in ("lr", "momentum", "nesterov", "weight_decay"):
+            assert group[key] == pytest.approx(theirs.param_groups[0][key])
+        schedule.after_epochs([{"epoch": epoch, "eval_top1": 0}])
+        theirs.step()
+        steps.step()
+
+
+def test_nshb_at_the_matching_rate_takes_shbs_steps(toy_images, tmp_path):
+    runs = runs_of("nshb_matched", "cpu")
+    assert [run.settings | {"lr": 0.1} for run in runs] == [
+        run.settings | {"lr": 0.1} for run in runs_of("igo_methods", "cpu") if run.group == "NSHB"
+    ]
+    train_net(toy_images, tmp_path / "nshb", opt="igo_nshb", method="constant", lr=runs[0].settings["lr"])
+    train_net(toy_images, tmp_path / "shb", opt="igo_shb", method="constant", lr=0.1)
+    assert_same_weights(tmp_path / "nshb", tmp_path / "shb", 1e-9)
 
 
 def test_wrn_takes_its_own_constants_and_batch_sizes():
