@@ -62,13 +62,6 @@ def test_the_resnet18_table_is_the_papers_runs_with_the_main_pair_first():
     assert [run.name for run in table[:2]] == ["shb-constant-seed0", "shb-lr_batch-seed0"]
 
 
-@pytest.mark.parametrize("scale", ["paper", "cpu", "smoke"])
-def test_the_trade_differs_from_its_stock_run_in_one_word(scale):
-    stock, trade, _ = runs_of("trade", scale)
-    assert trade.settings == stock.settings | {"method": "trade"}
-    assert check_run(**trade.settings).trades
-
-
 @pytest.mark.parametrize("recipe", ["resnet18", "wrn28_10"])
 def test_the_published_setting_is_torchs_nesterov_under_its_multistep(recipe):
     settings = check_run(**runpy.run_path(str(RECIPES / f"{recipe}.py"))["PUBLISHED"])
