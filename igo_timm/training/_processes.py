@@ -3,18 +3,20 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from accelerate.utils import GradientAccumulationPlugin
+from accelerate.utils import InitProcessGroupKwargs
 from torch import Tensor
 
 from igo_timm._checks import check_choice
 from igo_timm._errors import IGOError
 
 T = TypeVar("T")
+_PATIENCE = timedelta(minutes=30)  # For a save or a callback on the main process. NCCL's own is 10.
 
 
 class Processes:
@@ -32,9 +34,8 @@ class Processes:
                 cpu=cpu,
                 log_with=list(log_with) or None,
                 project_dir=".",
-                # The launcher's settings for these would divide our exact means, and compile a second time.
-                gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
-                dynamo_backend="no",
+                dynamo_backend="no",  # `compile` is the run's own setting.
+                kwargs_handlers=[InitProcessGroupKwargs(backend=None, timeout=_PATIENCE)],
             )
         except ValueError as error:
             raise IGOError(f"Accelerate cannot start: {error}") from error

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import torch
-from accelerate.utils import DistributedDataParallelKwargs
 from torch import Tensor, nn
 
 from igo_timm.training._processes import Processes
 
+Batch = tuple[Tensor, Tensor]
 PassLoss = Callable[[Tensor, Tensor], Tensor]
 _STATIC_LIBRARIES = ("torch", "torchvision", "timm", "igo_timm")
 
@@ -22,8 +21,8 @@ def is_library_code(model: nn.Module) -> bool:
 class Replica:
     """Where it `overlaps`, the last backward pass of an update carries the exchange.
 
-    That needs every pass to reach every parameter. Otherwise a blank pass follows, and carries it. Looking
-    for unused parameters in a real pass would fail on a model with re-entrant checkpoints.
+    That needs every pass to reach every parameter. Otherwise a blank pass follows, and carries it. DDP's own
+    search for unused parameters fails on re-entrant checkpoints, and after a backward pass that is not ours.
     """
 
     def __init__(
@@ -35,53 +34,64 @@ class Replica:
         overlaps: bool,
     ) -> None:
         self._processes, self._accelerator = processes, processes.accelerator
-        self._accelerator.scaler = scaler  # The run's precision is not always the launcher's.
-        self._module = _Passes(loss, parameters, overlaps)
-        self._prepared: nn.Module = self._module
-        self._needs_blank_pass = processes.count > 1 and not overlaps
+        self._parameters, self._scaler, self._overlaps = parameters, scaler, overlaps
+        self._passes: nn.Module = _Passes(loss, parameters)
+        self._loss_dtype = torch.promote_types(parameters[0].dtype, torch.float32)
         if processes.count > 1:
-            self._accelerator.ddp_handler = DistributedDataParallelKwargs(find_unused_parameters=not overlaps)
-            self._prepared = self._accelerator.prepare(self._module, device_placement=[False])
-            # DDP regroups its sums after its first exchange, and a resumed run must round like a whole one.
-            self._prepared().backward()
-            self._module.zero_grad()
+            self._accelerator.scaler = scaler  # The run's precision is not always the launcher's.
+            self._passes = self._accelerator.prepare(self._passes, device_placement=[False])
+            # DDP's second pass talks to the others, to regroup its sums. In a run that could cross our own
+            # messages, and a resumed run would round unlike a whole one.
+            for _ in range(2):
+                self._passes(None).backward()
+            self._passes.zero_grad()
 
     def accumulate(
-        self, micro_batches: Iterable[tuple[Tensor, Tensor]], passes: int, size: int, **options: Any
+        self, micro_batches: Iterable[Batch], passes: int, size: int, create_graph: bool
     ) -> Tensor:
         """Leave the mean gradient of all processes' `size` samples in the parameters; return the mean loss.
 
-        This process has `passes` of their micro-batches, perhaps none. `options` go to `backward`.
+        This process has `passes` of their micro-batches, perhaps none.
         """
-        count, loss = self._processes.count, self._module.zero()
-        blank = self._needs_blank_pass or not passes
+        loss = torch.zeros((), dtype=self._loss_dtype, device=self._processes.device)
+        if self._processes.count == 1:  # Accelerate's state is global, and a callback may reset it.
+            for batch in micro_batches:
+                share = self._passes(batch) / size
+                self._scaler.scale(share).backward(create_graph=create_graph)
+                loss += share.detach()
+            return loss
+
+        accelerator = self._accelerator
+        undone = self._processes.count * accelerator.gradient_accumulation_steps  # DDP and `backward` divide.
         for number, batch in enumerate(micro_batches, start=1):
-            exchanges = number == passes and not blank
-            with nullcontext() if exchanges else self._accelerator.no_sync(self._prepared):
-                share = self._prepared(*batch) / size
-                self._accelerator.backward(share * count if count > 1 else share, **options)  # DDP averages.
+            with nullcontext() if self._overlaps and number == passes else accelerator.no_sync(self._passes):
+                share = self._passes(batch) / size
+                accelerator.backward(share * undone)
             loss += share.detach()
-        if blank:
-            self._accelerator.backward(self._prepared())
-            self._module.carrier.zero_grad()
+        if not (self._overlaps and passes):
+            self._exchange_on_a_blank_pass()
         return self._processes.sum(loss)
+
+    def _exchange_on_a_blank_pass(self) -> None:
+        """A parameter that no process used keeps no gradient, so that the optimizer leaves it alone."""
+        used = [self._overlaps or parameter.grad is not None for parameter in self._parameters]
+        used_anywhere = used if self._overlaps else self._processes.largest(used)
+        self._accelerator.backward(self._passes(None))
+        for parameter, is_used in zip(self._parameters, used_anywhere, strict=True):
+            if not is_used:
+                parameter.grad = None
 
 
 class _Passes(nn.Module):
     """What DDP wraps. It has no buffers, whose broadcast would need as many passes on each process."""
 
-    def __init__(self, loss: PassLoss, parameters: Sequence[nn.Parameter], overlaps: bool) -> None:
+    def __init__(self, loss: PassLoss, parameters: Sequence[nn.Parameter]) -> None:
         super().__init__()
         self._loss = loss
         self.trained = nn.ParameterList(parameters)
-        self.carrier = nn.ParameterList([] if overlaps else [nn.Parameter(self.zero())])
 
-    def zero(self) -> Tensor:
-        first = self.trained[0]
-        return first.new_zeros((), dtype=torch.promote_types(first.dtype, torch.float32))
-
-    def forward(self, *batch: Tensor) -> Tensor:
-        """A blank pass adds nothing to any gradient, and gives none to a parameter that may be unused."""
-        if batch:
-            return self._loss(*batch)
-        return sum((0 * parameter.sum() for parameter in self.carrier or self.trained), self.zero())
+    def forward(self, batch: Batch | None) -> Tensor:
+        """With no batch, the pass is blank: it adds 0 to every gradient."""
+        if batch is None:
+            return 0 * torch.stack([parameter.sum().float() for parameter in self.trained]).sum()
+        return self._loss(*batch)

@@ -229,6 +229,7 @@ def set_up(
     if finished:
         run.history = history
         load_weights(model, processes.on_main(lambda: read_weights(folder / "model")))
+        model.eval()  # As after the last epoch's scoring.
         return run
     if checkpoint is not None:
         run.load_state_dict(checkpoint)

@@ -157,3 +157,10 @@ def test_two_processes_grow_and_hold_as_one_does(toy_images, tmp_path):
     for name in ("model", "best"):
         ours, plain = (weights(tmp_path / run, name) for run in ("two", "one"))
         torch.testing.assert_close(ours, plain, rtol=0, atol=1e-12)
+
+
+def test_a_finished_run_gives_the_module_back_ready_to_predict(toy_images, tmp_path):
+    for _ in range(2):
+        net = Net(stateful=True)
+        igo_timm.train(net, toy_images, output=tmp_path, resume="auto", few_shapes="always", **QUICK)
+        assert not net.training

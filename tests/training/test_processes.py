@@ -21,6 +21,7 @@ from tests.training.toys import (
     assert_same_weights,
     finish,
     free_port,
+    start,
     start_ranks,
     train_net,
     untimed,
@@ -85,23 +86,42 @@ def test_either_exchange_is_exact_with_empty_and_uneven_shares(toy_images, tmp_p
     assert_same_weights(tmp_path / "many", tmp_path / "one", 1e-11)
 
 
+def train_with_a_meddling_callback(data, folder):
+    def meddle(_, model):
+        Accelerator(cpu=True, gradient_accumulation_steps=4)
+        model(torch.ones(1, 3, 8, 8, dtype=torch.float64)).sum().backward()
+        model.zero_grad()
+
+    train_kind("moody", data, folder, on_update=meddle)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_callbacks_own_accelerator_and_backward_pass_change_nothing(toy_images, tmp_path, ranks):
+    train_kind("moody", toy_images, tmp_path / "plain")
+    meddling = (train_with_a_meddling_callback, toy_images, tmp_path / "run")
+    assert finish(*start_ranks(ranks, *meddling) if ranks > 1 else [start(*meddling)]) == [0] * ranks
+    assert_same_weights(tmp_path / "run", tmp_path / "plain", 1e-12)
+
+
 def watch_exchanges(kind, data, folder):
     """For each exchange, whether a pass on images carried it."""
     prepare, carried, batches = Accelerator.prepare, [], []
 
     def exchange(group, bucket):
-        carried.append(bool(batches[-1]))
+        carried.append(batches[-1] is not None)
         return allreduce_hook(group, bucket)
 
     def watching(accelerator, module, **options):
-        module.register_forward_pre_hook(lambda _, batch: batches.append(batch))
+        module.register_forward_pre_hook(lambda _, inputs: batches.extend(inputs))
         prepared = prepare(accelerator, module, **options)
+        # As on a GPU, where DDP moves the inputs first, and so needs some.
+        prepared.device_ids, prepared.use_side_stream_for_tensor_copies = [0], False
         prepared.register_comm_hook(None, exchange)
         return prepared
 
     Accelerator.prepare = watching
     updates = sum(row["updates"] for row in train_kind(kind, data, folder, micro_batch_size=2).metrics)
-    assert carried == [False] + [kind == "library"] * updates
+    assert carried == [False] * 2 + [kind == "library"] * updates
 
 
 @pytest.mark.parametrize("kind", ["library", "moody"])
