@@ -153,7 +153,7 @@ def ddp_loop(task: Task) -> float:
     if not dist.is_initialized():
         dist.init_process_group("gloo")
     model = timm.create_model(task.model).to(memory_format=torch.channels_last)
-    replica = nn.parallel.DistributedDataParallel(model)
+    replica = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, fused=True)
     images = torch.randn(task.samples, 3, 32, 32).contiguous(memory_format=torch.channels_last)
     labels = torch.randint(100, (task.samples,))

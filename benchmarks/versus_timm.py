@@ -1,8 +1,8 @@
 """`igo-timm train` against timm's train.py: the speed of whole epochs, and the accuracy that each reaches.
 
 Both run heavy ball under one cosine, in the same precision and layout, with a crop and a flip. timm's crop is
-a resized one. Both read class folders of PNG files. A repeat is one seed. The epochs after
-the first are timed, with their evaluations and saves.
+a resized one. Both read class folders of PNG files. A repeat is one seed. The epochs between the first and
+the last are timed, with their evaluations and saves.
 """
 
 import csv
@@ -65,7 +65,7 @@ def main() -> None:
     flags.add_argument("--timm-script", type=Path, required=True, help="train.py from timm's repository.")
     flags.add_argument("--model", default="convnet_cifar")
     flags.add_argument("--samples", type=int, default=FULL_EPOCH, help="Training images in an epoch.")
-    flags.add_argument("--epochs", type=int, default=2, choices=range(2, 11), metavar="2..10")
+    flags.add_argument("--epochs", type=int, default=3, choices=range(3, 11), metavar="3..10")
     args = flags.parse_args()
     print_hardware()
     trainers = {"ours": ours, "timm": timms}
@@ -76,7 +76,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as output:
             ends, top1 = trainers[name](args, run.split(), folders, Path(output))
         accuracies[name].append(top1)
-        return args.samples * (args.epochs - 1) / (ends[args.epochs - 1] - ends[0])
+        return args.samples * (args.epochs - 2) / (ends[args.epochs - 2] - ends[0])
 
     with tempfile.TemporaryDirectory() as folders:
         write_class_folders(Task(args.model, args.dataset, args.samples), Path(folders))

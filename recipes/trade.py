@@ -3,7 +3,9 @@
 vision is a small network from scratch in our trainer, under SHB. language is a small Llama from scratch in
 Trainer, under AdamW, on bytes that it sees once. finetune is a pretrained network in timm's train.py, under
 AdamW. All run in fp32. Each has three arms on the same samples: the stock run, its trade with every default,
-and the control, which is the stock schedule at the fixed batch that takes as many updates as the trade.
+and the control, which is the stock schedule at the fixed batch that takes as many updates as the trade. At
+cpu scale, vision's momentum and warm-up are versus_cosine.py's, which were tuned apart for the stock run and
+the control.
 
 Tuning goes by the loss on held-out training data, with seed 100. A rate is doubled or halved from a first
 guess until both of its neighbours are worse. The stock run's batch is the largest power of two whose tuned

@@ -15,7 +15,7 @@ from igo_timm.training._folder import replacing
 
 
 class Trial(NamedTuple):
-    """`arm` is stock, control, trade or a variant of that. `setting` digests the workload and its data."""
+    """`arm` is stock, control, trade or a variant. `setting` digests the workload, data and trade's rules."""
 
     workload: str
     schedule: str

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from igo_timm import IGOError
 from trade_study.ledger import Ledger, Result, Trial
+from trade_study.variants import digest_of_rules
 from trade_study.workloads import HELD_OUT, TEST, Workload
 
 MARGIN = 0.003
@@ -57,7 +58,7 @@ class Protocol:
 
     def control(self, schedule: str) -> Tuned:
         stock, multiple = self.stock(schedule), self.workload.batch_multiple
-        (trade,) = self._ledger.results([stock.trial._replace(arm="trade")])
+        (trade,) = self._ledger.results([_traded(stock.trial)])
         if not trade.updates:
             raise IGOError(f"the trade of {stock.trial.name} diverged, so there is no control to match it")
         size = round(stock.trial.batch_size * stock.result.updates / trade.updates / multiple) * multiple
@@ -65,19 +66,23 @@ class Protocol:
         return self.with_tuned_rate(stock.trial._replace(arm="control", batch_size=size, lr=lr))
 
     def diagnosis(self) -> dict[str, list[Result]]:
-        stock, arms = self.stock().trial, ("stock", "trade", *self.workload.variants)
-        return self._over_seeds([stock._replace(arm=arm) for arm in arms], DIAGNOSIS_SEEDS)
+        stock, arms = self.stock().trial, ("trade", *self.workload.variants)
+        return self._over_seeds([stock, *(_traded(stock, arm) for arm in arms)], DIAGNOSIS_SEEDS)
 
     def too_large(self) -> tuple[Trial, dict[str, list[Result]]]:
         stock = self.stock().trial
         large = self.with_tuned_rate(stock._replace(batch_size=TOO_LARGE * stock.batch_size)).trial
-        return large, self._over_seeds([large, large._replace(arm="trade")], DIAGNOSIS_SEEDS)
+        return large, self._over_seeds([large, _traded(large)], DIAGNOSIS_SEEDS)
 
     def final(self, schedule: str) -> dict[str, list[Result]]:
         stock, control = self.stock(schedule).trial, self.control(schedule).trial
-        arms = [trial._replace(split=TEST) for trial in (stock, stock._replace(arm="trade"), control)]
+        arms = [trial._replace(split=TEST) for trial in (stock, _traded(stock), control)]
         return self._over_seeds(arms, FINAL_SEEDS)
 
     def _over_seeds(self, arms: Sequence[Trial], seeds: Sequence[int]) -> dict[str, list[Result]]:
         results = self._ledger.results([trial._replace(seed=seed) for seed in seeds for trial in arms])
         return {trial.arm: results[index :: len(arms)] for index, trial in enumerate(arms)}
+
+
+def _traded(stock: Trial, arm: str = "trade") -> Trial:
+    return stock._replace(arm=arm, setting=f"{stock.setting}-{digest_of_rules()}")

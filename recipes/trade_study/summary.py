@@ -68,7 +68,9 @@ def summarise(protocols: Sequence[Protocol]) -> Summary:
 
 
 def _share(runs: Sequence[Result], arms: Arms) -> float:
-    return runs[0].updates / arms["stock"][0].updates
+    """A run that diverged may have counted none."""
+    own, stock = (max(run.updates for run in each) for each in (runs, arms["stock"]))
+    return own / stock if own and stock else math.nan
 
 
 def _final(protocol: Protocol, schedule: str, panels: list[Panel]) -> Iterator[Row]:

@@ -2,13 +2,19 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 from unittest import mock
 
+import xxhash
+from torch import nn
+
 from igo_timm.optim._applier import Applier, starting_value
 from igo_timm.optim._traits import Traits
 from igo_timm.plan import _trade
+from igo_timm.training._schedule import Schedule, create_optimizer
+from igo_timm.training._settings import check_run
 
 CAPS = {"cap 2": 2, "cap 4": 4}
 SHARED = (*CAPS, "slow growth", "beta1^k")
@@ -22,6 +28,23 @@ def trade_settings(arm: str, batch_size: int) -> dict[str, Any]:
     if arm in ("stock", "control"):
         return {}
     return {"method": "trade"} | ({"max_batch_size": CAPS[arm] * batch_size} if arm in CAPS else {})
+
+
+@functools.cache
+def digest_of_rules() -> str:
+    """Of all that the trade sets in two small runs, so that no run is reused under other rules."""
+    values = []
+    for opt in ("shb", "adamw"):
+        cosine = {"sched": "cosine", "sched_kwargs": {"step_on_epochs": False}}
+        run = check_run(opt=opt, method="trade", weight_decay=0.1, batch_size=8, epochs=1, **cosine)
+        optimizer = create_optimizer(nn.Linear(1, 1), run)
+        schedule = Schedule(optimizer, run, 8_000)
+        for update in schedule.timeline.updates():
+            schedule.apply(update)
+            group = optimizer.param_groups[-1]
+            momenta = group.get("betas") or [group["momentum"]]
+            values += [update.size, group["lr"], group["weight_decay"], *momenta]
+    return xxhash.xxh32_hexdigest(" ".join(f"{value:.4g}" for value in values).encode())
 
 
 def rules_of(arm: str) -> contextlib.AbstractContextManager[Any]:

@@ -117,6 +117,8 @@ class Vision(Workload):
             ).metrics
         except Diverged:
             return Result(0, math.inf)
+        if not math.isfinite(rows[-1]["eval_loss"] or math.nan):
+            return Result(0, math.inf)
         noise = measure_run(str(folder), None, _NOISE_SAMPLES, micro_batch_size=min(trial.batch_size, 256))
         updates = sum(row["updates"] for row in rows)
         return Result(updates, rows[-1]["eval_loss"], rows[-1]["eval_top1"], noise["noise_scale"])
@@ -269,7 +271,10 @@ class Finetune(Workload):
         return Result(len(steps), loss, float(last["eval_top1"]), noise.noise_scale)
 
     def _class_folders(self, dataset: str, root: Path) -> Path:
-        """As many images of each class, since timm numbers a split's classes by those that it finds."""
+        """As many images of each class, since timm numbers a split's classes by those that it finds.
+
+        The names have leading zeros, so that timm and torchvision put them in the same order.
+        """
         with FileLock(root.with_suffix(".lock")):
             if (root / "complete").exists():
                 return root
@@ -283,8 +288,8 @@ class Finetune(Workload):
             ):
                 labels = torch.tensor(list(split["fine_label"]))
                 for label in labels.unique().tolist():
-                    (root / name / str(label)).mkdir(parents=True, exist_ok=True)
+                    (root / name / f"{label:03d}").mkdir(parents=True, exist_ok=True)
                     for row in (labels == label).nonzero().flatten()[part].tolist():
-                        split[row]["img"].save(root / name / str(label) / f"{row}.png")
+                        split[row]["img"].save(root / name / f"{label:03d}" / f"{row}.png")
             (root / "complete").touch()
         return root

@@ -77,6 +77,15 @@ def test_the_summary_needs_only_the_ledger_and_names_what_is_missing(tmp_path):
     assert "final runs (language, cosine)" not in made.notes[-1]
 
 
+def test_other_rules_repeat_the_trades_runs_alone(tmp_path, monkeypatch):
+    study(tmp_path).final("cosine")
+    before = ledger.Ledger(tmp_path).read()
+    monkeypatch.setattr(protocol, "digest_of_rules", variants.digest_of_rules.__wrapped__)
+    with variants.rules_of("fixed decay"):
+        study(tmp_path).final("cosine")
+    assert [trial.arm for trial in ledger.Ledger(tmp_path).read().keys() - before] == ["trade"] * 6
+
+
 def test_a_gains_interval_is_students():
     runs, others = ([ledger.Result(1, 1.0, top1) for top1 in row] for row in ([1, 2, 3, 4, 5], [0] * 5))
     assert str(summary.gain(runs, others, "top1")) == "+3.00 (+1.04 to +4.96)"
