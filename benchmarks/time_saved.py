@@ -263,6 +263,7 @@ def main() -> int:
     warnings.filterwarnings(
         "ignore", "The traded run has only|This run makes only"
     )  # The losses show what that costs.
+    warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # torch 2.11 has no other name.
     logging.disable(logging.WARNING)  # Each run would print its plan and its progress.
     if args.rank_of:
         with contextlib.redirect_stdout(sys.stdout if os.environ["RANK"] == "0" else io.StringIO()):
