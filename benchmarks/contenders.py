@@ -2,6 +2,9 @@
 
 import contextlib
 import logging
+import os
+import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -20,7 +23,7 @@ from torchvision import transforms
 import igo_timm
 from igo_timm.cli._allocator import keep_freed_memory
 from igo_timm.training._folder import read_metrics
-from igo_timm.training._model import Numerics, choose_precision
+from igo_timm.training._model import Numerics, choose_precision, has_fast_bf16
 
 BATCH = 256
 WORKERS = 2
@@ -173,3 +176,33 @@ def write_class_folders(task: Task, root: Path) -> None:
             (root / name / f"{label:02d}").mkdir(parents=True)
         for index, row in enumerate(split):
             row["img"].save(root / name / f"{row['fine_label']:02d}" / f"{index}.png")
+
+
+def timm_script(task: Task, script: Path, folders: Path, our_allocator: bool = False) -> float:
+    """timm's train.py at its fastest flags, with a crop and a flip only."""
+    flags = f"--model {task.model} --num-classes 100 --device {DEVICE.type} --channels-last"
+    flags += f" -j {WORKERS} -b {BATCH}"
+    flags += " --opt momentum --lr 0.1 --epochs 3 --warmup-epochs 0 --scale 0.7 1 --color-jitter 0"
+    flags += " --amp --amp-dtype bfloat16" if has_fast_bf16(DEVICE) else ""
+    allocator = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)} if our_allocator else {}
+    starts: dict[str, float] = {}
+    with tempfile.TemporaryDirectory() as output:
+        command = [
+            sys.executable,
+            str(script),
+            "--data-dir",
+            str(folders),
+            "--output",
+            output,
+            *flags.split(),
+        ]
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=os.environ | allocator
+        ) as process:
+            for line in process.stdout or ():
+                if line.startswith("Train: "):
+                    starts.setdefault(line.split()[1], time.perf_counter())
+                if "2" in starts:
+                    process.terminate()
+                    return starts["2"] - starts["1"]
+    raise RuntimeError(f"train.py stopped before its third epoch: {' '.join(command)}")

@@ -39,7 +39,7 @@ def jobs(dataset: str, timm_script: str | None) -> dict[str, list[str]]:
         "wrn28_10": benchmark("throughput.py", "--model wrn28_10 --peers model --samples 12800 --repeats 2"),
         "compile": benchmark("throughput.py", "--model resnet18_cifar --peers compiled graphs --repeats 1"),
         **({"versus_timm": [*benchmark("versus_timm.py", "--repeats 1"), *script]} if script else {}),
-        "usual_loop": benchmark("throughput.py", "--samples 12800 --repeats 2 --peers usual"),
+        "peers": benchmark("throughput.py", "--samples 12800 --repeats 2 --peers usual"),
         "batch_memory": benchmark("batch_memory.py", "--repeats 1"),
         "startup": benchmark("startup.py", "--repeats 1"),
         "saving": benchmark("saving.py"),
