@@ -68,16 +68,17 @@ class Replica:
                 share = self._passes(batch) / size
                 accelerator.backward(share * undone)
             loss += share.detach()
-        if not (self._overlaps and passes):
+        if not self._overlaps:
             self._exchange_on_a_blank_pass()
+        elif not passes:
+            accelerator.backward(self._passes(None))
         return self._processes.sum(loss)
 
     def _exchange_on_a_blank_pass(self) -> None:
         """A parameter that no process used keeps no gradient, so that the optimizer leaves it alone."""
-        used = [self._overlaps or parameter.grad is not None for parameter in self._parameters]
-        used_anywhere = used if self._overlaps else self._processes.largest(used)
+        used = self._processes.largest([parameter.grad is not None for parameter in self._parameters])
         self._accelerator.backward(self._passes(None))
-        for parameter, is_used in zip(self._parameters, used_anywhere, strict=True):
+        for parameter, is_used in zip(self._parameters, used, strict=True):
             if not is_used:
                 parameter.grad = None
 
