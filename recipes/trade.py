@@ -39,7 +39,7 @@ SCALES: dict[str, list[Workload]] = {
     "cpu": [
         Vision(256, 1.6, "convnet_cifar_small", epochs=12, stock=TUNED, control=CONTROL, control_lr=8.0),
         Language(16, 4e-3, width=64, layers=2, length=64, sequences=2**15),
-        Finetune(64, 1e-3, "resnet18.a1_in1k", img_size=32, epochs=10, images=5_000),
+        Finetune(64, 4e-3, "test_resnet.r160_in1k", img_size=64, epochs=10, images=2_500, scored=10_000),
     ],
     "smoke": [
         Vision(16, 0.1, "convnet_cifar_small", epochs=5, stock=TUNED, control=CONTROL, images=128, scored=64),

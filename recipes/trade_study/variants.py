@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import warnings
 from collections.abc import Mapping
 from typing import Any
 from unittest import mock
@@ -37,7 +38,8 @@ def digest_of_rules() -> str:
     for opt in ("shb", "adamw"):
         cosine = {"sched": "cosine", "sched_kwargs": {"step_on_epochs": False}}
         run = check_run(opt=opt, method="trade", weight_decay=0.1, batch_size=8, epochs=1, **cosine)
-        optimizer = create_optimizer(nn.Linear(1, 1), run)
+        with warnings.catch_warnings(action="ignore"):  # Of these settings, which nobody trains with.
+            optimizer = create_optimizer(nn.Linear(1, 1), run)
         schedule = Schedule(optimizer, run, 8_000)
         for update in schedule.timeline.updates():
             schedule.apply(update)
