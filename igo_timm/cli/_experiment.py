@@ -72,7 +72,8 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--scale", choices=list(_DEFAULT_MODELS), default="cpu", help="its size (default: cpu)"
     )
-    group.add_argument("--seeds", type=int, default=1, metavar="N", help="run seeds 0 to N-1 (default: 1)")
+    group.add_argument("--seeds", type=int, default=1, metavar="N", help="how many seeds (default: 1)")
+    group.add_argument("--first-seed", type=int, default=0, metavar="S", help="the lowest (default: 0)")
     group.add_argument("--shard", default="0/1", metavar="I/N", help="run part I of N, counting from 0")
     group.add_argument("--dry-run", action="store_true", help="list the runs and their cost, and stop")
     add_training_flags(parser)
@@ -85,6 +86,7 @@ def _run(
     *,
     scale: str,
     seeds: int,
+    first_seed: int,
     shard: str,
     dry_run: bool,
     model: str | None = None,
@@ -112,7 +114,7 @@ def _run(
     folder = output_folder(output or f"runs/{recipe}-{scale}-{Path(model).name}")
     cells, common = list(grid(scale, model)), {"model": model, "dataset": dataset}
     _check_cells(cells, common)
-    runs = make_runs(cells, seeds, common | overrides)
+    runs = make_runs(cells, seeds, common | overrides, first_seed)
     for run in runs[: len(cells)]:
         _check(run, kind)
     points = {(run.group, run.settings.get("batch_size")) for run in runs}
@@ -157,6 +159,8 @@ def _run(
         notes=[*summary.notes, *precision_notes(folder, runs)],
     )
     caption = f"{model} on {Path(dataset).name}, {scale} scale, {seeds} seed{'s' * (seeds > 1)}"
+    if first_seed:
+        caption += f" from seed {first_seed}"
     if changed := [name for name in overrides if name not in FREE_SETTINGS]:
         caption += f"; changed: {', '.join(changed)}"
     _publish(summary, folder, description, caption)

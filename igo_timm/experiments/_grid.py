@@ -58,9 +58,12 @@ def file_name(text: str) -> str:
     return re.sub(r"[^a-z0-9._-]+", "_", text.lower()).strip("._")
 
 
-def make_runs(cells: Sequence[Cell], seeds: int, overrides: Mapping[str, Any]) -> list[Run]:
+def make_runs(
+    cells: Sequence[Cell], seeds: int, overrides: Mapping[str, Any], first_seed: int = 0
+) -> list[Run]:
     """Every cell at every seed. One seed's runs come before the next's."""
     check_whole("--seeds", seeds, at_most=MAX_SEEDS)
+    check_whole("--first-seed", first_seed, at_least=0, at_most=2**32)
     if not cells or not all(name in cell for cell in cells for name in (*_NAMES, "epochs")):
         raise IGOError("a grid needs at least one run, each with a group, a label and epochs")
     for name in overrides:
@@ -81,7 +84,7 @@ def make_runs(cells: Sequence[Cell], seeds: int, overrides: Mapping[str, Any]) -
     )
     runs = [
         Run(str(cell["group"]), str(cell["label"]), {**_settings(cell), **overrides, "seed": seed}, overruled)
-        for seed in range(seeds)
+        for seed in range(first_seed, first_seed + seeds)
         for cell in cells
     ]
     groups = {run.group for run in runs}

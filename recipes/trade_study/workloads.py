@@ -4,6 +4,7 @@ import contextlib
 import csv
 import functools
 import io
+import logging
 import math
 import runpy
 import sys
@@ -255,6 +256,7 @@ class Finetune(Workload):
             mock.patch.object(
                 sys, "argv", ["train.py", "--data-dir", str(images), "--output", output, *flags]
             ),
+            mock.patch.object(logging.root, "handlers", []),  # The script adds one each time.
             register_optimizer_step_post_hook(lambda *_: steps.append(None)),
             contextlib.redirect_stdout(io.StringIO()),
         ):

@@ -70,6 +70,13 @@ def test_a_diverged_run_is_recorded_left_out_of_the_mean_and_not_repeated(script
     assert "| epochs | 200 | 2 |" in page
 
 
+def test_fresh_seeds_leave_the_earlier_ones_out_of_the_summary(scripted):
+    assert scripted("--seeds", "2") == scripted("--seeds", "2", "--first-seed", "1") == 0
+    assert scripted.calls[6:] == [f"shb-lr_{lr}-seed2" for lr in (1, 2, 3)]
+    assert [row["eval_top1"] for row in table(scripted.output / "summary.csv")] == ["13.0", "23.0", "33.0"]
+    assert "2 seeds from seed 1" in (scripted.output / "summary.md").read_text("utf-8")
+
+
 def test_an_interrupted_grid_goes_on_from_that_run(scripted):
     scripted.failures = {"shb-lr_2-seed0": Interrupted("stopped")}
     assert scripted() == 130
@@ -129,6 +136,7 @@ def test_a_folder_of_other_or_partial_runs_is_refused(scripted, capsys):
         ("--shard 2/2", "I from 0"),
         ("--shard half", "I from 0"),
         ("--seeds 0", "--seeds must be"),
+        ("--first-seed -1", "--first-seed must be"),
         ("--seed 1", "--seeds"),
         ("--lr 5", "this grid varies"),
         ("--opt-kwargs lr=5", "this grid varies"),
