@@ -34,12 +34,12 @@ SCALES: dict[str, list[Workload]] = {
     "paper": [
         Vision(256, 0.1, "resnet18_cifar", epochs=200, stock=CUSTOMARY, control=CUSTOMARY),
         Language(64, 2e-3, width=512, layers=8, length=512, sequences=2**20),
-        Finetune(256, 1e-3, "resnet50.a1_in1k", img_size=224, epochs=20, images=45_000),
+        Finetune(256, 1e-3, "resnet50.a1_in1k", img_size=224, epochs=20, images=40_000),
     ],
     "cpu": [
         Vision(256, 1.6, "convnet_cifar_small", epochs=12, stock=TUNED, control=CONTROL, control_lr=8.0),
         Language(16, 4e-3, width=64, layers=2, length=64, sequences=2**15),
-        Finetune(64, 4e-3, "test_resnet.r160_in1k", img_size=64, epochs=10, images=2_500, scored=10_000),
+        Finetune(64, 2e-3, "mobilenetv3_small_050.lamb_in1k", img_size=64, epochs=10, images=3_200),
     ],
     "smoke": [
         Vision(16, 0.1, "convnet_cifar_small", epochs=5, stock=TUNED, control=CONTROL, images=128, scored=64),

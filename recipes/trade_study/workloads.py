@@ -230,7 +230,7 @@ class Finetune(Workload):
     img_size: int
     epochs: int
     images: int
-    scored: int = 5_000
+    scored: int = 10_000
 
     name = "finetune"
     variants = (*variants.SHARED, *variants.ADAM)
@@ -242,7 +242,7 @@ class Finetune(Workload):
         trade = variants.trade_settings(trial.arm, trial.batch_size)
         flags = (
             f"--model {self.model} {'--pretrained' * ('.' in self.model)} --num-classes {classes} "
-            f"--img-size {self.img_size} --crop-pct 1 --scale 0.7 1 --color-jitter 0 "
+            f"--img-size {self.img_size} --crop-pct 1 --scale 0.7 1 --color-jitter 0 --channels-last "
             f"--opt {'igo_' * bool(trade)}adamw --lr {trial.lr} --weight-decay 0.05 --epochs {self.epochs} "
             f"--sched cosine --sched-on-updates --warmup-epochs 1 --seed {trial.seed} "
             f"-b {trial.batch_size // _ACCUMULATION} --grad-accum-steps {_ACCUMULATION} -vb 256 -j 1 "
