@@ -31,14 +31,14 @@ class Protocol:
 
     def with_tuned_rate(self, guess: Trial) -> Tuned:
         for _ in range(_MOST_STEPS):
-            trials = [guess._replace(lr=guess.lr * factor) for factor in (1, 0.5, 2)]
-            best = min(map(Tuned, trials, self._ledger.results(trials)), key=lambda each: each.result.loss)
-            if best.result.loss == float("inf"):
-                guess = trials[1]
-            elif best.trial == guess:
-                return best
+            half, double = (guess._replace(lr=guess.lr * factor) for factor in (0.5, 2))
+            here, below = self._ledger.results([guess, half])
+            if below.loss < here.loss or here.loss == float("inf"):
+                guess = half
+            elif self._ledger.results([double])[0].loss < here.loss:
+                guess = double
             else:
-                guess = best.trial
+                return Tuned(guess, here)
         raise IGOError(f"{_MOST_STEPS} steps from its first guess found no best rate for {guess.name}")
 
     def batches(self) -> tuple[Tuned, list[Tuned]]:
