@@ -12,9 +12,10 @@ guess until both of its neighbours are worse. The stock run's batch is the large
 loss is within 0.3% of the best, under the cosine, and both of its neighbours are tried. The control's rate is
 tuned in the same way, and the trade is not tuned.
 
-The diagnosis changes one of the trade's rules at a time, with seeds 100 and 101 on the held-out data. It also
-trades a tuned run at four times the batch. The noise scale warns if, at the stock run's last weights, it is
-under the trade's largest batch.
+The diagnosis changes one of the trade's rules at a time, with seeds 100 and 101 on the held-out data. A rule
+may become the default only if it lowers the loss on all three workloads and takes none past 60% of the
+updates. The diagnosis also trades a tuned run at four times the batch. The noise scale warns if, at the stock
+run's last weights, it is under the trade's largest batch.
 
 The final runs take seeds 10 to 14, paired across the arms. The measure is the last weights' top-1 on test
 images, or their loss on test bytes. A difference is the mean over seeds, with its 95% interval by Student's
