@@ -76,9 +76,7 @@ def _share(runs: Sequence[Result], arms: Arms) -> float:
 def _final(protocol: Protocol, schedule: str, panels: list[Panel]) -> Iterator[Row]:
     arms, measure = protocol.final(schedule), protocol.workload.measure
     scores = {arm: mean_and_spread(getattr(run, measure) for run in runs) for arm, runs in arms.items()}
-    points = [Series(arm, [arms[arm][0].updates], [y], [sd], "dots") for arm, (y, sd) in scores.items()]
-    y_label = "Test accuracy (%)" if measure == "top1" else "Test loss"
-    panels.append(Panel("Updates", y_label, points, f"{protocol.workload.name}, {schedule}"))
+    panels.append(_panel(arms, measure, f"{protocol.workload.name}, {schedule}"))
     share = _share(arms["trade"], arms)
     over_stock, over_control = (gain(arms["trade"], arms[arm], measure) for arm in ("stock", "control"))
     yield {
@@ -89,6 +87,19 @@ def _final(protocol: Protocol, schedule: str, panels: list[Panel]) -> Iterator[R
         "gain over control": str(over_control),
         "goal met": over_stock.mean >= -100 * MARGIN and share <= _MOST_UPDATES and over_control.mean > 0,
     }
+
+
+def _panel(arms: Arms, measure: str, title: str) -> Panel:
+    """Paired gains, since the seeds differ by more than the arms do."""
+    series = []
+    for arm, runs in arms.items():
+        mean, half_width = gain(runs, arms["stock"], measure)
+        series.append(Series(arm, [runs[0].updates], [mean], [half_width], "dots"))
+    series.append(
+        Series("the goal's margin", [0, arms["stock"][0].updates], [-100 * MARGIN] * 2, style="dashed")
+    )
+    unit = "points of top-1" if measure == "top1" else "% of the loss"
+    return Panel("Updates", f"Gain over stock ({unit})", series, title, key="bars: 95%")
 
 
 def _against_stock(runs: Sequence[Result], arms: Arms) -> Row:

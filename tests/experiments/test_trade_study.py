@@ -73,6 +73,9 @@ def test_the_summary_needs_only_the_ledger_and_names_what_is_missing(tmp_path):
     (row,) = made.tables["Final runs"]
     assert (row["updates kept"], row["goal met"]) == ("50%", True)
     assert row["gain over stock"] == "-0.20 (-0.20 to -0.20)"
+    (panel,) = made.figures["updates"]
+    drawn = {series.label: (series.x[-1], round(series.y[-1], 2)) for series in panel.series}
+    assert (drawn["stock"], drawn["trade"]) == ((100, 0), (50, -0.2))
     assert "final runs (language, linear)" in made.notes[-1]
     assert "final runs (language, cosine)" not in made.notes[-1]
 
