@@ -91,15 +91,16 @@ def _final(protocol: Protocol, schedule: str, panels: list[Panel]) -> Iterator[R
 
 def _panel(arms: Arms, measure: str, title: str) -> Panel:
     """Paired gains, since the seeds differ by more than the arms do."""
-    series = []
+    series, most = [], arms["stock"][0].updates
     for arm, runs in arms.items():
         mean, half_width = gain(runs, arms["stock"], measure)
-        series.append(Series(arm, [runs[0].updates], [mean], [half_width], "dots"))
-    series.append(
-        Series("the goal's margin", [0, arms["stock"][0].updates], [-100 * MARGIN] * 2, style="dashed")
+        nudge = most // 30 if arm == "control" else 0  # Or its bar would hide the trade's.
+        series.append(Series(arm, [runs[0].updates + nudge], [mean], [half_width], "dots"))
+    series.append(Series("the goal's margin", [0, most], [-100 * MARGIN] * 2, style="dashed"))
+    unit = "points" if measure == "top1" else "% of the loss"
+    return Panel(
+        "Updates (control nudged right)", f"Gain over stock ({unit})", series, title, key="bars: 95%"
     )
-    unit = "points of top-1" if measure == "top1" else "% of the loss"
-    return Panel("Updates", f"Gain over stock ({unit})", series, title, key="bars: 95%")
 
 
 def _against_stock(runs: Sequence[Result], arms: Arms) -> Row:
