@@ -1,11 +1,12 @@
 """`igo-timm report`: the curves and a table of any runs."""
 
 import argparse
+import contextlib
+import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from igo_timm._checks import check_whole
 from igo_timm._errors import IGOError
 from igo_timm.report._history import History, comparison_panels, own_history, results_table, run_notes
 from igo_timm.report._tables import Rows, printable, text_table
@@ -13,6 +14,7 @@ from igo_timm.report._timm_output import ARGS_FILE, SUMMARY_FILE, timm_history
 from igo_timm.report._trainer_state import STATE_FILE, state_files, trainer_history
 
 MAX_RUNS = 20  # Beyond this, two runs would share a colour.
+_RECEIPT = ".igo-timm-report.sha256"  # What the last report in a folder wrote there.
 _NOTE = (
     "A run that is unfinished is still going, was stopped, or diverged outside a grid. "
     "Its numbers, like a diverged run's, are the last that it logged."
@@ -30,20 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output", type=Path, default=Path("runs/report"), help="where to write (default: runs/report)"
     )
-    parser.add_argument(
-        "--num-samples", type=int, metavar="N", help="the training set's size, for runs that do not store it"
-    )
-    parser.add_argument(
-        "--world-size",
-        type=int,
-        metavar="N",
-        help="the processes that ran train.py, which does not store them",
-    )
-    parser.add_argument(
-        "--file-times",
-        action="store_true",
-        help="where a run logged no time, estimate it from its files' times, which a copy must have kept",
-    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -54,13 +42,10 @@ def run(args: argparse.Namespace) -> None:
     output = output_folder(args.output)
     if len(paths) > MAX_RUNS:
         raise IGOError(f"a report can tell at most {MAX_RUNS} runs apart, not {len(paths)}")
-    for flag, value in (("--num-samples", args.num_samples), ("--world-size", args.world_size)):
-        if value is not None:
-            check_whole(flag, value)
     check_unused(output)
-    if any(output.glob(ARGS_FILE)) or (any(output.glob(SUMMARY_FILE)) and not any(output.glob("summary.md"))):
+    if any(output.glob(ARGS_FILE)):
         raise IGOError(f"{output} holds a run, whose {SUMMARY_FILE} would be replaced; give another --output")
-    runs = {label: _read(path, args) for label, path in zip(_labels(paths), paths, strict=True)}
+    runs = {label: _read(path) for label, path in zip(_labels(paths), paths, strict=True)}
     table, notes, compared = results_table(runs), run_notes(runs), comparison_panels(runs)
     curves = curve_panels({label: [run.rows] for label, run in runs.items()})
     best = next(iter(compared.values()))
@@ -77,18 +62,47 @@ def run(args: argparse.Namespace) -> None:
         },
         [*notes, _NOTE] if any(run.state in ("unfinished", "diverged") for run in runs.values()) else notes,
     )
-    write_summary(summary, output, description="Runs")
+    names = ["summary.md", *(f"{s}.csv" for s in summary.data), *(f"{s}.png" for s in summary.figures)]
+    with _replacing_only_ours(output, names):
+        write_summary(summary, output, description="Runs")
     print(text_table(table), "", *map(printable, notes), f"The report is {output / 'summary.md'}.", sep="\n")
 
 
-def _read(path: Path, args: argparse.Namespace) -> History:
+@contextlib.contextmanager
+def _replacing_only_ours(folder: Path, names: Sequence[str]) -> Iterator[None]:
+    """Refuse if any of these files exists and is not as a report left it. Afterwards, note how they are."""
+
+    def checksums() -> dict[Path, bytes]:
+        files = [folder / name for name in names if os.path.lexists(folder / name)]
+        return {
+            file: f"{hashlib.sha256(file.read_bytes()).hexdigest()}  {file.name}\n".encode() for file in files
+        }
+
+    receipt = folder / _RECEIPT
+    try:
+        written = receipt.read_bytes() if receipt.exists() else b""
+        for file, checksum in checksums().items():
+            if checksum not in written:
+                raise IGOError(
+                    f"{file} would be replaced, and it is not as a report left it; "
+                    "move it, or give another --output"
+                )
+        try:
+            yield
+        finally:  # A report that was interrupted can be made again.
+            receipt.write_bytes(b"".join(checksums().values()))
+    except OSError as error:
+        raise IGOError(f"cannot write the report in {folder}: {error}") from error
+
+
+def _read(path: Path) -> History:
     from igo_timm.experiments._outcomes import checked_metrics
 
     if path.is_file():
         if path.suffix.lower() == ".csv":
-            return _read_timm(path, args)
+            return _read_timm(path)
         if path.suffix.lower() == ".json":
-            return trainer_history([path], args.num_samples, file_times=args.file_times)
+            return trainer_history([path])
         raise IGOError(f"{path} is not a run: give its folder, a {SUMMARY_FILE} or a {STATE_FILE}")
     if not path.exists():
         raise IGOError(f"{path} is not a run: it does not exist")
@@ -96,26 +110,21 @@ def _read(path: Path, args: argparse.Namespace) -> History:
     if (state := _state(path, metrics)) or metrics:
         return own_history(metrics, state)
     if files := state_files(path):
-        return trainer_history(files, args.num_samples, file_times=args.file_times)
+        return trainer_history(files)
     if (path / "runs").is_dir():
         raise IGOError(f"{path} is not a run; for those inside it, give {path / 'runs' / '*'}")
     if (path / SUMMARY_FILE).exists() or (path / ARGS_FILE).exists():
-        return _read_timm(path / SUMMARY_FILE, args)
+        return _read_timm(path / SUMMARY_FILE)
     raise IGOError(
         f"{path} is not a run: it has no run's config.json, metrics.jsonl, {SUMMARY_FILE} or {STATE_FILE}"
     )
 
 
-def _read_timm(summary: Path, args: argparse.Namespace) -> History:
+def _read_timm(summary: Path) -> History:
     from igo_timm.cli._yaml import read_yaml
-    from igo_timm.hosts.timm._recount import count_work
 
     stored = summary.with_name(ARGS_FILE)
-    settings = read_yaml(stored) if stored.exists() else None
-    history = timm_history(summary, settings, file_times=args.file_times)
-    if settings is not None and history.rows:
-        count_work(history, settings, args.num_samples, args.world_size)
-    return history
+    return timm_history(summary, read_yaml(stored) if stored.exists() else None)
 
 
 def _state(folder: Path, metrics: Rows) -> str | None:

@@ -1,7 +1,6 @@
-"""A run of any host in one form, with what is known, estimated and unknown of how far it had come."""
+"""What a run recorded, in one form for our trainer, timm's script and Transformers' Trainer."""
 
-import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,28 +24,12 @@ class History:
         rows: In order, under the names of metrics.jsonl. Each has `epochs_done`, and where they are known
             `samples_done`, `updates_done` and `seconds_done`, all counted from the run's start.
         state: "finished", "unfinished" or "diverged"; None if the files do not say.
-        estimated: Those of samples, updates and seconds that are estimates.
         notes: What a reader must know of these figures, as sentences.
     """
 
     rows: list[dict[str, Any]]
     state: str | None
-    estimated: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
-
-    def estimate(self, axis: str, reason: str) -> None:
-        self.estimated.add(axis)
-        self.notes.append(f"{axis.capitalize()} are estimated: {reason}.")
-
-    def spread_seconds(self, known: Mapping[float, float]) -> None:
-        """Time the rows that have no time, at an even pace between the seconds `known` after some epochs."""
-        points = sorted({0.0: 0.0, **known}.items())
-        for row in self.rows:
-            after = min(max(bisect.bisect_left(points, (row["epochs_done"],)), 1), len(points) - 1)
-            (first, start), (last, end) = points[after - 1], points[after]
-            row.setdefault(
-                "seconds_done", start + (end - start) * (row["epochs_done"] - first) / (last - first)
-            )
 
     def results(self) -> dict[str, Any]:
         """The last of each score, never the best, and how far the run came."""
@@ -61,7 +44,6 @@ class History:
             "state": self.state,
             "eval_loss": scores.get("eval_loss"),
             "samples": last.get("samples_done"),
-            "estimated": " ".join(axis for axis in _AXES if axis in self.estimated),
         }
 
 
@@ -78,14 +60,14 @@ def own_history(metrics: Rows, state: str | None) -> History:
 
 
 def results_table(runs: Mapping[str, History]) -> list[dict[str, Any]]:
-    """For a person: `~` marks an estimate and `?` what is unknown. A score that no run has is left out."""
+    """For a person: `?` marks what was not recorded. A score that no run has is left out."""
     results = [run.results() for run in runs.values()]
     scores = [key for key in _SCORES if any(row[key] is not None for row in results)]
     table = []
     for (label, run), row in zip(
         runs.items(), for_reading(results, eval_loss=".4g", samples=".0f", epochs=".4g"), strict=True
     ):
-        axes = {a: "?" if row[a] is None else "~" * (a in run.estimated) + row[a] for a in _AXES}
+        axes = {a: "?" if row[a] is None else row[a] for a in _AXES}
         table.append(
             {"run": label, **{key: row[key] for key in ("epochs", *scores)}, **axes, "state": run.state}
         )
@@ -100,7 +82,8 @@ def run_notes(runs: Mapping[str, History]) -> list[str]:
 
 def comparison_panels(runs: Mapping[str, History]) -> dict[str, list[Panel]]:
     """For each score that was logged, its panels by samples, updates and time."""
-    counted = all("samples_done" in row for run in runs.values() for row in run.rows)
+    scored = [row for run in runs.values() for row in run.rows if row.keys() & _SCORES]
+    counted = all("samples_done" in row for row in scored)
     longest = max(run.results()["seconds"] or 0 for run in runs.values())
     time = ("Hours", 3600) if longest >= 7200 else ("Minutes", 60) if longest >= 120 else ("Seconds", 1)
     # Epochs stand in for samples, so that no run is missing from the first column.
@@ -109,9 +92,7 @@ def comparison_panels(runs: Mapping[str, History]) -> dict[str, list[Panel]]:
         ("updates", "Updates", 1),
         ("seconds", *time),
     ]
-    logged = [
-        key for key in _SCORES if any(is_number(row.get(key)) for run in runs.values() for row in run.rows)
-    ]
+    logged = [key for key in _SCORES if any(is_number(row.get(key)) for row in scored)]
     return {key: [_panel(runs, key, *axis) for axis in axes] for key in logged or ["eval_top1"]}
 
 
@@ -119,14 +100,9 @@ def _panel(runs: Mapping[str, History], score: str, axis: str, x_label: str, uni
     series, unknown = [], 0
     for label, run in runs.items():
         scored = [row for row in run.rows if row.get(score) is not None]
-        placed: Sequence[Mapping[str, Any]] = [row for row in scored if f"{axis}_done" in row]
+        placed = [row for row in scored if f"{axis}_done" in row]
         x = [row[f"{axis}_done"] / unit if unit > 1 else row[f"{axis}_done"] for row in placed]
-        series.append(
-            Series(
-                label, x, [row[score] for row in placed], style="dashed" if axis in run.estimated else "line"
-            )
-        )
+        series.append(Series(label, x, [row[score] for row in placed]))
         unknown += len(placed) < len(scored)
-    keys = ["dashed: estimated"] if any(each.x and each.style == "dashed" for each in series) else []
-    keys += [f"unknown for {unknown} of {len(runs)} runs"] if unknown else []
-    return Panel(x_label, _SCORES[score], series, log_y=score == "train_loss", key="; ".join(keys))
+    key = f"unknown for {unknown} of {len(runs)} runs" if unknown else ""
+    return Panel(x_label, _SCORES[score], series, log_y=score == "train_loss", key=key)

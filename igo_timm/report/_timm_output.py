@@ -1,7 +1,7 @@
-"""Reading the output folder of timm's train.py, which logs neither samples, updates nor time."""
+"""Reading the output folder of timm's train.py. Only our scheduler records its samples and updates."""
 
+import argparse
 import csv
-import itertools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,34 +9,52 @@ from typing import Any
 
 from igo_timm._checks import check_whole
 from igo_timm._errors import IGOError
-from igo_timm.report._history import History
+from igo_timm.report._history import History, own_history
 
-SUMMARY_FILE, ARGS_FILE = "summary.csv", "args.yaml"
+SUMMARY_FILE, ARGS_FILE, _CHECKPOINT_FILE = "summary.csv", "args.yaml", "last.pth.tar"
+_COUNTS = ("epoch", "batch_size", "updates", "samples")
 _COLUMNS = ("train_loss", "eval_loss", "eval_top1", "eval_top5", "lr")
 _HEADER = re.compile(r"([,;\t])[ \"]*epoch[ \"]*$|(?:^|[,;\t])[ \"]*epoch[ \"]*([,;\t])", re.IGNORECASE)
 Args = Mapping[str, Any]
 
 
-def timm_history(summary: Path, args: Args | None, *, file_times: bool) -> History:
-    """The scores and the time. `args` holds the args.yaml beside `summary`, if there is one."""
+def timm_history(summary: Path, args: Args | None) -> History:
+    """`args` holds the args.yaml beside `summary`, if there is one."""
     history = History(_read_summary(summary) if summary.exists() else [], None)
-    if args is None:
-        history.notes.append(f"Samples, updates and time are unknown without the run's {ARGS_FILE}.")
-        return history
-    for name in ("epochs", "batch_size"):
-        check_whole(f"{name} in {summary.with_name(ARGS_FILE)}", args.get(name))
-    history.state = _state(history.rows[-1]["epochs_done"] if history.rows else 0, args)
-    if not history.rows:
-        return history
-    if args.get("model_ema") and not args.get("model_ema_force_cpu") and "eval_loss" in history.rows[-1]:
-        history.notes.append("Its scores are those of the weights' average (--model-ema).")
-    if args.get("resume") or args.get("start_epoch"):
-        history.notes.append("Time is unknown, as it was resumed and train.py logs none.")
-    elif file_times:
-        _time_by_files(history, summary)
-    else:
-        history.notes.append("Time is unknown, as train.py logs none; --file-times estimates it.")
+    if args is not None:
+        check_whole(f"epochs in {summary.with_name(ARGS_FILE)}", args.get("epochs"))
+        history.state = _state(history.rows[-1]["epochs_done"] if history.rows else 0, args)
+    if history.rows:
+        averages = args and args.get("model_ema") and not args.get("model_ema_force_cpu")
+        if averages and "eval_loss" in history.rows[-1]:
+            history.notes.append("Its scores are those of the weights' average (--model-ema).")
+        if gap := _add_counts(history.rows, summary.with_name(_CHECKPOINT_FILE)):
+            history.notes.append(f"Samples and updates are unknown, as {gap}.")
+        history.notes.append("Time is unknown, as train.py records none.")
     return history
+
+
+def _add_counts(rows: Sequence[dict[str, Any]], checkpoint: Path) -> str | None:
+    """Give the rows what our scheduler counted. Return the reason, if that leaves the last without totals."""
+    if not checkpoint.is_file():
+        return f"there is no {_CHECKPOINT_FILE} beside its summary"
+    import torch
+
+    try:
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            saved = torch.load(checkpoint, map_location="cpu", weights_only=True, mmap=True)
+    except Exception:  # A damaged file raises anything from RuntimeError to KeyError.
+        return f"its {_CHECKPOINT_FILE} is damaged, or cannot be read without running code"
+    try:
+        recorded = saved["optimizer"]["param_groups"][0]["igo"]["epochs"]
+        epochs = [{name: int(epoch[name]) for name in _COUNTS} for epoch in recorded]
+    except (LookupError, TypeError, ValueError):
+        return "train.py counts neither, and its checkpoint holds no counts from igo_timm"
+    from_start = [epoch for place, epoch in enumerate(epochs) if epoch["epoch"] == place]
+    counts = {epoch["epoch"]: epoch for epoch in (*epochs, *own_history(from_start, None).rows)}
+    for row in rows:
+        row |= counts.get(row["epoch"], {})
+    return None if "updates_done" in rows[-1] else f"its {_CHECKPOINT_FILE} does not count every epoch"
 
 
 def _read_summary(path: Path) -> list[dict[str, Any]]:
@@ -94,18 +112,3 @@ def _state(epochs: int, args: Args) -> str | None:
         args.get("cooldown_epochs") or args.get("warmup_prefix") or args.get("lr_cycle_limit", 1) != 1
     )
     return None if lengthened else "finished"
-
-
-def _time_by_files(history: History, summary: Path) -> None:
-    """The script writes args.yaml as it starts, and a row and a checkpoint after each epoch that it logs."""
-    start = summary.with_name(ARGS_FILE).stat().st_mtime
-    files = {
-        row["epochs_done"]: summary.with_name(f"checkpoint-{row['epoch']}.pth.tar") for row in history.rows
-    }
-    files[history.rows[-1]["epochs_done"]] = summary
-    known = {epochs: path.stat().st_mtime - start for epochs, path in files.items() if path.exists()}
-    if any(earlier >= later for earlier, later in itertools.pairwise([0, *known.values()])):
-        history.notes.append("Time is unknown, as its files' times are not in the order of its epochs.")
-        return
-    history.spread_seconds(known)
-    history.estimate("seconds", "they come from the times of its files")

@@ -4,7 +4,6 @@ import pytest
 
 from igo_timm.cli import _report
 from igo_timm.cli._support import make_parser
-from tests.hosts.conftest import _quick_collections, script_command, train_script  # noqa: F401
 
 
 @pytest.fixture

@@ -1,16 +1,15 @@
-"""`igo-timm report` on train.py's output: by timm's own writer, and by the real script where it is named."""
+"""`igo-timm report` on train.py's output, as timm's own writers leave it."""
 
-import itertools
+import argparse
+import fractions
 import json
-import os
 
 import pytest
+import torch
 import yaml
-from timm.utils import update_summary
+from timm.utils import CheckpointSaver, update_summary
 
 from igo_timm import IGOError
-
-pytestmark = pytest.mark.filterwarnings("ignore:The plan of .* replaces", "ignore:The traded run has only")
 
 
 def write_run(folder, epochs=range(4), *, evaluated=True, top1=10, **args):
@@ -31,11 +30,20 @@ def column(rows, name):
 
 def test_a_resumed_runs_rows_replace_those_it_went_back_over(report, tmp_path):
     write_run(tmp_path / "run")
-    (row,), curves = report(
-        write_run(tmp_path / "run", [1, 2], top1=50, resume="checkpoint-0.pth.tar"), "--file-times"
-    )
+    (row,), curves = report(write_run(tmp_path / "run", [1, 2], top1=50, resume="checkpoint-0.pth.tar"))
     assert (column(curves, "epochs_done"), column(curves, "eval_top1")) == ([1, 2, 3], [10.5, 51.5, 52.5])
     assert (row["state"], row["samples"], row["updates"], row["seconds"]) == ("unfinished", "", "", "")
+
+
+def save_checkpoint(folder, epochs, **args):
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    if epochs is not None:
+        optimizer.param_groups[0]["igo"] = {
+            "epochs": [{"epoch": e, "batch_size": 8 << e, "updates": 16 >> e, "samples": 128} for e in epochs]
+        }
+    saver = CheckpointSaver(model, optimizer, argparse.Namespace(model="a", **args), checkpoint_dir=folder)
+    saver.save_checkpoint(3, metric=1.0)
 
 
 def test_epochs_without_a_row_still_count_beside_our_own_run(report, tmp_path):
@@ -44,28 +52,27 @@ def test_epochs_without_a_row_still_count_beside_our_own_run(report, tmp_path):
         json.dumps({"epoch": 0, "eval_top1": 9, "updates": 3, "samples": 99})
     )
     run = write_run(tmp_path / "run", [1, 3], evaluated=False, val_interval=2)
-    summary, curves = report(run, tmp_path / "ours", "--num-samples", 99, "--world-size", 2)
-    assert (column(curves, "updates_done"), column(curves, "samples_done")) == ([12, 24, 3], [192, 384, 99])
-    assert [summary[0][key] for key in ("epochs", "eval_top1", "state", "estimated")] == [
-        "4",
-        "",
-        "finished",
-        "",
-    ]
-    assert report(run, "--num-samples", 99)[0][0]["estimated"] == "samples updates"
-    stream = write_run(tmp_path / "stream", dataset="wds/shards")
-    assert report(stream, "--num-samples", 99, "--world-size", 2)[0][0]["estimated"] == "samples updates"
+    save_checkpoint(run, range(4))
+    summary, curves = report(run, tmp_path / "ours")
+    assert (column(curves, "updates_done"), column(curves, "samples_done")) == ([24, 30, 3], [256, 512, 99])
+    assert [summary[0][key] for key in ("epochs", "updates", "state")] == ["4", "30", "finished"]
 
 
-def test_time_comes_from_files_only_when_asked(report, tmp_path):
-    run = write_run(tmp_path / "run")
-    for name, time in (("args.yaml", 100), ("checkpoint-1.pth.tar", 120), ("summary.csv", 180)):
-        (run / name).touch()
-        os.utime(run / name, (time, time))
-    assert report(run)[0][0]["seconds"] == ""
-    assert column(report(run, "--file-times")[1], "seconds_done") == [10, 20, 50, 80]
-    os.utime(run / "args.yaml")
-    assert report(run, "--file-times")[0][0]["seconds"] == ""
+@pytest.mark.parametrize(
+    ("epochs", "args", "batch_sizes", "cause"),
+    [
+        (None, {}, [None] * 4, "holds no counts"),  # As when timm ran igo_adamw as plain AdamW.
+        ([2, 3], {}, ["", "", "32", "64"], "does not count every epoch"),
+        (range(4), {"lr": fractions.Fraction(1, 10)}, [None] * 4, "without running code"),
+    ],
+)
+def test_what_was_not_recorded_is_unknown(report, tmp_path, capsys, epochs, args, batch_sizes, cause):
+    run = write_run(tmp_path / "run", opt="igo_adamw")
+    save_checkpoint(run, epochs, **args)
+    (row,), curves = report(run)
+    assert (row["eval_top1"], row["updates"], row["samples"], row["seconds"]) == ("13.5", "", "", "")
+    assert [each.get("batch_size") for each in curves] == batch_sizes
+    assert cause in capsys.readouterr().out
 
 
 def test_a_summary_that_a_spreadsheet_saved_reads_the_same(report, tmp_path):
@@ -95,42 +102,15 @@ def test_the_scripts_summary_is_never_replaced(report, tmp_path):
     assert (run / "summary.csv").read_bytes() == before
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--opt adamw --val-interval 2 --grad-accum-steps 9",  # The script splits this last window.
-        "--opt igo_adamw --val-interval 2 --cooldown-epochs 1 --min-lr 1e-4",
-        "--opt igo_shb --opt-kwargs batch_shape=1,2,4",
-    ],
-)
-def test_the_counts_are_those_of_the_real_script(report, train_script, tmp_path, flags):
-    updates = train_script(f"--lr 0.01 --warmup-epochs 1 {flags}")
-    (row,), curves = report(tmp_path / "first/run", "--num-samples", 92, "--world-size", 1, "--file-times")
-    seen = list(itertools.accumulate(size for *_, size in updates))
-    assert [seen[int(each["updates_done"]) - 1] for each in curves] == column(curves, "samples_done")
-    assert (int(row["updates"]), row["state"], row["estimated"]) == (len(updates), "finished", "seconds")
-
-
-def test_a_trades_updates_are_worked_out_again(report, tmp_path, capsys):
-    halving = {"sched": "step", "decay_epochs": 1, "decay_rate": 0.5, "warmup_epochs": 0, "lr": 0.1}
-    run = write_run(tmp_path / "run", opt="igo_sgd", **halving)
-    (row,), curves = report(run, "--num-samples", 128, "--world-size", 1)
-    assert (column(curves, "batch_size"), column(curves, "updates_done")) == (
-        [8, 16, 32, 64],
-        [16, 24, 28, 30],
-    )
-    assert (row["samples"], row["estimated"]) == ("512", "")
-    assert report(run, "--num-samples", 3)[0][0]["updates"] == ""
-    assert "do not fill one batch" in capsys.readouterr().out
-
-    run = write_run(tmp_path / "decayed", opt="igo_sgd", resume="last.pth.tar", **halving | {"lr": 0.3})
-    assert report(run, "--num-samples", 128, "--world-size", 1)[0][0]["estimated"] == "updates"
-
-
-@pytest.mark.parametrize("flags", ["--opt sgd --sched-on-updates", "--opt igo_sgd"])
-def test_a_run_that_went_on_under_the_trade_is_counted_in_two_parts(report, train_script, tmp_path, flags):
-    flags = f"--lr 0.01 --warmup-epochs 0 {flags}"
-    before = [update for update in train_script(flags) if update[0] <= 4]
-    after = train_script(f"{flags} --opt igo_sgd --resume {tmp_path / 'first/run/checkpoint-4.pth.tar'}")
-    (row,), _ = report(tmp_path / "first/run", "--num-samples", 92, "--world-size", 1)
-    assert (int(row["updates"]), row["estimated"]) == (len(before) + len(after), "")
+@pytest.mark.parametrize("name", ["summary.md", "summary.csv", "curves.csv", "updates.png"])
+def test_only_a_reports_own_files_are_replaced(report, tmp_path, name):
+    run, mine = write_run(tmp_path / "run"), tmp_path / "out" / name
+    mine.parent.mkdir()
+    for _ in ("in a new folder", "over an earlier report"):
+        mine.write_text("my notes")
+        before = {file: file.read_bytes() for file in mine.parent.iterdir()}
+        with pytest.raises(IGOError, match=f"{name} would be replaced"):
+            report(run)
+        assert {file: file.read_bytes() for file in mine.parent.iterdir()} == before
+        mine.unlink()
+        assert report(run) == report(run)

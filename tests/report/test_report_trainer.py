@@ -1,13 +1,12 @@
 """`igo-timm report` on the files that Trainer and IGOTrainer really write."""
 
 import json
-import os
 
 import pytest
 from transformers import Trainer
 
 from igo_timm import IGOConfig, IGOError
-from tests.hosts.transformers_kit import Classifier, Stream, arguments, logged, make_trainer, points
+from tests.hosts.transformers_kit import Classifier, arguments, logged, make_trainer, points
 
 SETTINGS = {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_steps": 5}
 
@@ -16,7 +15,7 @@ def accuracy(output):
     return {"accuracy": float((output.predictions.argmax(1) == output.label_ids).mean())}
 
 
-def stock(folder, data=None, evaluation=None, metrics=accuracy, **changes):
+def baseline(folder, data=None, evaluation=None, metrics=accuracy, **changes):
     """Two epochs of 103 samples, in updates of 8."""
     return Trainer(
         model=Classifier(),
@@ -33,74 +32,55 @@ def trained(trainer, **options):
     return trainer
 
 
-def test_a_stock_run_and_ours_line_up(report, tmp_path, capsys):
-    theirs = trained(stock(tmp_path / "=stock"))
+def test_a_baseline_run_and_ours_line_up(report, tmp_path, capsys):
+    theirs = trained(baseline(tmp_path / "=baseline"))
     given = {"eval_dataset": points(20), "compute_metrics": accuracy}
     ours = trained(make_trainer(tmp_path / "ours", given=given, **SETTINGS))
-    summary, _ = report(tmp_path / "=stock", tmp_path / "ours", "--num-samples", 7)  # Both store theirs.
+    summary, _ = report(tmp_path / "=baseline", tmp_path / "ours")
     assert [(row["run"], row["samples"], row["state"]) for row in summary] == [
-        ("'=stock", "206", "finished"),
+        ("'=baseline", "", "finished"),
         ("ours", "206", "finished"),
     ]
-    by_samples, by_updates, by_time = report.panels["comparison"][:3]
+    by_epochs, by_updates, by_time = report.panels["comparison"][:3]
     for place, trainer in enumerate((theirs, ours)):
-        assert by_samples.series[place].x == [103, 206]
-        assert by_samples.series[place].y == [100 * value for value in logged(trainer, "eval_accuracy")]
+        assert by_epochs.series[place].x == [1, 2]
+        assert by_epochs.series[place].y == [100 * value for value in logged(trainer, "eval_accuracy")]
         assert by_updates.series[place].x == [
             row["step"] for row in trainer.state.log_history if "eval_loss" in row
         ]
     (runtime,) = logged(theirs, "train_runtime")
-    assert by_time.series[0].x == pytest.approx([runtime / 2, runtime])
-    assert [panel.series[0].style for panel in (by_samples, by_updates, by_time)] == [
-        "dashed",
-        "line",
-        "dashed",
-    ]
-    assert by_samples.series[1].style == "line"
-    assert summary[0]["estimated"] == "samples seconds"
-    assert "~206" in capsys.readouterr().out
+    assert by_time.series[0].x == [runtime]
+    assert "Samples are unknown" in capsys.readouterr().out
+    report(tmp_path / "ours")
+    assert report.panels["comparison"][0].series[0].x == [103, 206]
 
 
 def test_checkpoints_alone_give_updates_and_nothing_is_made_up(report, tmp_path, capsys):
-    stock(tmp_path / "run", metrics=None).train()
+    baseline(tmp_path / "run", metrics=None).train()
     first = tmp_path / "run/checkpoint-13"
     summary, _ = report(tmp_path / "run", first)
     assert [[row[key] for key in ("run", "updates", "samples", "seconds", "state")] for row in summary] == [
         ["run", "26", "", "", "finished"],
         ["run/checkpoint-13", "13", "", "", "unfinished"],
     ]
-    assert "give --num-samples" in capsys.readouterr().out
+    assert "call trainer.save_state()" in capsys.readouterr().out
     corner = report.panels["comparison"][0]
     assert (corner.x_label, corner.y_label, corner.series[0].x) == ("Epochs", "Evaluation loss", [1, 2])
     assert report(first / "trainer_state.json")[0] == summary[1:]
 
-    for step, time in ((13, 1000), (26, 1030)):
-        os.utime(tmp_path / f"run/checkpoint-{step}/trainer_state.json", (time, time))
-    (row,), _ = report(tmp_path / "run", "--num-samples", 103, "--file-times")
-    assert (row["samples"], row["seconds"], row["estimated"]) == ("206", "60.0", "samples seconds")
-    os.utime(first / "trainer_state.json")
-    assert report(tmp_path / "run", "--file-times")[0][0]["seconds"] == ""
-
 
 def test_a_resumed_runs_time_is_not_that_of_its_last_part(report, tmp_path, capsys):
-    stock(tmp_path / "run").train()
-    trainer = trained(stock(tmp_path / "run"), resume_from_checkpoint=str(tmp_path / "run/checkpoint-13"))
+    baseline(tmp_path / "run").train()
+    trained(baseline(tmp_path / "run"), resume_from_checkpoint=str(tmp_path / "run/checkpoint-13"))
     (row,), _ = report(tmp_path / "run")
-    assert float(row["seconds"]) == pytest.approx(2 * logged(trainer, "train_runtime")[0], rel=0.02)
-    assert row["samples"] == "206"
+    assert (row["updates"], row["seconds"]) == ("26", "")
     assert "was resumed" in capsys.readouterr().out
-
-
-def test_a_streams_samples_do_not_come_from_num_samples(report, tmp_path):
-    trained(stock(tmp_path / "run", Stream(points(200)), max_steps=10))
-    assert report(tmp_path / "run/checkpoint-10", "--num-samples", 200)[0][0]["samples"] == ""
-    assert float(report(tmp_path / "run", "--num-samples", 200)[0][0]["samples"]) == pytest.approx(80, abs=1)
 
 
 def test_the_best_checkpoints_score_is_not_taken_for_the_last(report, tmp_path, capsys):
     best = {"load_best_model_at_end": True, "metric_for_best_model": "a_loss", "greater_is_better": True}
     steps = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 10, "save_steps": 10}
-    trainer = stock(tmp_path / "run", evaluation={"a": points(20), "b": points(9)}, **best, **steps)
+    trainer = baseline(tmp_path / "run", evaluation={"a": points(20), "b": points(9)}, **best, **steps)
     trainer.train()
     losses = logged(trainer, "eval_a_loss")
     assert trainer.evaluate()["eval_a_loss"] == losses[0] != losses[-1]
@@ -110,8 +90,8 @@ def test_the_best_checkpoints_score_is_not_taken_for_the_last(report, tmp_path, 
 
 
 def test_two_runs_in_a_folder_and_damaged_states_are_refused(report, tmp_path):
-    stock(tmp_path / "run").train()
-    stock(tmp_path / "run", num_train_epochs=1, learning_rate=0.01).train()
+    baseline(tmp_path / "run").train()
+    baseline(tmp_path / "run", num_train_epochs=1, learning_rate=0.01).train()
     with pytest.raises(IGOError, match="different runs"):
         report(tmp_path / "run")
     path = tmp_path / "run/checkpoint-26/trainer_state.json"
@@ -131,18 +111,18 @@ def test_two_runs_in_a_folder_and_damaged_states_are_refused(report, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:The traded run has only")
-def test_a_trade_is_exact_and_one_begun_as_a_stock_run_has_no_time(report, tmp_path):
+def test_a_trade_is_exact_and_one_begun_as_a_baseline_run_has_no_time(report, tmp_path):
     def traded(name):
         given = {"eval_dataset": points(20)}
         return make_trainer(tmp_path / name, igo=IGOConfig(method="trade"), given=given, **SETTINGS)
 
-    stock(tmp_path / "stock").train()
+    baseline(tmp_path / "baseline").train()
     whole = trained(traded("whole"))
-    switched = trained(traded("switched"), resume_from_checkpoint=str(tmp_path / "stock/checkpoint-13"))
+    switched = trained(traded("switched"), resume_from_checkpoint=str(tmp_path / "baseline/checkpoint-13"))
     summary, _ = report(tmp_path / "whole", tmp_path / "switched")
-    assert [(int(row["updates"]), row["samples"], row["estimated"]) for row in summary] == [
-        (whole.state.global_step, "206", ""),
-        (switched.state.global_step, "206", "samples"),
+    assert [(int(row["updates"]), row["samples"]) for row in summary] == [
+        (whole.state.global_step, "206"),
+        (switched.state.global_step, "206"),
     ]
     assert whole.state.global_step < 26
     assert [row["seconds"] for row in summary] == [str(logged(whole, "igo/seconds")[-1]), ""]
