@@ -1,0 +1,153 @@
+"""The tables and the figure of trade_study.py, from whatever runs its CSV file holds."""
+
+import csv
+import math
+import statistics
+from pathlib import Path
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+from scipy import stats
+
+MOST_UPDATES = 0.62
+MARGINS = {"points of top-1": 0.2, "% of the loss": 0.1}
+
+
+class Run(NamedTuple):
+    scale: str
+    workload: str
+    arm: str
+    seed: int
+
+
+Rows = dict[Run, dict[str, str]]
+
+
+class Gain(NamedTuple):
+    """Of one arm over another, on the seeds that both have. `kept` is the ratio of their updates."""
+
+    mean: float
+    half_width: float
+    unit: str
+    kept: float
+    seeds: int
+    other_score: float
+
+    def __str__(self) -> str:
+        interval = f" ({self.mean - self.half_width:+.2f} to {self.mean + self.half_width:+.2f})"
+        return f"{self.mean:+.2f}{interval * (self.seeds > 1)}, n = {self.seeds}"
+
+
+def read_runs(table: Path) -> Rows:
+    lines = table.read_text(encoding="utf-8-sig").splitlines() if table.exists() else []
+    try:
+        return {Run(r["scale"], r["workload"], r["arm"], int(r["seed"])): r for r in csv.DictReader(lines)}
+    except (KeyError, TypeError, ValueError) as error:
+        raise SystemExit(f"{table} is not as this study wrote it ({error!r}); restore it") from None
+
+
+def gain(rows: Rows, workload: str, arm: str, other: str = "baseline") -> Gain | None:
+    runs = [run for run in rows if (run.workload, run.arm) == (workload, arm)]
+    pairs = [(rows[run], rows[twin]) for run in runs if (twin := run._replace(arm=other)) in rows]
+    if not pairs:
+        return None
+    if len({row["text_crc"] for pair in pairs for row in pair}) > 1:
+        raise SystemExit(f"the runs of {workload} read different texts; give each text its own --output")
+    measure, unit = ("top1", "points of top-1") if pairs[0][0]["top1"] else ("loss", "% of the loss")
+    scores = [(float(a[measure]), float(b[measure])) for a, b in pairs]
+    gains = [a - b if measure == "top1" else 100 * (1 - a / b) for a, b in scores]
+    half_width = stats.t.ppf(0.975, len(gains) - 1) * stats.sem(gains) if len(gains) > 1 else math.nan
+    kept = statistics.fmean(int(a["updates"]) / int(b["updates"]) for a, b in pairs)
+    return Gain(
+        statistics.fmean(gains), half_width, unit, kept, len(gains), statistics.fmean(b for _, b in scores)
+    )
+
+
+def verdict(trade: Gain, over_control: Gain | None) -> str:
+    goals = {
+        "quality": trade.mean >= -MARGINS[trade.unit],
+        "updates": trade.kept <= MOST_UPDATES,
+        "control": not over_control or over_control.mean + over_control.half_width >= 0,
+    }
+    return "met" if all(goals.values()) else "missed: " + ", ".join(name for name in goals if not goals[name])
+
+
+def draw(rows: Rows, workloads: list[str], path: Path) -> None:
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure.suptitle("Quality against the baseline: means of paired seeds, with 95% intervals")
+    panels = dict(zip(MARGINS, figure.subplots(1, 2), strict=True))
+    for index, name in enumerate(workloads):
+        for arm, style in (("trade", {"fmt": "o"}), ("control", {"fmt": "s", "mfc": "white", "alpha": 0.45})):
+            if each := gain(rows, name, arm):
+                label = f"{name}, {'larger fixed batch' if arm == 'control' else arm} (n = {each.seeds})"
+                point = (100 * each.kept, each.mean, each.half_width)
+                panels[each.unit].errorbar(*point, color=f"C{index}", capsize=3, label=label, **style)
+    for unit, panel in panels.items():
+        panel.axhline(0, color="black", linewidth=0.8)
+        panel.plot(100, 0, "k*", markersize=10, label="baseline")
+        panel.axhline(-MARGINS[unit], color="grey", linestyle="--", label="the goal's margin")
+        panel.set(xlabel="Updates kept (%)", ylabel=f"Gain ({unit}); higher is better")
+        panel.legend(fontsize="small")
+    figure.savefig(path, dpi=120)
+
+
+def markdown(header: str, rows: list[list[object]]) -> str:
+    lines = [header.split(", "), ["---"] * len(header.split(", ")), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def write_summary(table: Path, protocol: list[Run], folder: Path) -> str:
+    """Write summary.md and updates.png, and return the former's text."""
+    scale, workloads = protocol[0].scale, list(dict.fromkeys(run.workload for run in protocol))
+    rows = {run: row for run, row in read_runs(table).items() if run.scale == scale}
+    final = {run: rows[run] for run in protocol if run in rows}
+    missing: dict[tuple[str, str], list[str]] = {}
+    for run in (run for run in protocol if run not in rows):
+        missing.setdefault((run.workload, run.arm), []).append(str(run.seed))
+    results: list[list[object]] = []
+    for name in workloads:
+        if trade := gain(final, name, "trade"):
+            control = gain(final, name, "trade", "control")
+            goal = "runs missing" if any(name == each for each, _ in missing) else verdict(trade, control)
+            results.append(
+                [
+                    name,
+                    f"{trade.other_score:.4g}",
+                    f"{trade.kept:.1%}",
+                    trade.unit,
+                    trade,
+                    control or "",
+                    goal,
+                ]
+            )
+    others = {run: row for run, row in rows.items() if run not in final or run.arm == "baseline"}
+    diagnosis: list[list[object]] = [
+        [name, arm, f"{each.kept:.1%}", each.unit, each]
+        for name, arm in sorted({(run.workload, run.arm) for run in others if run.arm != "baseline"})
+        if (each := gain(others, name, arm))
+    ]
+    machines = ", ".join(sorted({row["machine"] for row in rows.values()}))
+    parts = [
+        f"# The trade against its baselines, at {scale} scale",
+        "`python benchmarks/trade_study.py --help` gives the protocol. A gain over 0 is better; it is the "
+        f"mean of n paired seeds, with its 95% interval. Hardware: {machines}.",
+        markdown(
+            "Workload, Baseline, Updates kept, Unit, Gain over baseline, Gain over control, Goal", results
+        ),
+        "![The gain over the baseline, against the updates kept](updates.png)",
+    ]
+    if missing:
+        parts += [
+            "## Not run",
+            markdown("Workload, Arm, Seeds", [[*k, " ".join(v)] for k, v in missing.items()]),
+        ]
+    if diagnosis:
+        parts += [
+            "## Diagnosis",
+            markdown("Workload, Arm, Updates kept, Unit, Gain over baseline", diagnosis),
+        ]
+    text = "\n\n".join(parts) + "\n"
+    folder.mkdir(parents=True, exist_ok=True)
+    draw(final, workloads, folder / "updates.png")
+    (folder / "summary.md").write_text(text, encoding="utf-8")
+    return text

@@ -1,1 +1,0 @@
-"""The parts of trade.py: its workloads, its protocol, its record of runs and its summary."""
