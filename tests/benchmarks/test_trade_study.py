@@ -1,0 +1,87 @@
+import importlib
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+
+with pytest.MonkeyPatch.context() as patch:
+    patch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    study, summary, workloads = (
+        importlib.import_module(f"trade_study{part}") for part in ("", "_summary", "_workloads")
+    )
+
+
+@pytest.fixture
+def command(tmp_path):
+    def run(flags, *more):
+        study.main(["--scale", "smoke", "--output", str(tmp_path), *flags.split(), *more])
+        return summary.read_runs(tmp_path / "runs.csv")
+
+    return run
+
+
+@pytest.fixture
+def made(monkeypatch):
+    """The language runs, which train nothing. Their trades lose 1% to 5% on the final seeds."""
+    calls = []
+
+    def run(self, seed, trade, *_):
+        calls.append((seed, self.batch_size, trade))
+        return workloads.Result(60, 2 + 0.02 * (seed - 29)) if trade else workloads.Result(100, 2.0)
+
+    monkeypatch.setattr(workloads.Language, "run", run)
+    return calls
+
+
+def test_the_verdict_waits_for_every_run_and_ignores_diagnosis(command, made, tmp_path):
+    command("--workloads language-cosine --seeds 30 7 --arms baseline trade")
+    text = (tmp_path / "summary.md").read_text()
+    assert "| 60.0% | % of the loss | -1.00, n = 1 |  | runs missing |" in text
+    assert "| language-cosine | trade | 31 32 33 34 |" in text
+
+    command("--workloads language-cosine --seeds 30 --arms trade --cap 2")
+    assert made[-1] == (30, 16, {"method": "trade", "max_batch_size": 32})
+    rows = command("--workloads language-cosine")
+    assert len(made) == len(rows) == 15 + 3
+    assert made[-1] == (34, 26, {})
+    text = (tmp_path / "summary.md").read_text()
+    assert "| -3.00 (-4.96 to -1.04), n = 5 | missed: quality, control |" in text  # 2.776 * sqrt(2.5 / 5)
+    assert "| language-cosine | trade-cap2 | 60.0% | % of the loss | -1.00, n = 1 |" in text
+
+
+def test_a_run_that_another_process_is_making_is_left_to_it(command, made, tmp_path):
+    with FileLock(tmp_path / "scratch" / "smoke-language-nadamw-trade-31.lock"):
+        assert [run.seed for run in command("--workloads language-nadamw --arms trade")] == [30, 32]
+
+
+def test_runs_on_different_texts_are_not_compared(command, made, tmp_path):
+    command("--workloads language-cosine --seeds 30 --arms baseline")
+    (tmp_path / "text").write_text("other")
+    with pytest.raises(SystemExit, match="different texts"):
+        command("--workloads language-cosine --seeds 30 --arms trade --text", str(tmp_path / "text"))
+
+
+def test_no_token_is_both_trained_on_and_scored():
+    language = replace(study.SCALES["smoke"]["language-cosine"], sequences=8, scored=2)
+    train, test = language.split(torch.arange(200))
+    assert len(torch.cat([train, test]).unique()) == 10 * 16
+    with pytest.raises(ValueError, match="needs 192 tokens"):
+        language.split(torch.arange(191))
+
+
+def test_the_language_model_learns_and_its_trade_takes_fewer_updates(command):
+    baseline, trade = command("--workloads language-nadamw --seeds 1").values()
+    assert int(trade["updates"]) < int(baseline["updates"]) == 16
+    assert max(float(baseline["loss"]), float(trade["loss"])) < math.log(256) - 0.5
+
+
+@pytest.mark.parametrize(("name", "baseline_updates"), [("vision-nesterov", 12), ("finetune", 21)])
+def test_the_image_workloads_trade_on_real_data(command, real_cifar100, name, baseline_updates):
+    script = os.environ.get("IGO_TIMM_TRAIN_SCRIPT") or pytest.skip("IGO_TIMM_TRAIN_SCRIPT names no file")
+    flags = f"--workloads {name} --seeds 1 --arms trade"
+    (row,) = command(flags, "--dataset", real_cifar100, "--timm-script", script).values()
+    assert baseline_updates / 2 < int(row["updates"]) < baseline_updates
