@@ -9,7 +9,7 @@ from typing import Any
 import igo_timm
 
 SCALES: dict[str, dict[str, Any]] = {
-    "paper": {"epochs": 200, "precision": "fp32"},
+    "paper": {"epochs": 200, "precision": "fp32", "few_shapes": "always"},
     # Many epochs of few images, so that large batches too get some hundreds of updates.
     "cpu": {"epochs": 44, "train_num_samples": 5_000, "val_num_samples": 2_500},
     "smoke": {"epochs": 1, "train_num_samples": 64, "val_num_samples": 64},

@@ -9,9 +9,10 @@ from typing import Any
 
 import igo_timm
 
+PAPER = {"precision": "fp32", "few_shapes": "always"}
 SMALL = {"val_num_samples": 100, "augment": "none"}
 SCALES: dict[str, dict[str, Any]] = {
-    "paper": {"epochs": 1000, "stop_grad_norm": 0.5, "stop_after_epochs": 11, "precision": "fp32"},
+    "paper": {"epochs": 1000, "stop_grad_norm": 0.5, "stop_after_epochs": 11, **PAPER},
     "cpu": {"epochs": 260, "stop_grad_norm": 1.0, "stop_after_epochs": 11, "train_num_samples": 512, **SMALL},
     "smoke": {"epochs": 3, "stop_grad_norm": 3.0, "stop_after_epochs": 1, "train_num_samples": 64, **SMALL},
 }

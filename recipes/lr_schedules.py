@@ -10,7 +10,7 @@ from typing import Any
 import igo_timm
 
 SCALES: dict[str, dict[str, Any]] = {
-    "paper": {"epochs": 200, "batch_size": 256, "precision": "fp32"},
+    "paper": {"epochs": 200, "batch_size": 256, "precision": "fp32", "few_shapes": "always"},
     # A smaller batch, so that a short run still takes some thousands of updates.
     "cpu": {"epochs": 10, "batch_size": 64, "train_num_samples": 25_000},
     "smoke": {"epochs": 2, "batch_size": 16, "train_num_samples": 64, "val_num_samples": 64},

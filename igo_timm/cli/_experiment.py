@@ -2,45 +2,60 @@
 
 import argparse
 import logging
+import math
+import os
+import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from igo_timm._checks import check_choice, check_whole
+from igo_timm._checks import check_choice, check_number, check_whole, setting
 from igo_timm._errors import IGOError
+from igo_timm.cli._flags import add_flags
 from igo_timm.cli._support import add_training_flags, is_main_process, make_parser, run_command
 from igo_timm.data._settings import DEFAULT_DATASET
-from igo_timm.experiments._accuracy import summarise_batch_sweep, summarise_curves
-from igo_timm.experiments._critical_batch import summarise_critical_batch
-from igo_timm.experiments._grid import Cell, Grid, Run, assign_shards, departures, make_runs, read_shard
-from igo_timm.experiments._outcomes import Outcome, precision_notes, read_outcome
-from igo_timm.experiments._running import listing, train_runs
-from igo_timm.experiments._smoothing import summarise_smoothing
-from igo_timm.experiments._summary import Summary, check_unused, output_folder, write_summary
-from igo_timm.plan._noise import UNCOVERED, formula_of
+from igo_timm.experiments._experiment import SUMMARIES, Experiment, Pages
+from igo_timm.experiments._grid import Grid, departures, make_runs, shard_of
+from igo_timm.experiments._outcomes import read_outcome, with_one_rule
+from igo_timm.experiments._running import SAVING_SECONDS, train_in_jobs, train_run
+from igo_timm.experiments._summary import check_unused, output_folder
+from igo_timm.experiments._timing import hours_text
 from igo_timm.report._tables import text_table
-from igo_timm.training._settings import FREE_SETTINGS, check_run
+from igo_timm.training._settings import FREE_SETTINGS
 
 _logger = logging.getLogger(__name__)
-_DEFAULT_MODELS = {"paper": "resnet18_cifar", "cpu": "convnet_cifar_small", "smoke": "convnet_cifar_small"}
-_PAPER_MODELS = ("resnet18_cifar", "wrn28_10")
-_SUMMARIES: dict[str, Callable[[Sequence[Outcome]], Summary]] = {
-    "curves": summarise_curves,
-    "batch_sweep": summarise_batch_sweep,
-    "critical_batch": summarise_critical_batch,
-    "smoothing": lambda outcomes: summarise_smoothing(),
-}
-# Checked before any run, since a summary that cannot be made would otherwise show only after the last.
-_NEEDED_SETTINGS = {
-    "batch_sweep": ("batch_size",),
-    "critical_batch": ("batch_size", "opt", "lr", "momentum", "stop_grad_norm", "stop_after_epochs"),
-}
+_SCALES = ("paper", "small_net", "cpu", "smoke")
+# That scale is the paper's on the small network. BatchNorm sees the whole batch, as far as 2,048 images.
+_SMALL_NET = {"precision": "fp32", "few_shapes": "never", "micro_batch_size": 2048}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Options:
+    scale: str = setting("cpu", f"Its size: {', '.join(_SCALES)}.")
+    seeds: int = setting(1, "How many seeds.")
+    first_seed: int = setting(0, "The lowest seed.")
+    jobs: int = setting(1, "Runs at a time, spread over the GPUs or the CPU's cores.")
+    shard: str = setting("0/1", "I/N runs part I of N, counting from 0.")
+    minutes: float | None = setting(None, "End within this time, saved and summarised.")
+    dry_run: bool = setting(False, "List the runs and their hours on this machine, and stop.")
+
+    def __post_init__(self) -> None:
+        check_choice("--scale", self.scale, _SCALES)
+        check_whole("--seeds", self.seeds)
+        check_whole("--jobs", self.jobs)
+        if self.minutes is not None:
+            check_number("--minutes", self.minutes, above=0)
+        if (self.jobs > 1 or self.minutes) and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise IGOError("--jobs and --minutes start processes of their own; start the recipe with python")
 
 
 def run_experiment(
-    summary: str,
+    summary: str | Sequence[Mapping[str, Any]],
     grid: Grid | None = None,
     *,
     description: str | None = None,
@@ -50,156 +65,124 @@ def run_experiment(
 
     Args:
         summary: Which figures and tables to make: `"curves"`, `"batch_sweep"`, `"critical_batch"`, or
-            `"smoothing"`, which takes no grid.
+            `"smoothing"`, which takes no grid. Or several experiments, to be run in their order: each a
+            mapping with its `summary`, `grid` and `description`, the numbers of its `figures`, and the
+            paper's `model`.
         grid: Given the scale and the model's name, it returns one mapping per run: settings of `train`,
             `epochs` among them, with the run's `group` and its `label` within that group.
         description: For `--help` and the head of summary.md, whose title is its first line.
         argv: The flags, in place of the command line's.
     """
-    check_choice("summary", summary, _SUMMARIES)
-    if (grid is None) != (summary == "smoothing"):
-        raise IGOError("every summary needs a grid, except smoothing, which takes none")
-    parser = make_parser(description=description)
-    _add_arguments(parser)
-    flags = vars(parser.parse_args(argv))
-    return run_command(lambda: _run(summary, grid, description or "", **flags))
-
-
-def _add_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "the grid", "The other flags change all its runs alike, and their defaults depend on --scale."
-    )
-    group.add_argument(
-        "--scale", choices=list(_DEFAULT_MODELS), default="cpu", help="its size (default: cpu)"
-    )
-    group.add_argument("--seeds", type=int, default=1, metavar="N", help="how many seeds (default: 1)")
-    group.add_argument("--first-seed", type=int, default=0, metavar="S", help="the lowest (default: 0)")
-    group.add_argument("--shard", default="0/1", metavar="I/N", help="run part I of N, counting from 0")
-    group.add_argument("--dry-run", action="store_true", help="list the runs and their cost, and stop")
+    start, several = time.monotonic(), not isinstance(summary, str)
+    parts: Any = summary if several else [{"summary": summary, "grid": grid, "description": description}]
+    for part in parts:
+        check_choice("summary", part["summary"], SUMMARIES)
+        if (part.get("grid") is None) != (part["summary"] == "smoothing"):
+            raise IGOError("every summary needs a grid, except smoothing, which takes none")
+    epilog = "The training, plan and data flags change all runs alike, and their defaults depend on --scale."
+    parser = make_parser(description=description, epilog=epilog)
+    add_flags(parser, "the grid", _Options)
+    if several:
+        help = "Run only what these figures need."
+        parser.add_argument(
+            "--figures", nargs="+", type=int, metavar="N", default=argparse.SUPPRESS, help=help
+        )
     add_training_flags(parser)
+    flags = vars(parser.parse_args(argv))
+
+    def command() -> None:
+        given = {each.name: flags.pop(each.name) for each in fields(_Options) if each.name in flags}
+        options, figures = _Options(**given), set(flags.pop("figures", ()))
+        both_networks = several and options.scale == "paper" and "model" not in flags
+        model = flags.pop("model", "resnet18_cifar" if options.scale == "paper" else "convnet_cifar_small")
+        name = (Path(sys.argv[0]).stem, options.scale, Path(model).name)[: 2 if several else 3 if grid else 1]
+        output = output_folder(flags.pop("output", f"runs/{'-'.join(name)}"))
+        experiments, folders = [], []
+        unmet = set(figures)
+        for part in parts:
+            folders.append(output / f"figure-{part['figures'][0]}" if several else output)
+            own = part.get("model", model) if both_networks else model
+            chosen = not figures or figures & set(part["figures"])
+            if chosen and part.get("model") in (None, _paper_model(own)):
+                experiments.append(_experiment(part, folders[-1], own, options, flags))
+                unmet -= set(part.get("figures", ()))
+        if unmet:
+            raise IGOError(f"no experiment gives figure {min(unmet)} with --model {model}")
+        if not several and not grid and (unused := flags.keys() - {"dataset"}):
+            raise IGOError(f"this recipe trains nothing, so it has no use for {', '.join(unused)}")
+        pages = Pages(experiments, output, folders if several else (), description or "")
+        _run(pages, options, deadline=start + 60 * (options.minutes or math.inf))
+
+    return run_command(command)
 
 
-def _run(
-    kind: str,
-    grid: Grid | None,
-    description: str,
-    *,
-    scale: str,
-    seeds: int,
-    first_seed: int,
-    shard: str,
-    dry_run: bool,
-    model: str | None = None,
-    dataset: str = DEFAULT_DATASET,
-    output: str | None = None,
-    **overrides: Any,
-) -> None:
-    own_shard, shard_count = read_shard(shard)
-    dataset = dataset.rstrip("/")
-    recipe = Path(sys.argv[0]).stem
+def _paper_model(model: str) -> str:
+    """The paper's network for which `model` stands."""
+    return model if model == "wrn28_10" else "resnet18_cifar"
+
+
+def _experiment(
+    part: Mapping[str, Any], folder: Path, model: str, options: _Options, flags: Mapping[str, Any]
+) -> Experiment:
+    kind, grid, description = part["summary"], part.get("grid"), part.get("description") or ""
     if grid is None:
-        check_whole("--seeds", seeds)
-        if overrides:
-            raise IGOError(f"this recipe trains nothing, so it has no use for {', '.join(overrides)}")
-        folder = output_folder(output or f"runs/{recipe}")
         check_unused(folder)
-        _logger.info("This recipe trains nothing, and is the same at every scale, model and seed.")
-        if own_shard != 0:
-            _logger.info("Shard 0 makes all of it.")
-        elif is_main_process() and not dry_run:
-            _publish(_SUMMARIES[kind]([]), folder, description)
-        return
+        return Experiment(kind, folder, description)
+    scale, seeds, dataset = options.scale, options.seeds, flags.get("dataset", DEFAULT_DATASET).rstrip("/")
+    if scale == "small_net":
+        cells = [{**cell, **_SMALL_NET} for cell in grid("paper", model)]
+    else:
+        cells = list(grid(scale, model))
+    overrides = {"model": model, **flags, "dataset": dataset}
+    runs = make_runs(folder, with_one_rule(cells, folder), seeds, overrides, options.first_seed)
+    paper = {"model": _paper_model(model), "dataset": DEFAULT_DATASET}
+    paper_runs = make_runs(folder, list(grid("paper", paper["model"])), 1, paper)
 
-    model = model or _DEFAULT_MODELS[scale]
-    folder = output_folder(output or f"runs/{recipe}-{scale}-{Path(model).name}")
-    cells, common = list(grid(scale, model)), {"model": model, "dataset": dataset}
-    _check_cells(cells, common)
-    runs = make_runs(cells, seeds, common | overrides, first_seed)
-    for run in runs[: len(cells)]:
-        _check(run, kind)
-    points = {(run.group, run.settings.get("batch_size")) for run in runs}
-    if kind in _NEEDED_SETTINGS and len(points) < len(cells):
-        raise IGOError(f"the {kind} summary takes one run per group and batch_size; use more groups")
-    paper_model = model if model in _PAPER_MODELS else _DEFAULT_MODELS["paper"]
-    paper_runs = make_runs(
-        list(grid("paper", paper_model)), 1, {"model": paper_model, "dataset": DEFAULT_DATASET}
-    )
-    changes = departures(runs, paper_runs)
-
-    shards, ended = assign_shards(runs, shard_count), _ended(runs, folder)
-    to_do = [run for run in runs if shards[run.name] == own_shard and run.name not in ended]
-    if is_main_process():
-        print(text_table(listing(runs, shards, ended)))
-        if changes:
-            print(f"\n{text_table(changes)}")
-        print(
-            f"\n{len(runs)} runs in {folder}, at a cost of {sum(run.cost for run in runs):,.2f} "
-            f"CIFAR-100 epochs. Left to do here: {len(to_do)}, at {sum(run.cost for run in to_do):,.2f}.",
-            flush=True,
-        )
-    if dry_run:
-        return
-    train_runs(to_do, folder, is_main=is_main_process())
-    if not is_main_process():
-        return
-
-    ended = _ended(runs, folder)
-    if len(ended) < len(runs):
-        _logger.info(
-            "Other shards have %d runs left. The last to end writes the summary; if they ran elsewhere, copy "
-            "their runs into %s and run this command again.",
-            len(runs) - len(ended),
-            folder / "runs",
-        )
-        return
-    summary = _SUMMARIES[kind](list(ended.values()))
-    summary = replace(
-        summary,
-        tables={**summary.tables, "Departures from the paper": changes},
-        notes=[*summary.notes, *precision_notes(folder, runs)],
-    )
     caption = f"{model} on {Path(dataset).name}, {scale} scale, {seeds} seed{'s' * (seeds > 1)}"
-    if first_seed:
-        caption += f" from seed {first_seed}"
-    if changed := [name for name in overrides if name not in FREE_SETTINGS]:
+    if options.first_seed:
+        caption += f" from seed {options.first_seed}"
+    if changed := [name for name in flags if name not in {"dataset", *FREE_SETTINGS}]:
         caption += f"; changed: {', '.join(changed)}"
-    _publish(summary, folder, description, caption)
+    experiment = Experiment(kind, folder, description, caption, runs, departures(runs, paper_runs))
+    experiment.check()
+    return experiment
 
 
-def _check_cells(cells: Sequence[Cell], common: Mapping[str, str]) -> None:
-    """The command's model, data and seeds would otherwise replace a run's own without a word."""
-    for cell in cells:
-        for name, flag in (("model", "--model"), ("dataset", "--dataset"), ("seed", "--seeds")):
-            if name in cell and cell[name] != common.get(name):
-                raise IGOError(f"a run of a grid cannot set its own {name}; use {flag}")
-
-
-def _check(run: Run, kind: str) -> None:
-    checked = check_run(**{name: value for name, value in run.keywords.items() if name != "dataset"})
-    if missing := [name for name in _NEEDED_SETTINGS.get(kind, ()) if run.settings.get(name) is None]:
-        raise IGOError(f"the {kind} summary needs each run to set {', '.join(missing)}")
-    if kind != "critical_batch":
+def _run(pages: Pages, options: _Options, deadline: float) -> None:
+    every = [run for experiment in pages.experiments for run in experiment.runs]
+    outcomes = {run.folder: read_outcome(run) for run in every}
+    left = [outcomes[run.folder] for run in shard_of(every, options.shard) if not outcomes[run.folder].ended]
+    runs, is_main = [outcome.run for outcome in left], is_main_process()
+    _logger.info("%d runs in %s. Left to do here: %d.", len(every), pages.output, len(left))
+    if options.dry_run:
+        named = {str(each.run.folder.relative_to(pages.output)): each for each in left}
+        print(hours_text({name: (each.run.keywords, len(each.metrics)) for name, each in named.items()}))
         return
-    train = checked.train
-    if formula_of(train.opt, train.momentum, checked.plan.variant or "paper") == UNCOVERED:
-        raise IGOError(
-            f"proposition 3.1 covers SGD, SHB and the paper's QHM, not {train.opt} as it is set here"
-        )
-    if train.follows_timm_schedule or checked.plan.method != "constant":
-        raise IGOError(
-            "proposition 3.1 is for a constant lr, momentum and batch; leave out the plan or --sched"
-        )
-    if train.epochs <= train.stop_after_epochs:
-        raise IGOError(
-            f"ε is first tested after {train.stop_after_epochs} epochs, so {train.epochs} cannot reach it; "
-            f"raise --epochs or lower --stop-after-epochs"
-        )
 
+    def seconds_left() -> float:
+        """For the jobs. The rest is for the pages whose runs are then under way."""
+        return deadline - time.monotonic() - pages.slowest * (2 + options.jobs / 4)
 
-def _ended(runs: Sequence[Run], folder: Path) -> dict[str, Outcome]:
-    return {run.name: outcome for run in runs if (outcome := read_outcome(folder, run)) is not None}
+    def publish_finished() -> None:
+        if is_main:
+            pages.publish(time.monotonic() + seconds_left() - SAVING_SECONDS, finished_only=True)
 
+    def conclude() -> None:
+        print(f"\n{text_table(pages.publish(deadline))}\n\nThe summary is {pages.output / 'summary.md'}.")
+        if unfinished := sum(not read_outcome(run).ended for run in every):
+            _logger.info("Unfinished: %d runs. To go on, repeat the command, for each shard.", unfinished)
 
-def _publish(summary: Summary, folder: Path, description: str, caption: str = "") -> None:
-    write_summary(summary, folder, description=description, caption=caption)
-    print(f"\n{text_table(next(iter(summary.tables.values())))}\n\nThe summary is {folder / 'summary.md'}.")
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # Between runs too, a stop is summarised.
+            stack.callback(
+                signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler)
+            )
+        if is_main:
+            stack.callback(conclude)
+        if runs and (options.jobs > 1 or options.minutes):
+            train_in_jobs(runs, options.jobs, run_command, seconds_left, publish_finished)
+            return
+        for number, run in enumerate(runs, start=1):
+            publish_finished()
+            _logger.info("Run %d of %d: %s", number, len(runs), run.name)
+            train_run(run, is_main)

@@ -25,7 +25,12 @@ def summarise_curves(outcomes: Sequence[Outcome]) -> Summary:
     ]
     figures, overview, by_updates = {}, [], []
     for group, members in grouped(outcomes, lambda run: run.group).items():
-        lines = {label: _finished(seeds) for label, seeds in grouped(members, lambda run: run.label).items()}
+        lines = {}
+        for label, seeds in grouped(members, lambda run: run.label).items():
+            finished = _finished(seeds)
+            # Only one, since a mean of curves that end at different epochs would jump.
+            begun = [outcome.metrics for outcome in seeds if not outcome.ended][:1]
+            lines[f"{label} (unfinished)" if begun and not finished else label] = finished or begun
         panels = [replace(panel, title=group) for panel in curve_panels(lines)]
         figures[f"curves-{file_name(group)}"] = panels
         overview += panels[:2]
@@ -65,12 +70,12 @@ def run_columns(outcome: Outcome) -> dict[str, Any]:
 
 
 def _finished(seeds: Sequence[Outcome]) -> list[Rows]:
-    return [outcome.metrics for outcome in seeds if outcome.diverged is None]
+    return [outcome.metrics for outcome in seeds if outcome.ended and outcome.diverged is None]
 
 
 def _results(seeds: Sequence[Outcome]) -> dict[str, Any]:
-    finished = _finished(seeds)
-    return {"seeds": len(seeds), "diverged": len(seeds) - len(finished), **results_over_seeds(finished)}
+    finished, ended = _finished(seeds), sum(outcome.ended for outcome in seeds)
+    return {"seeds": ended, "diverged": ended - len(finished), **results_over_seeds(finished)}
 
 
 def _data(rows: Rows, outcomes: Sequence[Outcome]) -> dict[str, Rows]:
@@ -79,6 +84,7 @@ def _data(rows: Rows, outcomes: Sequence[Outcome]) -> dict[str, Rows]:
         "runs": [
             {**run_columns(outcome), **final_results(outcome.metrics), "diverged": outcome.diverged}
             for outcome in outcomes
+            if outcome.ended
         ],
         "curves": [{**run_columns(outcome), **row} for outcome in outcomes for row in outcome.metrics],
     }

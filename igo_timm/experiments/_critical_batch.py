@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+from igo_timm._errors import IGOError
 from igo_timm.experiments._accuracy import against_batch, run_columns
 from igo_timm.experiments._outcomes import Outcome, at_real_batch_sizes, grouped
 from igo_timm.experiments._summary import Summary
-from igo_timm.plan._noise import DEFAULT_NU, formula_of, paper_constants
+from igo_timm.plan._noise import DEFAULT_NU, UNCOVERED, formula_of, paper_constants
 from igo_timm.report._comparison import final_results, for_reading, summarised
 from igo_timm.report._panels import Panel, Series, is_number
 from igo_timm.report._tables import Rows
 from igo_timm.theory._bounds import variance_from_critical_batch
+from igo_timm.training._settings import RunSettings
 
 _NOTES = (
     "steps is the number of updates until the running mean of the mini-batch gradient's norm is at most ε, "
@@ -21,6 +23,19 @@ _NOTES = (
     "proposition 3.1 gives for it, and grad_norm is K, the largest norm of any mini-batch gradient in the "
     "runs that did not diverge.",
 )
+
+
+def check_critical_run(run: RunSettings) -> None:
+    train = run.train
+    if formula_of(train.opt, train.momentum, run.plan.variant or "paper") == UNCOVERED:
+        raise IGOError(f"proposition 3.1 covers SGD, SHB and the paper's QHM, not {train.opt} as it is here")
+    if train.follows_timm_schedule or run.plan.method != "constant":
+        raise IGOError("proposition 3.1 is for a constant lr, momentum and batch; give no plan or --sched")
+    if train.epochs <= train.stop_after_epochs:
+        raise IGOError(
+            f"ε is first tested after {train.stop_after_epochs} epochs, so {train.epochs} cannot reach it; "
+            f"raise --epochs or lower --stop-after-epochs"
+        )
 
 
 def summarise_critical_batch(outcomes: Sequence[Outcome]) -> Summary:

@@ -1,65 +1,76 @@
-"""How a grid's run ended, recorded in its folder so that any shard, on any machine, can read it."""
+"""How far a grid's run has come, recorded in its folder so that any shard, on any machine, can read it."""
 
 import json
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 from igo_timm._errors import IGOError
-from igo_timm.experiments._grid import Run
+from igo_timm.experiments._grid import Cell, Run
 from igo_timm.report._tables import Rows
-from igo_timm.training._folder import is_finished, read_config, read_metrics, write_json
+from igo_timm.training._folder import check_same_run, is_finished, read_config, read_metrics, write_json
 from igo_timm.training._settings import FREE_SETTINGS
 
 _FILE = "outcome.json"
+_RESULT_FILE = "result.json"  # It stands for the whole folder on any machine, so it holds no path.
 _NUMBERS = ("eval_top1", "train_loss", "updates", "seconds", "batch_size", "updates_to_threshold")
 Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """A run that has ended. `diverged` is the trainer's message, or None for a run that finished."""
+    """`diverged` is the trainer's message. `conditions` are what its machine chose, or found on its disk."""
 
     run: Run
     metrics: Rows
+    ended: bool = False
     diverged: str | None = None
+    conditions: Mapping[str, str] = field(default_factory=dict)
 
 
-def run_folder(output: Path, run: Run) -> Path:
-    return output / "runs" / run.name
+def record_end(run: Run, diverged: str | None) -> None:
+    end = {"diverged": diverged, "settings": _recorded(run)}
+    result = {"settings": _recorded(run, portable=True), "conditions": _conditions(run.folder)}
+    write_json(run.folder / _RESULT_FILE, end | result | {"metrics": read_metrics(run.folder)})
+    write_json(run.folder / _FILE, end)
 
 
-def record_end(output: Path, run: Run, diverged: str | None) -> None:
-    write_json(run_folder(output, run) / _FILE, {"diverged": diverged, "settings": _recorded(run)})
-
-
-def read_outcome(output: Path, run: Run) -> Outcome | None:
-    """None if the run has not ended. It is an error if the folder holds a run with other settings."""
-    folder = run_folder(output, run)
-    if (end := read_end(folder)) is None:
-        return None
-    diverged, stored = end
-    wanted = _recorded(run)
-    for name in wanted | stored:
-        if stored.get(name) != wanted.get(name):
+def read_outcome(run: Run) -> Outcome:
+    """It is an error if the folder holds a run with other settings."""
+    folder, metrics = run.folder, checked_metrics(run.folder)
+    if metrics and not (folder / _FILE).exists():
+        check_same_run(folder, read_config(folder), run.checked(), loss=None)
+        return Outcome(run, metrics)
+    if end := _read_record(folder / _FILE):
+        wanted, conditions = _recorded(run), _conditions(folder)
+    elif end := _read_record(folder / _RESULT_FILE, metrics=list, conditions=dict):
+        wanted, conditions = _recorded(run, portable=True), end["conditions"]
+        metrics = _checked(end["metrics"], folder / _RESULT_FILE)
+    else:
+        return Outcome(run, [])
+    for name in wanted | end["settings"]:
+        if end["settings"].get(name) != wanted.get(name):
             raise IGOError(
-                f"{folder} was run with {name}={stored.get(name)!r}, not {wanted.get(name)!r}; "
+                f"{folder} was run with {name}={end['settings'].get(name)!r}, not {wanted.get(name)!r}; "
                 f"give the same settings, or another --output"
             )
-    metrics = checked_metrics(folder)
-    if diverged is None and not is_finished(metrics, run.settings["epochs"]):
-        raise IGOError(f"{folder} lacks part of its metrics.jsonl; copy it whole, or delete {_FILE} there")
-    return Outcome(run, metrics, diverged)
+    if end["diverged"] is None and not is_finished(metrics, run.settings["epochs"]):
+        raise IGOError(f"{folder} lacks part of its metrics; copy it whole, or delete it")
+    return Outcome(run, metrics, True, end["diverged"], conditions)
 
 
 def read_end(folder: Path) -> tuple[str | None, dict[str, Any]] | None:
     """What `record_end` wrote, if it did: the message of divergence, and the settings."""
-    path = folder / _FILE
+    record = _read_record(folder / _FILE)
+    return (record["diverged"], record["settings"]) if record else None
+
+
+def _read_record(path: Path, **kinds: type) -> dict[str, Any] | None:
     try:
         record = json.loads(path.read_bytes())
-        return record["diverged"], dict(record["settings"])
+        parts = {name: kind(record[name]) for name, kind in ({"settings": dict} | kinds).items()}
+        return parts | {"diverged": record["diverged"]}
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
@@ -69,14 +80,17 @@ def read_end(folder: Path) -> tuple[str | None, dict[str, Any]] | None:
 
 
 def checked_metrics(folder: Path) -> Rows:
-    metrics = read_metrics(folder)
+    return _checked(read_metrics(folder), folder / "metrics.jsonl")
+
+
+def _checked(metrics: Rows, path: Path) -> Rows:
     for row in metrics:
         if (
             not isinstance(row, dict)
             or not isinstance(row.get("epoch"), int)
             or any(not isinstance(row.get(name), int | float | None) for name in _NUMBERS)
         ):
-            raise IGOError(f"{folder / 'metrics.jsonl'} is damaged: each line must hold an epoch's numbers")
+            raise IGOError(f"{path} is damaged: each row must hold an epoch's numbers")
     return metrics
 
 
@@ -99,14 +113,6 @@ def at_real_batch_sizes(outcomes: Sequence[Outcome]) -> tuple[list[Outcome], lis
     return list(kept.values()), [note] if real else []
 
 
-def precision_notes(output: Path, runs: Iterable[Run]) -> list[str]:
-    """A note if the runs differ in precision, as `auto` lets them when shards run on different machines."""
-    folders = [run_folder(output, run) for run in runs]
-    counts = Counter(read_config(own)["precision"] for own in folders if (own / "config.json").exists())
-    shares = ", ".join(f"{count} in {precision}" for precision, count in sorted(counts.items()))
-    return [f"The runs differ in precision: {shares}."] if len(counts) > 1 else []
-
-
 def grouped(outcomes: Iterable[Outcome], key: Callable[[Run], Key]) -> dict[Key, list[Outcome]]:
     groups: dict[Key, list[Outcome]] = {}
     for outcome in outcomes:
@@ -114,7 +120,26 @@ def grouped(outcomes: Iterable[Outcome], key: Callable[[Run], Key]) -> dict[Key,
     return groups
 
 
-def _recorded(run: Run) -> dict[str, Any]:
+def with_one_rule(cells: Sequence[Cell], grid: Path) -> list[Cell]:
+    """Left to itself, the trainer would give few shapes to a trade, and not to the runs beside it."""
+    begun = [read_config(path.parent)["settings"] for path in grid.glob("runs/*/config.json")]
+    if all(settings.get("few_shapes") for settings in begun):
+        return [{"few_shapes": "never", **cell} for cell in cells]
+    # A grid that was begun before its recipe had a rule goes on without one.
+    rule = {"few_shapes"} if all("few_shapes" in cell for cell in cells) else set()
+    return [{name: value for name, value in cell.items() if name not in rule} for cell in cells]
+
+
+def _conditions(folder: Path) -> dict[str, str]:
+    if not (folder / "config.json").exists():
+        return {}
+    config = read_config(folder)
+    return {"precision": config["precision"], "training data": config["data"]["fingerprint"]}
+
+
+def _recorded(run: Run, portable: bool = False) -> dict[str, Any]:
     """The settings as they come back from JSON."""
     settings = {name: value for name, value in run.settings.items() if name not in FREE_SETTINGS}
+    if portable:
+        settings["dataset"] = PurePath(settings["dataset"]).name
     return json.loads(json.dumps(settings, default=str))

@@ -19,6 +19,7 @@ class Summary:
     data: Mapping[str, Rows]
     figures: Mapping[str, Sequence[Panel]]
     notes: Sequence[str] = ()
+    sections: Sequence[str] = ()  # Markdown that ends the page.
 
 
 def output_folder(output: str | Path) -> Path:
@@ -37,10 +38,8 @@ def check_unused(output: Path) -> None:
         )
 
 
-def write_summary(summary: Summary, output: Path, *, description: str = "", caption: str = "") -> None:
-    """`description`'s first line is the page's title. `caption` heads every figure, and says its scale."""
-    from igo_timm.report._figures import plot_panels
-
+def _page_text(summary: Summary, description: str = "", caption: str = "") -> str:
+    """`description`'s first line is the page's title."""
     title, _, introduction = description.strip().partition("\n")
     paragraphs = [*introduction.split("\n\n"), caption, *summary.notes]
     blocks = [f"# {markdown_text(title.rstrip('.') or 'Summary')}"]
@@ -49,6 +48,20 @@ def write_summary(summary: Summary, output: Path, *, description: str = "", capt
         if rows:
             blocks += [f"## {markdown_text(heading)}", markdown_table(rows)]
     blocks += [f"![{stem}]({stem}.png)" for stem in summary.figures]
+    return "\n\n".join([*blocks, *summary.sections]) + "\n"
+
+
+def update_summary(summary: Summary, output: Path, description: str, caption: str = "") -> None:
+    """Drawing takes seconds, so a page that would not change is left as it is."""
+    names = ["summary.md", *map("{}.png".format, summary.figures), *map("{}.csv".format, summary.data)]
+    text = _page_text(summary, description, caption).encode()
+    if not all((output / name).is_file() for name in names) or (output / "summary.md").read_bytes() != text:
+        write_summary(summary, output, description=description, caption=caption)
+
+
+def write_summary(summary: Summary, output: Path, *, description: str = "", caption: str = "") -> None:
+    """`caption` heads every figure, and says its scale."""
+    from igo_timm.report._figures import plot_panels
 
     try:
         output.mkdir(parents=True, exist_ok=True)
@@ -59,6 +72,6 @@ def write_summary(summary: Summary, output: Path, *, description: str = "", capt
                 plot_panels(
                     panels, output / f"{stem}.png", columns=2 if len(panels) == 4 else 3, title=caption
                 )
-            (output / "summary.md").write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
+            (output / "summary.md").write_text(_page_text(summary, description, caption), encoding="utf-8")
     except OSError as error:
         raise IGOError(f"cannot write the summary in {output}: {error.strerror or error}") from error

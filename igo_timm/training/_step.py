@@ -129,22 +129,28 @@ class SummedLoss:
 
 
 class CompiledLoss:
-    """Two compilations serve any plan: one for full micro-batches, and one for every other size.
+    """Two compilations serve any plan: one for the starting micro-batch, and one for every other size.
 
-    Neither lr, momentum nor the update's size enters the graph, so no stage compiles again.
+    Neither lr, momentum nor the update's size enters the graph, so no stage compiles again. A CUDA graph is
+    recorded for each size, so under `cuda_graphs` a third compilation takes the few sizes that a micro-batch
+    grows to, and the many remainders get none.
     """
 
     def __init__(self, eager: SummedLoss, micro_batch_size: int, cuda_graphs: bool) -> None:
+        # torch keeps its compilations with a function's code, so each needs its own.
         def full(images: Tensor, labels: Tensor) -> Tensor:
+            return eager(images, labels)
+
+        def grown(images: Tensor, labels: Tensor) -> Tensor:
             return eager(images, labels)
 
         def partial(images: Tensor, labels: Tensor) -> Tensor:
             return eager(images, labels)
 
         self._eager, self._micro_batch_size = eager, micro_batch_size
-        # A CUDA graph is recorded for each size, so only full micro-batches get one.
         self._full = torch.compile(full, dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
         self._partial = torch.compile(partial)
+        self._grown = torch.compile(grown, mode="reduce-overhead") if cuda_graphs else self._partial
         self._cuda_graphs = cuda_graphs
         self._gradients_exist = False
 
@@ -158,4 +164,5 @@ class CompiledLoss:
             return self._full(images, labels)
         for tensor in (images, labels):
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return self._partial(images, labels)
+        halves, remainder = divmod(2 * len(labels), self._micro_batch_size)
+        return (self._grown if halves > 2 and not remainder else self._partial)(images, labels)

@@ -1,8 +1,8 @@
 """The grid and its summaries. Most tests stand a scripted trainer in; the last uses the real one."""
 
 import csv
-import json
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -11,8 +11,9 @@ from PIL import Image
 import igo_timm
 from igo_timm._errors import Diverged, Interrupted
 from igo_timm.cli._main import main
-from igo_timm.experiments._grid import assign_shards, make_runs
-from igo_timm.training._folder import _CONFIG_KEYS, read_metrics, write_metrics
+from igo_timm.experiments._grid import make_runs, shard_of
+from igo_timm.training._folder import _CONFIG_KEYS, read_metrics, write_config, write_metrics
+from igo_timm.training._settings import check_run
 
 
 def table(path):
@@ -27,19 +28,29 @@ def rates(scale, model):
 class Scripted:
     def __init__(self, output):
         self.output, self.calls, self.figures, self.failures = output, [], {}, {}
+        self.given, self.precision = {}, "fp32"
 
     def rows(self, epochs, seed, lr=0.1, **settings):
         return [{"epoch": epoch, "eval_top1": 10 * lr + 2 * seed, "updates": 4} for epoch in range(epochs)]
 
-    def train(self, *, output, resume, **settings):
+    def train(self, *, output, resume, dataset, **settings):
         assert resume == "auto"
         self.calls.append(output.name)
+        self.given[output.name] = settings
+        config = {"settings": check_run(**settings).flat(), "precision": self.precision}
+        config |= {
+            "data": {"fingerprint": "f"},
+            "few_shapes_multiple": settings.get("few_shapes") == "always",
+        }
+        write_config(output, dict.fromkeys(_CONFIG_KEYS) | config)
         if output.name in self.failures:
+            write_metrics(output, self.rows(**settings)[:1])
             raise self.failures.pop(output.name)
         write_metrics(output, self.rows(**settings))
 
     def plot(self, panels, path, **_):
         self.figures[path.name] = panels
+        path.touch()
 
     def __call__(self, *flags, summary="curves", grid=rates):
         return igo_timm.run_experiment(summary, grid, argv=["--output", str(self.output), *flags])
@@ -77,17 +88,29 @@ def test_fresh_seeds_leave_the_earlier_ones_out_of_the_summary(scripted):
     assert "2 seeds from seed 1" in (scripted.output / "summary.md").read_text("utf-8")
 
 
-def test_an_interrupted_grid_goes_on_from_that_run(scripted):
+def page(folder):
+    return (folder / "summary.md").read_text("utf-8")
+
+
+def test_an_interrupted_grid_draws_its_partial_curve_and_goes_on_from_that_run(scripted, capsys):
     scripted.failures = {"shb-lr_2-seed0": Interrupted("stopped")}
     assert scripted() == 130
-    assert not (scripted.output / "summary.md").exists()
+    assert "Unfinished: 2 of 3 runs" in page(scripted.output)
+    assert "| shb-lr_2-seed0 | 1 | 2 |" in page(scripted.output)
+    assert [row["eval_top1"] for row in table(scripted.output / "summary.csv")] == ["10.0", ""]
+    lines = scripted.figures["accuracy.png"][0].series
+    assert [(line.label, line.y) for line in lines] == [("lr 1", [10, 10]), ("lr 2 (unfinished)", [20])]
+    shutil.rmtree(scripted.output / "runs/shb-lr_1-seed0")
+    assert scripted("--weight-decay", "0.1") == 2
+    assert "weight_decay was 0.0" in capsys.readouterr().err
     assert scripted() == 0
-    assert scripted.calls == [f"shb-lr_{lr}-seed0" for lr in (1, 2, 2, 3)]
+    assert scripted.calls == [f"shb-lr_{lr}-seed0" for lr in (1, 2, 1, 2, 3)]
+    assert "nfinished" not in page(scripted.output)
 
 
-def test_shards_make_each_run_once_and_the_last_summarises(scripted):
+def test_shards_make_each_run_once(scripted):
     assert scripted("--seeds", "3", "--shard", "1/2") == 0
-    assert not (scripted.output / "summary.md").exists()
+    assert "Unfinished: 5 of 9 runs" in page(scripted.output)
     assert scripted("--seeds", "3", "--shard", "0/2") == 0
     assert len(scripted.calls) == len(set(scripted.calls)) == 9
     sharded = (scripted.output / "runs.csv").read_bytes()
@@ -96,27 +119,144 @@ def test_shards_make_each_run_once_and_the_last_summarises(scripted):
     assert (scripted.output / "runs.csv").read_bytes() == sharded
 
 
-@pytest.mark.parametrize("last", ["bf16", "fp32"])
-def test_the_summary_says_if_machines_chose_different_precisions(scripted, last):
-    assert scripted() == 0
-    for folder, precision in zip((scripted.output / "runs").iterdir(), ["bf16", "bf16", last], strict=True):
-        config = dict.fromkeys(_CONFIG_KEYS) | {"format_version": 1, "precision": precision}
-        (folder / "config.json").write_text(json.dumps(config))
-    assert scripted() == 0
-    page = (scripted.output / "summary.md").read_text("utf-8")
-    assert ("differ in precision" in page) == ("2 in bf16, 1 in fp32" in page) == (last == "fp32")
+def test_a_result_file_stands_for_its_run_on_another_machine(scripted, capsys):
+    assert scripted("--dataset", "/home/one/cifar100", "--shard", "0/2") == 0
+    for path in scripted.output.glob("runs/*/*"):
+        if path.name != "result.json":
+            path.unlink()
+        else:
+            assert "/home" not in path.read_text()
+    assert scripted("--dataset", "data/cifar10") == scripted("--weight-decay", "0.1") == 2
+    assert "dataset='cifar100', not 'cifar10'" in capsys.readouterr().err
+    scripted.precision = "bf16"
+    assert scripted("--dataset", "data/cifar100") == 0
+    assert scripted.calls == [f"shb-lr_{lr}-seed0" for lr in (1, 3, 2)]
+    assert [row["eval_top1"] for row in table(scripted.output / "summary.csv")] == ["10.0", "20.0", "30.0"]
+    assert "differ in precision: 1 in bf16, 2 in fp32" in page(scripted.output)
+    assert "differ in training data" not in page(scripted.output)
+    assert scripted("--dataset", "other/cifar100") == 2  # Here the whole path is known.
 
 
-def test_shards_are_balanced_by_cost_not_by_count():
+def test_shards_are_balanced_by_cost_not_by_count(tmp_path):
     cells = [{"group": "a", "label": index, "epochs": epochs} for index, epochs in enumerate([1, 1, 1, 1, 4])]
-    shards = assign_shards(make_runs(cells, 1, {}), 2)
-    assert [shards[f"a-{index}-seed0"] for index in range(5)] == [1, 1, 1, 1, 0]
+    runs = make_runs(tmp_path, cells, 1, {})
+    assert (shard_of(runs, "0/2"), shard_of(runs, "1/2")) == (runs[4:], runs[:4])
 
 
-def test_a_dry_run_lists_the_cost_and_writes_nothing(scripted, capsys):
-    assert scripted("--dry-run", "--scale", "paper") == 0
-    assert "3 runs in" in capsys.readouterr().out
-    assert not scripted.calls
+def cosines(scale, model):
+    shared = {"group": "a", "opt": "shb", "sched": "cosine", "epochs": 2}
+    rule = {"few_shapes": "always"} if scale == "paper" else {}
+    return [shared | rule | {"label": "cosine"}, shared | rule | {"label": "trade", "method": "trade"}]
+
+
+@pytest.mark.parametrize(
+    ("flags", "rule"),
+    [
+        ("", ("never", None, None)),
+        ("--scale paper", ("always", None, 2048)),
+        ("--scale paper --max-micro-batch-size 512", ("always", None, 512)),
+        ("--scale paper --micro-batch-size 64", ("always", 64, None)),
+        ("--scale small_net", ("never", 2048, None)),
+    ],
+)
+def test_all_rows_get_one_rule_for_their_passes_and_save_rarely(scripted, flags, rule):
+    assert scripted(*flags.split(), grid=cosines) == 0
+    names = ("few_shapes", "micro_batch_size", "max_micro_batch_size", "save_minutes")
+    assert [tuple(map(given.get, names)) for given in scripted.given.values()] == [(*rule, 2)] * 2
+
+
+@pytest.mark.parametrize("scale", ["paper", "cpu"])
+def test_a_grid_begun_without_a_rule_goes_on_without_one(scripted, monkeypatch, scale):
+    with monkeypatch.context() as released:
+        released.setattr("igo_timm.cli._experiment.with_one_rule", lambda *_: cosines("cpu", ""))
+        assert scripted("--scale", scale, "--shard", "0/2", grid=cosines) == 0
+    assert scripted("--scale", scale, grid=cosines) == 0
+    assert scripted.calls == ["a-cosine-seed0", "a-trade-seed0"]
+    assert scripted.given["a-trade-seed0"].keys().isdisjoint({"few_shapes", "max_micro_batch_size"})
+
+
+def figures():
+    shared = {"summary": "curves", "grid": rates}
+    return [
+        shared | {"figures": numbers, "model": model, "description": f"Figure {numbers[0]}"}
+        for numbers, model in (([5, 16], "resnet18_cifar"), ([17], "wrn28_10"), ([4], "resnet18_cifar"))
+    ]
+
+
+def test_several_experiments_share_a_page_and_are_chosen_by_figure_or_network(scripted, capsys):
+    def run(flags):
+        return scripted("--scale", "paper", "--epochs", "1", *flags.split(), summary=figures(), grid=None)
+
+    assert run("--figures 16") == run("--model wrn28_10") == 0
+    assert (len(scripted.calls), scripted.given["shb-lr_1-seed0"]["model"]) == (6, "wrn28_10")
+    assert "## Figure 5\n" in page(scripted.output)
+    assert "![accuracy](figure-17/accuracy.png)" in page(scripted.output)
+    assert "Figure 4" not in page(scripted.output)
+    assert run("--figures 5 17 --model resnet18_cifar") == 2
+    assert "gives figure 17" in capsys.readouterr().err
+    assert run("") == 0
+    assert len(scripted.calls) == 9
+    scripted.figures.clear()
+    (scripted.output / "figure-4/updates.png").unlink()
+    assert run("") == 0
+    assert len(scripted.figures) == 3
+    assert (scripted.output / "figure-4/updates.png").exists()
+
+
+@pytest.fixture
+def forked(monkeypatch):
+    """So that the jobs have the scripted trainer, and import nothing."""
+    monkeypatch.setattr("igo_timm.experiments._running._START_METHOD", "fork")
+
+
+def test_jobs_make_each_run_once_and_take_a_gpu_each(scripted, forked, monkeypatch):
+    def rows(device, **settings):
+        (scripted.output / device).touch()
+        while len(list(scripted.output.glob("cuda*"))) < 2:  # Both jobs are at work.
+            time.sleep(0.01)
+        with (scripted.output / "made").open("a") as made:
+            made.write(f"{settings['lr']}\n")
+        return Scripted.rows(scripted, **settings)
+
+    scripted.rows = rows
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    assert scripted("--jobs", "2", "--minutes", "2") == 0
+    assert sorted((scripted.output / "made").read_text().split()) == ["1", "2", "3"]
+    assert [row["eval_top1"] for row in table(scripted.output / "summary.csv")] == ["10.0", "20.0", "30.0"]
+
+
+def test_a_job_that_fails_stops_the_others_and_leaves_a_summary(scripted, forked, capsys):
+    scripted.rows = lambda lr, **_: time.sleep(600) if lr == 1 else [{"epoch": 0}]
+    scripted.failures = {"shb-lr_2-seed0": igo_timm.IGOError("out of memory")}
+    assert scripted("--jobs", "2") == 2
+    assert "exit code 2" in capsys.readouterr().err
+    assert "Unfinished: 3 of 3" in page(scripted.output)
+
+
+def test_the_jobs_are_stopped_when_the_minutes_are_up(scripted, forked):
+    scripted.rows = lambda **_: time.sleep(600)
+    assert scripted("--minutes", "0.01") == 0
+    assert "Unfinished: 3 of 3" in page(scripted.output)
+
+
+def test_a_dry_run_gives_hours_marks_upper_bounds_and_writes_nothing(scripted, monkeypatch, capsys):
+    def time_update(settings):
+        size = settings["batch_size"]
+        return size, 0.36 + 0.0036 * size, {"train_samples": 6400, "eval_samples": 1000}
+
+    def grid(scale, model):
+        return [
+            {"group": "a", "label": "small", "epochs": 100, "batch_size": 8, "stop_grad_norm": 1},
+            {"group": "a", "label": "large", "epochs": 100, "batch_size": 256, "train_num_samples": 3200},
+        ]
+
+    monkeypatch.setattr("igo_timm.experiments._timing._time_update", time_update)
+    assert scripted("--dry-run", grid=grid) == 0
+    _, small, large, _, total = capsys.readouterr().out.splitlines()
+    scoring = 0.3 * 1000 * 0.5904 / 64
+    assert small.split()[2:] == ["at", "most", f"{(800 * 0.3888 + scoring) / 36:.2g}"]
+    assert large.split()[2:] == [f"{(50 * 0.5904 + scoring) / 36:.2g}"]
+    assert total.startswith("At most 9.6 hours")
     assert not scripted.output.exists()
 
 
@@ -137,6 +277,9 @@ def test_a_folder_of_other_or_partial_runs_is_refused(scripted, capsys):
         ("--shard half", "I from 0"),
         ("--seeds 0", "--seeds must be"),
         ("--first-seed -1", "--first-seed must be"),
+        ("--jobs 0", "--jobs must be"),
+        ("--minutes 0", "--minutes must be"),
+        ("--scale huge", "--scale must be"),
         ("--seed 1", "--seeds"),
         ("--lr 5", "this grid varies"),
         ("--opt-kwargs lr=5", "this grid varies"),
@@ -311,15 +454,14 @@ def test_damaged_files_are_named(scripted, capsys):
     (folder / "metrics.jsonl").write_text("1\n2\n")
     assert scripted() == 2
     assert "metrics.jsonl is damaged" in capsys.readouterr().err
+    (folder / "metrics.jsonl").unlink()
     (folder / "outcome.json").unlink()
     (folder / "outcome.json").mkdir()
     assert scripted() == 2
     assert "cannot read" in capsys.readouterr().err
 
 
-def test_smoothing_spares_a_grid_and_says_when_it_writes_nothing(scripted, capsys):
-    assert scripted("--shard", "1/2", summary="smoothing", grid=None) == 0
-    assert "Shard 0" in capsys.readouterr().err
+def test_smoothing_spares_a_grid(scripted, capsys):
     assert scripted() == 0
     assert scripted(summary="smoothing", grid=None) == 2
     assert "would be replaced" in capsys.readouterr().err
@@ -340,6 +482,8 @@ def test_a_real_grid_gives_what_train_gives_and_survives_divergence(tmp_path):
         ]
 
     flags = ["--dataset", str(tmp_path / "data"), "--output", str(tmp_path / "out")]
+    assert igo_timm.run_experiment("critical_batch", grid, argv=[*flags, "--dry-run"]) == 0
+    assert not (tmp_path / "out").exists()
     assert igo_timm.run_experiment("critical_batch", grid, argv=flags) == 0
     wild, tame = table(tmp_path / "out/runs.csv")
     assert (wild["state"], tame["state"], tame["steps"], tame["too_early"]) == (

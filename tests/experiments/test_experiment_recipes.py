@@ -1,13 +1,14 @@
 import csv
 import math
 import runpy
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
-from igo_timm.experiments._grid import assign_shards, make_runs
+from igo_timm.experiments._grid import make_runs, shard_of
 from igo_timm.plan._noise import formula_of, paper_constants
 from igo_timm.training._schedule import Schedule, create_optimizer, try_schedule
 from igo_timm.training._settings import check_run
@@ -18,22 +19,28 @@ RUNS_AT_PAPER_SCALE = {"igo_methods": 12, "lr_schedules": 14, "batch_sweep": 33,
 
 
 def runs_of(recipe, scale, model="resnet18_cifar"):
-    return make_runs(runpy.run_path(str(RECIPES / f"{recipe}.py"))["grid"](scale, model), 1, {})
+    return make_runs(Path(), runpy.run_path(str(RECIPES / f"{recipe}.py"))["grid"](scale, model), 1, {})
 
 
 def run_script(monkeypatch, recipe, *flags):
+    monkeypatch.syspath_prepend(RECIPES)
     monkeypatch.setattr("sys.argv", [f"{recipe}.py", *flags])
     with pytest.raises(SystemExit) as stop:
         runpy.run_path(str(RECIPES / f"{recipe}.py"), run_name="__main__")
     return stop.value.code
 
 
+def planned(monkeypatch, tmp_path, recipe, *flags):
+    """The settings of each run that a dry run would time, by name."""
+    runs = {}
+    monkeypatch.setattr("igo_timm.cli._experiment.hours_text", runs.update)
+    assert run_script(monkeypatch, recipe, *flags, "--dry-run", "--output", str(tmp_path)) == 0
+    return {name: settings for name, (settings, _) in runs.items()}
+
+
 @pytest.mark.parametrize("recipe", RUNS_AT_PAPER_SCALE)
-def test_the_trainer_accepts_every_run_of_every_scale(recipe, monkeypatch, capsys, tmp_path):
-    assert run_script(monkeypatch, recipe, "--scale", "paper", "--dry-run", "--output", str(tmp_path)) == 0
-    listing = capsys.readouterr().out
-    assert f"\n{RUNS_AT_PAPER_SCALE[recipe]} runs in" in listing
-    assert "paper scale" not in listing
+def test_the_trainer_accepts_every_run_of_every_scale(recipe):
+    assert len(runs_of(recipe, "paper")) == RUNS_AT_PAPER_SCALE[recipe]
     for scale in ("paper", "cpu", "smoke"):
         for run in runs_of(recipe, scale):
             settings = check_run(**run.settings)
@@ -44,22 +51,33 @@ def test_the_trainer_accepts_every_run_of_every_scale(recipe, monkeypatch, capsy
 @pytest.mark.parametrize("recipe", RUNS_AT_PAPER_SCALE)
 def test_a_cpu_grid_is_two_even_shards_of_about_forty_epochs(recipe):
     runs = runs_of(recipe, "cpu")
-    shards = assign_shards(runs, 2)
-    costs = [sum(run.cost for run in runs if shards[run.name] == shard) for shard in (0, 1)]
+    costs = [sum(run.cost for run in shard_of(runs, shard)) / 50_000 for shard in ("0/2", "1/2")]
     assert 35 < min(costs) <= max(costs) < 45
     assert min(costs) > 0.85 * max(costs)
 
 
-def test_the_resnet18_table_is_the_papers_runs_with_the_main_pair_first():
-    def essence(run):
-        return run.group, {name: value for name, value in run.settings.items() if name != "precision"}
+def test_reproduce_has_every_figure_and_run_of_the_paper_and_starts_with_figure_5(monkeypatch, tmp_path):
+    runs = planned(monkeypatch, tmp_path, "reproduce", "--scale", "paper")
+    assert Counter(settings["model"] for settings in runs.values()) == {"resnet18_cifar": 92, "wrn28_10": 86}
+    first = list(runs.values())[:12]
+    for settings, run in zip(first, runs_of("igo_methods", "paper"), strict=True):
+        assert settings == run.keywords | {
+            "model": "resnet18_cifar",
+            "dataset": "uoft-cs/cifar100",
+            "precision": "auto",
+        }
+    experiments = runpy.run_path(str(RECIPES / "reproduce.py"))["EXPERIMENTS"]
+    assert sorted(number for each in experiments for number in each["figures"]) == list(range(2, 26))
 
-    table = runs_of("resnet18_table", "paper")
-    cosines = [run for run in runs_of("lr_schedules", "paper") if run.label == "cosine"]
-    papers = {run.name: essence(run) for run in runs_of("igo_methods", "paper") + cosines}
-    assert {run.name: essence(run) for run in table if run.label != "trade"} == papers
-    assert table[3].settings == table[2].settings | {"method": "trade"}
-    assert [run.name for run in table[:2]] == ["shb-constant-seed0", "shb-lr_batch-seed0"]
+
+def test_the_small_net_scale_is_the_papers_but_for_the_network(monkeypatch, tmp_path):
+    runs = planned(monkeypatch, tmp_path, "reproduce", "--scale", "small_net", "--figures", "5")
+    assert len(runs) == 6
+    for settings in runs.values():
+        run = check_run(**{name: value for name, value in settings.items() if name != "dataset"})
+        papers = {"epochs": 200, "batch_size": 256, "lr": 0.1, "momentum": 0.9, "weight_decay": 0}
+        papers |= {"precision": "fp32", "few_shapes": "never", "train_num_samples": None, "augment": None}
+        assert (run.model, {name: run.flat()[name] for name in papers}) == ("convnet_cifar_small", papers)
 
 
 @pytest.mark.parametrize("recipe", ["resnet18", "wrn28_10"])
@@ -145,8 +163,6 @@ def test_the_plan_takes_half_of_one_cosines_updates_and_as_many_as_the_others(sc
     assert updates["plan"] == pytest.approx(updates["cosine 516"], rel=0.02)
 
 
-def test_the_trainer_accepts_the_comparison_with_cosine_at_every_scale(monkeypatch, capsys, tmp_path):
-    for scale in ("paper", "cpu", "smoke"):
-        flags = ["--scale", scale, "--dry-run", "--output", str(tmp_path)]
-        assert run_script(monkeypatch, "versus_cosine", *flags) == 0
-        assert "\n3 runs in" in capsys.readouterr().out
+def test_the_trainer_accepts_the_comparison_with_cosine_at_every_scale(monkeypatch, tmp_path):
+    for scale in ("paper", "small_net", "cpu", "smoke"):
+        assert len(planned(monkeypatch, tmp_path, "versus_cosine", "--scale", scale)) == 3
