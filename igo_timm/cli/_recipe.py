@@ -1,15 +1,14 @@
 """`run_recipe`: a script's settings, with every one open to a flag."""
 
 import logging
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from igo_timm._checks import check_choice
 from igo_timm.cli._support import make_parser, run_command
-from igo_timm.cli._train import add_arguments, names_a_run, train_by_flags, warn_of_rate, with_config_file
+from igo_timm.cli._train import add_arguments, names_a_run, train_by_flags, with_config_file
 from igo_timm.plan._noise import PAPER_CONSTANTS, UNCOVERED, formula_of, paper_constants
-from igo_timm.training._settings import TrainSettings, asks_for_trade, gather_settings
+from igo_timm.training._settings import TrainSettings, asks_for_trade, gather_settings, overlay
 
 _logger = logging.getLogger(__name__)
 _DEPARTURES = (
@@ -49,13 +48,9 @@ def run_recipe(
         if "config" in flags and names_a_run(flags["config"]):
             train_by_flags(given)  # What that run left to a default is not the recipe's to fill in.
             return
-        warn_of_rate(own, given)
         if given.get("init_from"):  # That run's weights decide the model.
             own = {name: value for name, value in own.items() if name not in ("model", "pretrained")}
-        if given.get("sched") in ("none", "igo"):
-            own.pop("sched_kwargs", None)
-        _warn_of_lost_keywords(own, given)
-        settings = own | given
+        settings = overlay(own, given)
         if paper_model is None:
             train_by_flags(settings)
             return
@@ -64,23 +59,9 @@ def run_recipe(
         if settings.get("few_shapes") in ("auto", "always"):
             _logger.info(_FEW_SHAPES)
         train_by_flags(_constants(paper_model, settings) | settings)
-        _logger.info(
-            "The paper's whole comparison: python recipes/igo_methods.py --scale paper --model %s",
-            settings.get("model", scale.get("model")),
-        )
+        _logger.info("All the paper's experiments: python recipes/reproduce.py --scale paper")
 
     return run_command(command)
-
-
-def _warn_of_lost_keywords(own: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    for name in ("model_kwargs", "opt_kwargs", "sched_kwargs"):
-        if isinstance(own.get(name), dict) and isinstance(given.get(name), dict):
-            lost = [f"{key}={value!r}" for key, value in own[name].items() if key not in given[name]]
-            if lost:
-                flag = f"--{name.replace('_', '-')}"
-                warnings.warn(
-                    f"{flag} replaces the recipe's; to keep them, add {' '.join(lost)}", stacklevel=2
-                )
 
 
 def _constants(paper_model: str, settings: Mapping[str, Any]) -> dict[str, float]:

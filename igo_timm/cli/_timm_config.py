@@ -3,7 +3,6 @@
 import inspect
 import logging
 import os
-import warnings
 from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +11,7 @@ from igo_timm._errors import IGOError
 from igo_timm.hosts.timm._factories import REFUSED_OPTIONS, SCHEDULER_NAMES
 from igo_timm.hosts.timm._preview import SCRIPT_FLAGS, script_args
 from igo_timm.plan._noise import split_optimizer_name
-from igo_timm.training._advice import warn_of_borrowed_rate
+from igo_timm.training._defaults import check_borrowed_rate
 from igo_timm.training._settings import MIXING_OPTIONS, asks_for_trade, gather_settings, overlay
 
 _logger = logging.getLogger(__name__)
@@ -49,6 +48,7 @@ _CONVERTED = (
         "torchcompile",
         "device",
     ),
+    *("initial_checkpoint", "pretrained_path"),
     *_MODEL_KEYWORDS,
     *_LAYER_DECAY_OPTIONS,
 )
@@ -58,7 +58,9 @@ _HARMLESS = (
     *("log_interval", "checkpoint_hist", "recovery_interval", "validation_batch_size", "pin_mem", "dist_bn"),
     *("no_prefetcher", "use_multi_epochs_loader", "worker_seeding", "synchronize_step", "no_ddp_bb"),
     *("torchcompile_mode", "model_ema_force_cpu", "dataset_download", "variable_batch_loss_scale"),
+    *("grad_checkpointing", "log_wandb", "val_interval", "save_images", "torchscript", "fuser"),
 )
+_AUGMENTATION = ("scale", "ratio", "hflip", "vflip", "color_jitter", "train_interpolation")
 _OPTIONS_OF_SWITCHES = ("naflex_", "kd_", "train_size_", "wandb_")
 # What the trainer lacks, with the value that asks for nothing.
 _LACKING: dict[str, Any] = {
@@ -69,14 +71,13 @@ _LACKING: dict[str, Any] = {
     "train_interpolation": "random",
     "clip_mode": "norm",
     "eval_metric": "top1",
-    "val_interval": 1,
 } | dict.fromkeys(
     (
         *("aug_repeats", "aug_splits", "jsd_loss", "bce_loss", "resplit", "vflip", "grayscale_prob"),
         *("gaussian_blur_prob", "color_jitter_prob", "train_crop_mode", "crop_pct", "mean", "std", "tta"),
-        *("interpolation", "in_chans", "input_size", "class_map", "initial_checkpoint", "pretrained_path"),
-        *("start_epoch", "epoch_repeats", "sync_bn", "split_bn", "grad_checkpointing", "model_dtype"),
-        *("head_init_scale", "head_init_bias", "drop_connect", "naflex_loader", "kd_model_name", "log_wandb"),
+        *("interpolation", "in_chans", "input_size", "class_map"),
+        *("start_epoch", "epoch_repeats", "sync_bn", "split_bn", "model_dtype"),
+        *("head_init_scale", "head_init_bias", "drop_connect", "naflex_loader", "kd_model_name"),
     )
 )
 SCRIPT_KEYS = frozenset({*SCRIPT_FLAGS, *_SAME, *_CONVERTED, *_HARMLESS, *_LACKING})
@@ -108,10 +109,16 @@ def from_script(script: Mapping[str, Any], flags: Mapping[str, Any], path: str) 
         key: script[name] for name, key in _MODEL_KEYWORDS.items() if script.get(name) is not None
     }:
         settings = overlay(settings, {"model_kwargs": keywords})
+    if weights := script.get("pretrained_path") or script.get("initial_checkpoint"):
+        # As pretrained weights they get the model's preprocessing. Only a checkpoint keeps its classifier.
+        loading = {
+            "pretrained_cfg_overlay": {"file": weights, "num_classes": -1},
+            "checkpoint_path": script.get("initial_checkpoint"),
+        }
+        settings |= {"pretrained": True, "model_kwargs": settings.get("model_kwargs", {}) | loading}
     if script.get("no_aug"):
+        lacking = [name for name in lacking if name not in _AUGMENTATION]
         settings |= {"augment": "none", "aa": None, "reprob": 0.0}
-    if "clip_mode" in lacking:  # Its threshold means something else as a norm.
-        settings.pop("clip_grad", None)
     match script.get("input_size"):
         case [3, height, width] if height == width:
             settings["img_size"] = height
@@ -128,8 +135,11 @@ def from_script(script: Mapping[str, Any], flags: Mapping[str, Any], path: str) 
     if script.get("device") not in (None, "cuda"):  # The script's default says nothing.
         settings["device"] = script["device"]
     settings = gather_settings(settings | _data(script, flags, path))
-    if not script.get("lr") and "lr" not in flags and args.lr_base == SCRIPT_FLAGS["lr_base"][1]:
-        warn_of_borrowed_rate({"opt": "sgd", "lr": round(args.lr, 6)}, {"opt": args.opt})
+    if "lr" not in flags:
+        source = settings | {"opt": script.get("opt", "sgd")}
+        if not script.get("lr") and args.lr_base == SCRIPT_FLAGS["lr_base"][1]:
+            source = {"opt": "sgd", "lr": args.lr_base}  # The script's default.
+        check_borrowed_rate(source, {**settings, **flags})
 
     trades = asks_for_trade({**settings, **flags})
     planned = args.sched in SCHEDULER_NAMES or (split_optimizer_name(args.opt)[1] and args.sched == "cosine")
@@ -148,8 +158,8 @@ def from_script(script: Mapping[str, Any], flags: Mapping[str, Any], path: str) 
         _logger.info("timm's batch_size %d × grad_accum_steps %d × %d processes is --batch-size %d.", *sizes)
     if lacking:
         listed = ", ".join(f"{name}: {script[name]}" for name in lacking)
-        warnings.warn(
-            f"The trainer cannot honour these keys of {path}, and runs without them: {listed}", stacklevel=2
+        raise IGOError(
+            f"the trainer cannot honour these keys of {path}; use timm's train.py, or delete them: {listed}"
         )
     return settings
 

@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def train_by_flags(flags: dict[str, Any]) -> None:
-    if flags.get("resume", "auto") == "auto" and not flags.get("init_from"):
+    if "resume" not in flags and not flags.get("init_from"):
         # Refuse what we can before torch takes seconds to load.
         check_run(**{name: value for name, value in flags.items() if name not in _NOT_SETTINGS})
     igo_timm.train(**flags)
@@ -65,7 +65,6 @@ def with_config_file(flags: Mapping[str, Any]) -> dict[str, Any]:
         ours = ("model", *_NOT_SETTINGS, *SETTING_NAMES)
         if own := sorted(settings.keys() & (SCRIPT_KEYS - {*ours})):
             _logger.info("%s has the key %s, so it is read as timm's, with timm's defaults.", path, own[0])
-            warn_of_rate({"opt": "sgd"} | _without_nulls(settings), flags)
             return from_script(settings, flags, str(path))
         check_names(settings, ours)
         _logger.info(
@@ -77,21 +76,12 @@ def with_config_file(flags: Mapping[str, Any]) -> dict[str, Any]:
         for name in {"model", *_NOT_SETTINGS} & settings.keys():
             if not isinstance(settings[name], str):
                 raise IGOError(f"{name} in {path} must be text, not {settings[name]!r}; put it in quotes")
-    warn_of_rate(settings, flags)
     return overlay(gather_settings(settings), flags)
 
 
 def names_a_run(config: str | Path) -> bool:
     path = Path(config).expanduser()
     return path.is_dir() or path.suffix == ".json"
-
-
-def warn_of_rate(settings: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
-    """`train` itself warns where nothing gives a rate."""
-    if "opt" in flags and "lr" in settings:
-        from igo_timm.training._advice import warn_of_borrowed_rate
-
-        warn_of_borrowed_rate(settings, flags)
 
 
 def _of_run(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:

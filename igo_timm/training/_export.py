@@ -1,5 +1,6 @@
 """A run's `model/` and `best/` folders, with their model card, as timm and the Hub expect them."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,6 @@ from igo_timm.hosts.timm._model_config import timm_config
 from igo_timm.report._plan import plan_excerpt
 from igo_timm.report._tables import markdown_table
 from igo_timm.training._checkpoint import storable
-from igo_timm.training._folder import write_bytes, write_json
 
 _PREPROCESSING = (
     "class_names",
@@ -46,22 +46,24 @@ def copy_weights(model: nn.Module) -> dict[str, torch.Tensor]:
     return {name: storable(tensor) for name, tensor in model.state_dict().items()}
 
 
-def export_model(
-    folder: Path,
+def model_files(
     model: nn.Module,
     weights: dict[str, torch.Tensor],
     info: DataInfo,
     config: Mapping[str, Any],
     row: Mapping[str, Any],
-) -> None:
-    """`row` is the line of metrics that these weights earned."""
+) -> dict[str, bytes]:
+    """The folder's files by name. `row` is the line of metrics that these weights earned."""
     architecture = config["architecture"]
     if architecture:
-        write_json(folder / "config.json", timm_config(model, info))
+        file, description = "config.json", timm_config(model, info)
     else:
-        write_json(folder / "preprocessing.json", {name: config["data"][name] for name in _PREPROCESSING})
-    write_bytes(folder / "model.safetensors", safetensors.torch.save(weights))
-    write_bytes(folder / "README.md", _model_card(architecture, config, row).encode())
+        file, description = "preprocessing.json", {name: config["data"][name] for name in _PREPROCESSING}
+    return {
+        file: f"{json.dumps(description, indent=1)}\n".encode(),
+        "model.safetensors": safetensors.torch.save(weights),
+        "README.md": _model_card(architecture, config, row).encode(),
+    }
 
 
 def read_weights(folder: Path) -> dict[str, torch.Tensor]:
@@ -76,9 +78,10 @@ def read_weights(folder: Path) -> dict[str, torch.Tensor]:
 def _model_card(architecture: str | None, config: Mapping[str, Any], row: Mapping[str, Any]) -> str:
     settings, data = config["settings"], config["data"]
     shown = {name: settings[name] for name in _SHOWN if settings[name] is not None}
-    shown["dataset"] = Path(
-        config["dataset"] or "given in Python"
-    ).name  # A full path is no one else's business.
+    # The folder is meant for upload, and a local path is no one else's business.
+    if ":" in shown["model"] and not shown["model"].startswith(("hf-hub:", "hf_hub:", "module:")):
+        shown["model"] = f"{architecture}, from a local folder"
+    shown["dataset"] = Path(config["dataset"] or "given in Python").name
     shown |= {name: data[name] for name in ("train_samples", "augment", "input_size", "mean", "std")}
     shown["precision"] = config["precision"]
     result = {name: row[name] for name in ("eval_top1", "eval_samples", "train_loss")}

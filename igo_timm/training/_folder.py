@@ -14,6 +14,9 @@ from igo_timm.plan._plan import setting_differences
 from igo_timm.training._settings import FREE_SETTINGS, RunSettings, check_run
 
 FORMAT_VERSION = 1
+DEFAULTS_VERSION = 2
+# What a run with no `defaults_version` got where its command said nothing, and a new one may not.
+_FIRST_DEFAULTS = {"lr": 0.1, "pretrained": False, "model_ema_warmup": False, "method": "lr_batch"}
 _CONTENTS = ("config.json", "metrics.jsonl", "checkpoints", "model", "best", "curves.png")
 _CONFIG_KEYS = {
     "settings",
@@ -54,6 +57,13 @@ def earlier_config(folder: Path, resume: bool) -> dict[str, Any] | None:
     if not resume:
         raise IGOError(f"{folder} already holds {taken[0]}; change --output, or continue with --resume auto")
     return read_config(folder)
+
+
+def former_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that let the command which began this run continue it."""
+    if "defaults_version" in config:
+        return {}
+    return {name: value for name, value in _FIRST_DEFAULTS.items() if config["settings"].get(name) == value}
 
 
 def write_config(folder: Path, config: Mapping[str, Any]) -> None:

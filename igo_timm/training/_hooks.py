@@ -1,6 +1,5 @@
 """What a Python caller adds to a run: a loss, and callbacks."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -34,17 +33,10 @@ class Hooks:
             return
         if settings.smoothing:
             raise IGOError("smoothing belongs to the built-in loss; do it in yours, and leave it out")
-        reduction = getattr(self.loss, "reduction", None)
-        if reduction == "sum":
+        if getattr(self.loss, "reduction", None) == "sum":
             raise IGOError('loss must give a value per sample, or their mean; use reduction="none"')
         if isinstance(self.loss, nn.Module) and any(p.requires_grad for p in self.loss.parameters()):
             raise IGOError("the loss has parameters, which nothing would train; make them part of the model")
-        if reduction == "mean" and getattr(self.loss, "weight", None) is not None:
-            warnings.warn(
-                "A mean under class weights is normalised within each micro-batch, so the gradient depends "
-                'on the split. With reduction="none" it does not.',
-                stacklevel=3,
-            )
 
 
 def asks_to_stop(callback: Callback, values: Mapping[str, Any], model: nn.Module) -> bool:

@@ -2,7 +2,6 @@
 
 import difflib
 import os
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch import nn
 from igo_timm._errors import IGOError
 from igo_timm._seeding import reseed
 from igo_timm.data._settings import DataInfo
+from igo_timm.hosts.timm._model_config import create_model
 from igo_timm.training._settings import TrainSettings
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -38,20 +38,16 @@ def model_config(model: str | nn.Module, settings: TrainSettings) -> dict[str, A
     if "pretrained" in settings.model_kwargs:
         raise IGOError("give pretrained as a setting of its own, not in model_kwargs")
     config = _named_config(model, settings)
-    if not (settings.pretrained or settings.init_from or "checkpoint_path" in settings.model_kwargs):
-        if settings.freeze_backbone:
-            raise IGOError("--freeze-backbone would freeze random weights; add --pretrained or --init-from")
-        if ":" in model or "." in model:  # A folder, a repository, or a tag such as resnet18.a1_in1k.
-            warnings.warn(
-                f"{model} names trained weights, but without --pretrained the model starts from random ones.",
-                stacklevel=3,
-            )
+    trained = settings.pretrained or settings.init_from or "checkpoint_path" in settings.model_kwargs
+    if settings.freeze_backbone and not trained:
+        raise IGOError("--freeze-backbone would freeze random weights; add --pretrained or --init-from")
     return config
 
 
 def _named_config(model: str, settings: TrainSettings) -> dict[str, Any] | None:
     if ":" in model or (settings.model_arguments and timm.is_model(model)):
-        built = _create(model, **settings.model_arguments)  # Finds a wrong keyword before the data is loaded.
+        # This finds a wrong keyword before the data is loaded. A checkpoint needs the data's classes.
+        built = _create(model, **settings.model_arguments | {"checkpoint_path": None})
         return getattr(built, "pretrained_cfg", None)
     if "/" in model:
         raise IGOError(
@@ -65,7 +61,7 @@ def _named_config(model: str, settings: TrainSettings) -> dict[str, Any] | None:
     except RuntimeError as error:
         raise IGOError(f"unknown model {model!r}: {error}") from None
     if settings.pretrained and (config is None or not config.has_weights):
-        raise IGOError(f"{model} has no pretrained weights; leave --pretrained out")
+        raise IGOError(f"{model} has no pretrained weights; give --no-pretrained")
     return None if config is None else config.to_dict()
 
 
@@ -82,7 +78,7 @@ def build_model(
 
 def _create(name: str, **arguments: Any) -> nn.Module:
     try:
-        return timm.create_model(name, **arguments)
+        return create_model(name, **arguments)
     except (OSError, TypeError, ValueError, AssertionError, RuntimeError, KeyError) as error:
         raise IGOError(f"timm cannot create the model {name}: {error}") from error
 

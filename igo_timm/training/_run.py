@@ -3,6 +3,7 @@
 import os
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +18,17 @@ from igo_timm.data._sources import Source
 from igo_timm.hosts.timm._model_config import timm_rebuilds
 from igo_timm.optim._link import innermost
 from igo_timm.plan._plan import Plan, Stage, plan_differences, stage_rows
+from igo_timm.training._advice import check_new_run
 from igo_timm.training._average import WeightAverage
 from igo_timm.training._checkpoint import load_checkpoint, save_checkpoint
-from igo_timm.training._export import copy_weights, export_model, read_weights
+from igo_timm.training._export import copy_weights, model_files, read_weights
 from igo_timm.training._folder import (
+    DEFAULTS_VERSION,
     check_same_run,
     is_finished,
     read_metrics,
     replacing,
+    write_bytes,
     write_config,
     write_metrics,
 )
@@ -187,8 +191,11 @@ def set_up(
     multiple = few_shapes_multiple(run_settings, first_batch, processes.device.type, earlier)
     schedule = Schedule(optimizer, with_multiple(run_settings, multiple), len(data.train), measured)
     passes = chooser.passes(micro_batch_size, schedule.plan, few_shapes=multiple is not None)
+    if not earlier:
+        processes.on_main(lambda: check_new_run(settings, schedule, passes.limit))
     config = earlier or {
         "igo_timm_version": igo_timm.__version__,
+        "defaults_version": DEFAULTS_VERSION,
         "architecture": (
             getattr(model, "pretrained_cfg", {}).get("architecture")
             if named or timm_rebuilds(model, data.info)
@@ -231,11 +238,22 @@ def set_up(
         load_weights(model, processes.on_main(lambda: read_weights(folder / "model")))
         model.eval()  # As after the last epoch's scoring.
         return run
+    processes.on_main(lambda: _try_export(run))
     if checkpoint is not None:
         run.load_state_dict(checkpoint)
         publish(run)
     processes.on_main(lambda: write_config(folder, config))
     return run
+
+
+def _try_export(run: Run) -> None:
+    """What would fail once the training is done must fail before it."""
+    import_module("igo_timm.report._figures")
+    row = dict.fromkeys(("epoch", "eval_top1", "eval_samples", "train_loss"), 0)
+    try:
+        model_files(run.result, copy_weights(run.result), run.data.info, run.config, row)
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise IGOError(f"this model could be trained, but not saved: {error}") from error
 
 
 def _check_same_data(folder: Path, info: DataInfo, expected: DataInfo) -> None:
@@ -288,7 +306,8 @@ def publish(run: Run) -> None:
             due = due | dict.fromkeys(run.last_epochs_folders, copy_weights(run.result))
         for name, weights in due.items():
             row = run.best_row if name == "best" else run.history[-1]
-            export_model(run.folder / name, run.result, weights, run.data.info, run.config, row)
+            for file, content in model_files(run.result, weights, run.data.info, run.config, row).items():
+                write_bytes(run.folder / name / file, content)
         if run.finished:
             draw_curves(run)
         write_metrics(run.folder, run.history)  # Last, since whole metrics mark a finished run.
@@ -298,7 +317,7 @@ def publish(run: Run) -> None:
 
 
 def draw_curves(run: Run) -> None:
-    from igo_timm.report._figures import plot_curves  # matplotlib would delay the first update.
+    from igo_timm.report._figures import plot_curves  # Only a run that trains needs matplotlib.
 
     if run.history:
         with replacing(run.folder / "curves.png") as scratch:

@@ -14,6 +14,7 @@ from igo_timm.data._settings import HUB_SETTINGS, DataSettings
 from igo_timm.plan._config import MAX_STAGES, PLAN_SETTING_NAMES, IGOConfig, with_settings
 from igo_timm.plan._make_plan import make_plan
 from igo_timm.plan._noise import OWN_OPTIMIZERS, PLANNED_OPTIMIZERS, split_optimizer_name, trades_by_default
+from igo_timm.training._defaults import check_borrowed_rate, default_rate, names_weights
 
 DEFAULT_MODEL = "resnet18_cifar"
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
@@ -39,7 +40,10 @@ _KINDS: tuple[tuple[tuple[str, ...], Any, str], ...] = (
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings:
-    pretrained: bool = setting(False, "Start from the model's pretrained weights and preprocessing.")
+    pretrained: bool = setting(
+        False,
+        "Start from the model's trained weights and preprocessing. Default: on if --model names weights.",
+    )
     init_from: str | None = setting(
         None, "Start a new run from this run's weights, with its settings as the defaults."
     )
@@ -54,7 +58,11 @@ class TrainSettings:
     opt_kwargs: dict[str, Any] = setting({}, "More arguments for timm's create_optimizer_v2.")
     sched: str | None = setting(None, "igo puts any optimizer under the plan; or a timm schedule.")
     sched_kwargs: dict[str, Any] = setting({}, "More arguments for timm's create_scheduler_v2.")
-    lr: float = setting(0.1, "The starting learning rate.")
+    lr: float = setting(
+        None,
+        "The starting learning rate. Default: 0.1 for the SGD family, 1e-3 for Adam's and 1e-4 for Lion; "
+        "a tenth of that from trained weights.",
+    )
     momentum: float = setting(0.9, "The starting momentum.")
     weight_decay: float = setting(0.0, "Weight decay; as in timm, not on biases and norms.")
     layer_decay: float | None = setting(None, "Each layer's rate is this times the next one's.")
@@ -72,7 +80,9 @@ class TrainSettings:
     mixup_off_epoch: int = setting(0, "Stop mixing after this many epochs; 0 never stops.")
     model_ema: bool = setting(False, "Keep a moving average of the weights, and score and save that.")
     model_ema_decay: float = setting(0.9998, "The average's decay for each starting batch of samples.")
-    model_ema_warmup: bool = setting(False, "Let that decay rise from 0, as timm does.")
+    model_ema_warmup: bool = setting(
+        False, "Let that decay rise from 0, as timm does. Default: on, unless the decay is given."
+    )
     seed: int = setting(0, "Decides the starting weights, the order, the augmentation and dropout.")
     precision: str = setting("auto", "fp32, bf16, fp16, or auto: bf16 where the device is fast at it.")
     stop_grad_norm: float | None = setting(
@@ -126,6 +136,8 @@ class TrainSettings:
         if self.init_from is not None:
             object.__setattr__(self, "init_from", str(Path(self.init_from).expanduser().resolve()))
         self._check_regularisers()
+        if self.lr is None:
+            object.__setattr__(self, "lr", default_rate(vars(self)))
         check_number("lr", self.lr, above=0)
         check_number("momentum", self.momentum, at_least=0, below=1)
         check_number("weight_decay", self.weight_decay, at_least=0)
@@ -257,16 +269,17 @@ def gather_settings(settings: Mapping[str, Any], igo: IGOConfig | None = None) -
             raise IGOError(
                 "train takes the optimizer as opt, and counts the samples itself; leave both out of igo"
             )
-        for field in fields(igo):
-            if (value := getattr(igo, field.name)) != field.default:
-                add(field.name, value, "igo")
-            elif value is not None:
-                gathered.setdefault(field.name, value)
+        defaults = asdict(IGOConfig(method=igo.method)) | {"method": IGOConfig.method}
+        for name, value in asdict(igo).items():
+            if value != defaults[name]:
+                add(name, value, "igo")
     return gathered
 
 
 def overlay(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """`given` over `settings`. Keywords merge one by one, but leave with the kind of schedule they were for.
+
+    A rate that does not suit the result is refused.
 
     >>> overlay({"lr": 1, "opt_kwargs": {"eps": 0.1}}, {"lr": 2, "opt_kwargs": {"caution": True}})
     {'lr': 2, 'opt_kwargs': {'eps': 0.1, 'caution': True}}
@@ -274,9 +287,13 @@ def overlay(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, 
     merged = dict(settings)
     if given.get("sched") in ("none", *_PLAN_SCHEDULERS):
         merged.pop("sched_kwargs", None)
+    if names_weights(given) and not merged.get("pretrained"):  # That was said of another model.
+        merged.pop("pretrained", None)
     for name, value in given.items():
         both = isinstance(value, dict) and isinstance(merged.get(name), dict)
         merged[name] = merged[name] | value if both else value
+    if "lr" in settings and "lr" not in given:
+        check_borrowed_rate(settings, merged)
     return merged
 
 
@@ -289,6 +306,8 @@ def check_run(model: object = DEFAULT_MODEL, **settings: Any) -> RunSettings:
         for names in (_TRAIN_NAMES, _DATA_NAMES, PLAN_SETTING_NAMES)
     )
     name = model if isinstance(model, str) else f"module:{type(model).__name__}"
+    train.setdefault("pretrained", names_weights(train | {"model": name}))
+    train.setdefault("model_ema_warmup", bool(train.get("model_ema")) and "model_ema_decay" not in train)
     if asks_for_trade(settings):
         plan["method"], train["sched"] = "trade", train.get("sched") or "cosine"  # timm's own default.
     train_settings = TrainSettings(**train)
@@ -315,13 +334,15 @@ def inherited_settings(
 
     What that run left to a default is left out, since a default may follow the new run's other choices.
     """
-    optimizer = {name: stored[name] for name in ("opt", "sched")}
+    optimizer = {name: stored[name] for name in ("opt", "sched", "lr")}
     if trades_by_default(stored["opt"]):
         method = "trade"
     else:
         method = IGOConfig.method if TrainSettings(**optimizer).follows_plan else "constant"
     noise_model = IGOConfig(method=stored["method"]).noise_model
     defaults = check_run().flat() | {"method": method, "noise_model": noise_model}
+    if stored.get("model_ema"):
+        defaults["model_ema_warmup"] = stored["model_ema_decay"] == TrainSettings.model_ema_decay
     dropped = {"model", *(() if same_data else OF_ONE_DATA_SET)}
     if given.keys() & {"holdout", "val_split"}:  # Either replaces the other.
         dropped |= {"holdout", "val_split"}
@@ -331,6 +352,8 @@ def inherited_settings(
     ):  # That source would fill in whatever is left out.
         changes_plan = given.keys() & {"opt", "sched", "method"}
         chosen += [name for name in stored if not (changes_plan and name in PLAN_SETTING_NAMES)]
+    if names_weights(stored) and "model" not in given:  # Even a False was chosen.
+        chosen.append("pretrained")
     return {name: stored[name] for name in ("opt", "lr", *chosen) if name not in dropped}
 
 

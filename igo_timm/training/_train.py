@@ -6,7 +6,6 @@ import os
 import re
 import secrets
 import shlex
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -26,8 +25,8 @@ from igo_timm.plan._config import IGOConfig
 from igo_timm.plan._plan import Plan
 from igo_timm.report._plan import plan_excerpt, trade_text
 from igo_timm.report._tables import text_table
-from igo_timm.training._advice import warn_of_borrowed_rate, warn_of_run, warn_of_settings
-from igo_timm.training._folder import earlier_config, lock_folder, read_config
+from igo_timm.training._advice import check_new_settings
+from igo_timm.training._folder import earlier_config, former_defaults, lock_folder, read_config
 from igo_timm.training._hooks import Callback, Hooks, Loss
 from igo_timm.training._loop import Loop, stop_requests
 from igo_timm.training._model import load_weights, model_config
@@ -39,6 +38,7 @@ from igo_timm.training._settings import (
     OF_ONE_DATA_SET,
     RunSettings,
     TrainSettings,
+    asks_for_trade,
     check_run,
     gather_settings,
     inherited_settings,
@@ -85,7 +85,8 @@ def train(
         resume: `"auto"` starts the run in `output`, continues it, or returns its result. A run folder
             continues that run, and supplies every setting that is not given.
         igo: The plan's settings, if you would rather not pass them as keywords. A setting that is
-            given two values, here, as a keyword or in `opt_kwargs`, is refused.
+            given two values, here, as a keyword or in `opt_kwargs`, is refused. A field at its default
+            counts as not given.
         loss: `loss(logits, targets)` gives a value per sample, or their mean, in place of cross-entropy.
             The targets are class numbers, or under mixup each class's probability.
         on_update: `on_update(values, model)` is called on the main process after each update, with its
@@ -108,8 +109,13 @@ def train(
             raise IGOError(f"a resumed run stays in its folder, {resume}; leave --output out")
         output = resume
         model, dataset, settings = _complete_from_folder(resume, model, dataset, settings)
-    elif settings.get("init_from") is not None:
-        model, dataset, settings = _complete_from_source(model, dataset, settings, loss)
+    else:
+        begun = earlier_config(output, resume=True) if resume and output else None
+        if settings.get("init_from") is not None:
+            model, dataset, settings = _complete_from_source(model, dataset, settings, loss, begun)
+        settings = former_defaults(begun) | settings if begun else settings
+    if igo is not None and not asks_for_trade(settings):
+        settings.setdefault("method", igo.method)  # Even so, it asks for a plan.
     model = DEFAULT_MODEL if model is None else model
     dataset = DEFAULT_DATASET if dataset is None else dataset
     run_settings = check_run(model, **settings)
@@ -124,7 +130,6 @@ def train(
         if isinstance(model, nn.Module):
             stack.enter_context(trainable_kept(model))
         try_schedule(run_settings)
-        warn_of_settings(run_settings, settings)
 
         def claim_folder() -> tuple[Path, dict[str, Any] | None]:
             folder = _new_folder(run_settings) if output is None else Path(output)
@@ -132,6 +137,8 @@ def train(
             return folder, earlier_config(folder, resume=resume is not None)
 
         folder, earlier = processes.on_main(claim_folder)
+        if not earlier:
+            check_new_settings(run_settings, loss)
         run = set_up(model, model_cfg, dataset, run_settings, folder, earlier, processes, hooks)
         if not run.finished:
             _train_to_the_end(run)
@@ -193,26 +200,27 @@ def _complete_from_folder(
 
 
 def _complete_from_source(
-    model: str | nn.Module | None, dataset: Source | None, settings: dict[str, Any], loss: Loss | None
+    model: str | nn.Module | None,
+    dataset: Source | None,
+    settings: dict[str, Any],
+    loss: Loss | None,
+    begun: dict[str, Any] | None,
 ) -> tuple[str | nn.Module, Source, dict[str, Any]]:
     folder, _ = source_folders(str(TrainSettings(init_from=settings["init_from"]).init_from))
     config = read_config(folder)
     same_data = dataset is None or dataset_name(dataset) == config["dataset"]
     inherited = inherited_settings(config["settings"], settings, same_data)
-    warn_of_borrowed_rate(inherited, settings)
-    if config.get("loss") and loss is None:
-        warnings.warn(
-            f"{folder} trained with the loss {config['loss']}, and this run takes the cross-entropy. "
-            f"To keep that loss, pass it to igo_timm.train again.",
-            stacklevel=3,
-        )
     unsaid = [name for name in OF_ONE_DATA_SET if name not in settings]
     taken = [f"{name}={inherited[name]!r}" for name in unsaid if inherited.get(name) is not None]
-    if taken and not config["dataset"]:
-        warnings.warn(
-            f"{folder} was given its data as an object, so this is taken for the same data, and gets "
-            f"{', '.join(taken)}. For other data, give each as None.",
-            stacklevel=3,
+    if begun:  # What it took from its source is settled.
+        settings = {"lr": begun["settings"]["lr"]} | settings
+    elif config.get("loss") and loss is None:
+        raise IGOError(
+            f"{folder} trained with the loss {config['loss']}; pass that or another to igo_timm.train as loss"
+        )
+    elif taken and not config["dataset"]:
+        raise IGOError(
+            f"{folder} was given its data as an object, with {', '.join(taken)}; give each again, or as None"
         )
     return *_model_and_data(folder, config, model, dataset), overlay(inherited, settings)
 
@@ -243,9 +251,10 @@ def _announce(run: Run) -> None:
         method = run.config["settings"]["method"]
         _logger.info("Plan: %s in %d stages; %s.", method, len(plan), _course(plan))
     _logger.info(
-        "Training in %s: %s, %d epochs, %d updates, %s on %d × %s, micro-batch %s.",
+        "Training in %s: %s, lr %g, %d epochs, %d updates, %s on %d × %s, micro-batch %s.",
         run.folder,
         f"{settings.opt} on the classifier alone" if settings.freeze_backbone else settings.opt,
+        settings.lr,
         settings.epochs,
         run.schedule.timeline.total_updates,
         run.numerics.precision,
@@ -273,8 +282,6 @@ def _announce(run: Run) -> None:
         _logger.info("%s", text_table(plan_excerpt(run.config["plan"])).rstrip())
     if run.updates:
         _logger.info("Resuming after update %d.", run.updates)
-    else:
-        warn_of_run(settings, run.schedule, run.passes.limit)
     samples = (settings.epochs - len(run.history)) * len(run.data.train)
     if run.numerics.device.type == "cpu" and samples >= _LONG_RUN_SAMPLES:
         rate = Trial(run.model, run.data.info, run.numerics).seconds_per_sample(run.passes.size)

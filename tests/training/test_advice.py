@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import igo_timm
 from igo_timm import IGOError
@@ -12,15 +13,11 @@ def warned(recwarn):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"opt": "adamw"}, "adamw runs at 0.1, a rate made for igo_shb. Its own usual rate is --lr 0.001."),
-        ({"opt": "igo_lion"}, "--lr 0.0001"),
-        ({"opt": "adamw", "lr": 0.1}, None),
         ({"opt": "sgd"}, None),
         ({"opt": "adamw", "lr": 1e-3, "momentum": 0.8}, "--momentum has no effect on adamw"),
         ({"mixup_prob": 0.5}, "--mixup-prob has no effect"),
         ({"model_ema_decay": 0.9}, "without --model-ema"),
         ({"stop_after_epochs": 2}, "without --stop-grad-norm"),
-        ({"opt_kwargs": {"filter_bias_and_bn": "false"}}, "counts as true; write False"),
     ],
 )
 def test_a_setting_that_suits_another_run_is_named(tmp_path, recwarn, settings, words):
@@ -29,19 +26,17 @@ def test_a_setting_that_suits_another_run_is_named(tmp_path, recwarn, settings, 
     assert words in warned(recwarn) if words else "--" not in warned(recwarn)
 
 
-def test_a_recipes_rate_is_not_lent_to_another_optimizer(tmp_path, capsys):
-    scale = {"model": "convnet_cifar_small", "dataset": str(tmp_path / "no-data"), "opt": "adamw", "lr": 3e-4}
-    igo_timm.run_recipe(None, {"only": scale}, argv=["--opt", "sgd", "--output", str(tmp_path)])
-    assert "sgd runs at 0.0003, a rate made for adamw" in capsys.readouterr().err
+def test_the_text_false_is_refused(tmp_path):
+    with pytest.raises(IGOError, match="counts as true; write False"):
+        igo_timm.train(Net(), tmp_path, output=tmp_path, opt_kwargs={"filter_bias_and_bn": "false"})
 
 
 def test_a_short_run_is_told_which_flags_to_change(toy_images, tmp_path, recwarn):
     train_net(toy_images, tmp_path / "long", epochs=1, batch_size=1, opt="shb")
     assert "updates" not in warned(recwarn)
-    train_net(toy_images, tmp_path / "short", batch_size=256, model_ema=True)
+    train_net(toy_images, tmp_path / "short", batch_size=256)
     assert "only 3 updates" in warned(recwarn)
     assert "Lower --batch-size, or raise --epochs" in warned(recwarn)
-    assert "100% the starting weights" in warned(recwarn)
 
 
 @pytest.mark.parametrize("verbose", [False, True])
@@ -57,22 +52,19 @@ def test_the_plans_table_is_for_verbose_runs(toy_images, tmp_path, caplog, verbo
     assert lines[-1] == f"Next: igo-timm predict {tmp_path} IMAGES"
 
 
-def test_mixup_needs_a_pair(toy_images, tmp_path, recwarn):
+def test_mixup_needs_a_pair(toy_images, tmp_path):
     short = {"epochs": 1, "train_num_samples": 9, "mixup": 1.0}
     train_net(toy_images, tmp_path / "pairs", micro_batch_size=2, **short)
-    assert "no effect" not in warned(recwarn)
-    train_net(toy_images, tmp_path / "single", micro_batch_size=1, **short)
-    assert "no effect on micro-batches of one image" in warned(recwarn)
+    with pytest.raises(IGOError, match="micro-batches of one image"):
+        train_net(toy_images, tmp_path / "single", micro_batch_size=1, **short)
 
 
-def test_a_recipes_keywords_are_not_dropped_in_silence(tmp_path, capsys):
-    scale = {"dataset": str(tmp_path / "no-data"), "opt": "sgd", "sched": "cosine"}
-    scale["sched_kwargs"] = {"step_on_epochs": False}
-    flags = ["--output", str(tmp_path), "--sched-kwargs", "min_lr=1e-5"]
-    igo_timm.run_recipe(None, {"only": scale}, argv=flags)
-    assert "to keep them, add step_on_epochs=False" in capsys.readouterr().err
-    igo_timm.run_recipe(None, {"only": scale}, argv=[*flags, "step_on_epochs=True"])
-    assert "to keep them" not in capsys.readouterr().err
+def test_a_recipes_keywords_merge_with_the_flags(monkeypatch):
+    calls = []
+    monkeypatch.setattr("igo_timm.cli._recipe.train_by_flags", calls.append)
+    scale = {"opt": "sgd", "sched": "cosine", "sched_kwargs": {"step_on_epochs": False}}
+    igo_timm.run_recipe(None, {"only": scale}, argv=["--sched-kwargs", "min_lr=1e-5"])
+    assert calls[0]["sched_kwargs"] == {"step_on_epochs": False, "min_lr": 1e-5}
 
 
 def test_a_mistyped_optimizer_gets_the_nearest_name(tmp_path):
@@ -85,3 +77,8 @@ def test_a_run_without_a_plan_does_not_speak_of_delta(toy_images, tmp_path, capl
     train_net(toy_images, tmp_path, opt="adamw", epochs=1, batch_size=256)
     assert "The batch is 103, not 256." in caplog.messages
     assert "no delta" not in caplog.text
+
+
+def test_a_weighted_mean_is_refused(tmp_path):
+    with pytest.raises(IGOError, match="depend on the split"):
+        igo_timm.train(Net(), tmp_path, output=tmp_path, loss=torch.nn.CrossEntropyLoss(torch.ones(3)))

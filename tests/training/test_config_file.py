@@ -3,17 +3,18 @@ from argparse import Namespace
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 import yaml
 from timm.scheduler import create_scheduler_v2, scheduler_kwargs
 
-from igo_timm import IGOError, run_recipe
+from igo_timm import IGOError, run_recipe, train
 from igo_timm.cli._main import main
 from igo_timm.cli._train import with_config_file
 from igo_timm.training._folder import read_config
 from igo_timm.training._schedule import Schedule, create_optimizer
 from igo_timm.training._settings import check_run
-from tests.training.toys import assert_same_weights
+from tests.training.toys import assert_same_weights, weights
 
 ARGS = Path(__file__).parents[1] / "released/0.1.0/timm_script/adamw/args.yaml"  # As train.py wrote it.
 
@@ -65,20 +66,32 @@ def test_timms_defaults_ask_for_nothing_that_we_lack(read, script, recwarn, monk
 
 
 def test_the_least_crop_is_honoured_but_not_the_largest(read, script):
+    script["no_aug"] = False
     assert read(script | {"scale": [0.6, 1.0]})["crop_scale"] == 0.6
-    with pytest.warns(UserWarning, match=r"them: scale: \[0.6, 0.9\]$"):
-        assert "crop_scale" not in read(script | {"scale": [0.6, 0.9]})
+    with pytest.raises(IGOError, match=r"them: scale: \[0.6, 0.9\]$"):
+        read(script | {"scale": [0.6, 0.9]})
 
 
-def test_one_message_lists_what_cannot_be_honoured(read, script):
-    changes = {"bce_loss": True, "hflip": 0.0, "clip_mode": "agc", "clip_grad": 0.01, "a_newer_key": 3}
-    with pytest.warns(UserWarning, match="cannot honour") as caught:
-        settings = read(script | changes)
-    (message,) = (str(warning.message) for warning in caught)
-    assert message.endswith("them: a_newer_key: 3, bce_loss: True, clip_mode: agc, hflip: 0.0")
-    assert "clip_grad" not in settings
-    with pytest.warns(UserWarning, match="them: min_lr: 0.001$"):
-        assert read(script | {"min_lr": 0.001, "opt": "igo_shb"})["sched"] is None
+def test_keys_that_cannot_be_honoured_stop_the_run(read, script):
+    changes = {"bce_loss": True, "hflip": 0.0, "clip_mode": "agc", "resume": "last.pth", "a_newer_key": 3}
+    listed = "them: a_newer_key: 3, bce_loss: True, clip_mode: agc, hflip: 0.0, resume: last.pth$"
+    with pytest.raises(IGOError, match=listed):
+        read(script | changes | {"no_aug": False})
+    with pytest.raises(IGOError, match=r"them: min_lr: 0\.001$"):
+        read(script | {"min_lr": 0.001, "opt": "igo_shb"})
+    assert read(script | {"log_wandb": True, "grad_checkpointing": True, "hflip": 0.0}) == read(script)
+
+
+@pytest.mark.parametrize("key", ["initial_checkpoint", "pretrained_path"])
+def test_a_timm_files_weights_are_loaded(read, toy_images, tmp_path, key):
+    saved = timm.create_model("test_resnet", num_classes=3).state_dict()
+    torch.save(saved, tmp_path / "saved.pth")
+    script = {"model": "test_resnet", "data_dir": toy_images, key: str(tmp_path / "saved.pth"), "lr": 1e-30}
+    flags = {"sched": "none", "epochs": 1, "img_size": 32, "augment": "none", "workers": 0}
+    run = train(**read(script, **flags), output=tmp_path / "run").output
+    assert torch.equal(weights(run)["conv1.0.weight"], saved["conv1.0.weight"])
+    assert torch.equal(weights(run)["fc.weight"], saved["fc.weight"]) == (key == "initial_checkpoint")
+    assert not [file for file in run.glob("model/*") if str(tmp_path).encode() in file.read_bytes()]
 
 
 @pytest.mark.parametrize(
@@ -144,9 +157,12 @@ def test_a_timm_file_keeps_its_splits_where_the_data_has_moved(read):
     assert "val_split" not in read(text, dataset="new", holdout=0.2)
 
 
-def test_the_scripts_default_rate_is_not_lent_to_adamw(read, recwarn):
-    read("opt: adamw\nlr_base: 0.001")
-    read("opt: adamw\nmin_lr: 0", lr=0.1)
-    assert not recwarn.list
-    with pytest.warns(UserWarning, match="adamw runs at 0.1, a rate made for sgd"):
-        read("opt: adamw\nbatch_size: 256\nmin_lr: 0")
+def test_the_scripts_default_rate_is_for_sgd_from_random_weights(read):
+    assert read("opt: adamw\nlr_base: 0.001\nbatch_size: 256")["lr"] == 0.001
+    assert read("opt: adamw\nmin_lr: 0", lr=0.1)["lr"] == 0.1
+    with pytest.raises(IGOError, match="chosen for sgd, not for adamw"):
+        read("opt: adamw\nmin_lr: 0")
+    with pytest.raises(IGOError, match="chosen for sgd, not for adamw"):
+        read("lr: 0.4\nmin_lr: 0", opt="adamw")
+    with pytest.raises(IGOError, match="chosen for random weights"):
+        read("pretrained: true\nmin_lr: 0")

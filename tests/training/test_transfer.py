@@ -77,14 +77,12 @@ def test_weights_that_cannot_be_used_are_refused(source, toy_images, tmp_path):
         igo_timm.train("convnet_cifar", toy_images, freeze_backbone=True, output=tmp_path)
 
 
-def test_trained_weights_are_not_ignored_in_silence(source, toy_images, tmp_path, recwarn):
-    model = f"local-dir:{source / 'model'}"
-    igo_timm.train(model, toy_images, output=tmp_path / "a", pretrained=True, **SMALL, **STILL)
-    assert not [warning for warning in recwarn if "--pretrained" in str(warning.message)]
-    torch.testing.assert_close(weights(tmp_path / "a"), weights(source), rtol=0, atol=1e-20)
-    for name in (model, "resnet18.a1_in1k"):
-        with pytest.warns(UserWarning, match="without --pretrained"), pytest.raises(IGOError):
-            igo_timm.train(name, tmp_path / "no data", output=tmp_path / "b")
+def test_named_weights_are_loaded_and_their_path_is_not_exported(source, toy_images, tmp_path):
+    igo_timm.train(f"local-dir:{source / 'model'}", toy_images, output=tmp_path, **SMALL, **STILL)
+    torch.testing.assert_close(weights(tmp_path), weights(source), rtol=0, atol=1e-20)
+    files = [*tmp_path.glob("model/*"), *tmp_path.glob("best/*")]
+    assert len(files) == 6
+    assert not [file for file in files if source.parent.name.encode() in file.read_bytes()]
 
 
 def test_a_module_is_frozen_for_one_run_only(toy_images, tmp_path):
@@ -115,13 +113,15 @@ def test_held_out_images_that_the_source_may_have_seen_are_named(toy_images, tmp
         train_net(photos, tmp_path / "more", epochs=1, init_from=first)
 
 
-def test_what_a_source_cannot_pass_on_is_named(toy_images, tmp_path, recwarn):
+def test_what_a_source_cannot_pass_on_must_be_given(toy_images, tmp_path):
     data, loss = datasets.load_from_disk(toy_images), torch.nn.MultiMarginLoss()
     first = train_net(data, tmp_path / "first", epochs=1, loss=loss, train_num_samples=12).output
-    train_net(data, tmp_path / "next", epochs=1, init_from=first)
-    messages = " ".join(str(warning.message) for warning in recwarn)
-    assert "the loss MultiMarginLoss, and this run takes the cross-entropy" in messages
-    assert "gets train_num_samples=12. For other data" in messages
+    with pytest.raises(IGOError, match="the loss MultiMarginLoss"):
+        train_net(data, tmp_path / "next", init_from=first)
+    with pytest.raises(IGOError, match="train_num_samples=12; give each again"):
+        train_net(data, tmp_path / "next", init_from=first, loss=loss)
+    again = train_net(data, tmp_path / "next", epochs=1, init_from=first, loss=loss, train_num_samples=None)
+    assert again.metrics[0]["samples"] == len(data["train"])
 
 
 def test_a_folder_of_weights_is_not_taken_for_its_run(source):

@@ -4,12 +4,14 @@ Transformers opens the same file. timm's own writer is private, and puts `num_cl
 where Transformers passes it a second time.
 """
 
+import inspect
 import json
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import timm
+from timm.models._hub import load_model_config_from_hf, load_model_config_from_path
 from torch import nn
 
 from igo_timm.data._settings import DataInfo
@@ -26,11 +28,34 @@ _INHERITED = (
     "paper_name",
     "paper_ids",
 )
+# Before 1.0.31, a model does not know the arguments that it was built with.
+_TIMM_RECORDS = hasattr(timm.models, "get_model_args")
+_LOADING_ARGUMENTS = {
+    *inspect.signature(timm.create_model).parameters,
+    "pretrained_strict",
+    "device",
+    "dtype",
+}
+
+
+def create_model(name: str, **arguments: Any) -> nn.Module:
+    """`timm.create_model`, for a model that `timm_config` can describe under any version of timm."""
+    model: Any = timm.create_model(name, **arguments)
+    if not _TIMM_RECORDS:
+        source, place = timm.models.parse_model_name(name)
+        read = load_model_config_from_hf if source == "hf-hub" else load_model_config_from_path
+        given = {key: value for key, value in arguments.items() if value is not None}
+        model.igo_model_args = {
+            key: value
+            for key, value in ((read(place)[2] if source else {}) | given).items()
+            if key not in _LOADING_ARGUMENTS and not ("drop" in key and key.endswith("_rate"))
+        }
+    return cast("nn.Module", model)
 
 
 def timm_config(model: Any, info: DataInfo) -> dict[str, Any]:
     source = model.pretrained_cfg
-    arguments = timm.models.get_model_args(model)
+    arguments = timm.models.get_model_args(model) if _TIMM_RECORDS else dict(model.igo_model_args)
     arguments.pop("num_classes", None)
     return {
         "architecture": source["architecture"],
@@ -53,7 +78,10 @@ def output_name(info: DataInfo, index: int) -> str:
 
 
 def timm_rebuilds(model: nn.Module, info: DataInfo) -> bool:
-    """Whether that config gives this module back. It does not if the user has replaced a layer."""
+    """Whether that config gives this module back. It does not if the user has replaced a layer.
+
+    Under a timm that records no arguments, there is no telling, and the answer is no.
+    """
     if not hasattr(model, "pretrained_cfg"):
         return False
     with tempfile.TemporaryDirectory() as folder:
