@@ -212,7 +212,7 @@ def _complete_from_source(
     inherited = inherited_settings(config["settings"], settings, same_data)
     unsaid = [name for name in OF_ONE_DATA_SET if name not in settings]
     taken = [f"{name}={inherited[name]!r}" for name in unsaid if inherited.get(name) is not None]
-    if begun:  # What it took from its source is settled.
+    if begun and "defaults_version" not in begun:  # It began before these refusals.
         settings = {"lr": begun["settings"]["lr"]} | settings
     elif config.get("loss") and loss is None:
         raise IGOError(

@@ -59,7 +59,7 @@ def test_quick_commands_load_no_library(arguments):
         ("--model resnet18_cifr", "resnet18_cifar"),
         ("--model resnet18.nonsense", "unknown model"),
         ("--model convnet_cifar --pretrained", "no pretrained weights"),
-        ("--opt shbb", "optimizer shbb"),
+        ("--opt shbb", "did you mean shb?"),
         ("--opt adamw_igo", "igo_ goes right before"),
         ("--opt sgd --sched cosin", "schedule cosin"),
         ("--opt adamw --sched igo_shb", "contradicts"),
