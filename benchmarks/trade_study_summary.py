@@ -3,14 +3,19 @@
 import csv
 import math
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 from scipy import stats
 
 MOST_UPDATES = 0.62
 MARGINS = {"points of top-1": 0.2, "% of the loss": 0.1}
+STYLES: dict[str, dict[str, Any]] = {
+    "trade": {"fmt": "o"},
+    "control": {"fmt": "s", "mfc": "w", "alpha": 0.45},
+}
 
 
 class Run(NamedTuple):
@@ -75,9 +80,10 @@ def verdict(trade: Gain, over_control: Gain | None) -> str:
 def draw(rows: Rows, workloads: list[str], path: Path) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
     figure.suptitle("Quality against the baseline: means of paired seeds, with 95% intervals")
-    panels = dict(zip(MARGINS, figure.subplots(1, 2), strict=True))
+    units = sorted({each.unit for name in workloads for arm in STYLES if (each := gain(rows, name, arm))})
+    panels = {unit: figure.add_subplot(1, len(units), place) for place, unit in enumerate(units, 1)}
     for index, name in enumerate(workloads):
-        for arm, style in (("trade", {"fmt": "o"}), ("control", {"fmt": "s", "mfc": "white", "alpha": 0.45})):
+        for arm, style in STYLES.items():
             if each := gain(rows, name, arm):
                 label = f"{name}, {'larger fixed batch' if arm == 'control' else arm} (n = {each.seeds})"
                 point = (100 * each.kept, each.mean, each.half_width)
@@ -92,7 +98,7 @@ def draw(rows: Rows, workloads: list[str], path: Path) -> None:
 
 
 def markdown(header: str, rows: list[list[object]]) -> str:
-    lines = [header.split(", "), ["---"] * len(header.split(", ")), *rows]
+    lines: list[Sequence[object]] = [header.split(", "), ["---"] * len(header.split(", ")), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
