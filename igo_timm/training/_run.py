@@ -169,8 +169,10 @@ def set_up(
     channels_last = isinstance(model, str) if settings.channels_last is None else settings.channels_last
     named, is_new = isinstance(model, str), checkpoint is None and not finished
     if isinstance(model, str):
-        pretrained = settings.pretrained and is_new and not settings.init_from
-        model = build_model(model, model_cfg, data.info, settings, pretrained)
+        loads = is_new and not settings.init_from  # Otherwise a named file of weights may well be gone.
+        keywords = settings.model_kwargs | ({} if loads else {"checkpoint_path": None})
+        building = replace(settings, model_kwargs=keywords)
+        model = build_model(model, model_cfg, data.info, building, settings.pretrained and loads)
     if is_new and settings.init_from:  # The other processes copy the main one's weights.
         processes.on_main(partial(load_source, model, settings.init_from, data.info))
     if settings.freeze_backbone:

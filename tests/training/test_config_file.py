@@ -92,6 +92,8 @@ def test_a_timm_files_weights_are_loaded(read, toy_images, tmp_path, key):
     assert torch.equal(weights(run)["conv1.0.weight"], saved["conv1.0.weight"])
     assert torch.equal(weights(run)["fc.weight"], saved["fc.weight"]) == (key == "initial_checkpoint")
     assert not [file for file in run.glob("model/*") if str(tmp_path).encode() in file.read_bytes()]
+    (tmp_path / "saved.pth").unlink()
+    assert train(resume=run).finished
 
 
 @pytest.mark.parametrize(

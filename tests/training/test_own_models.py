@@ -19,6 +19,7 @@ def test_a_module_needs_no_output_and_keeps_its_classes(toy_images, tmp_path, mo
     assert json.loads((run / "model" / "preprocessing.json").read_text())["class_names"] == ["a", "b", "c"]
 
 
+@pytest.mark.skipif(not hasattr(timm.models, "get_model_args"), reason="this timm records no arguments")
 def test_a_timm_module_is_stored_for_timm_unless_it_was_edited(toy_images, tmp_path):
     rows = igo_timm.train(
         timm.create_model("test_resnet", num_classes=3), toy_images, output=tmp_path / "a", **BRIEF

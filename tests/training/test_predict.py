@@ -20,7 +20,7 @@ import igo_timm
 from igo_timm import IGOError
 from igo_timm.cli._main import main
 from igo_timm.data._settings import DataInfo
-from igo_timm.hosts.timm._model_config import timm_config
+from igo_timm.hosts.timm._model_config import create_model, timm_config
 from igo_timm.training._folder import read_config
 from tests.training.toys import QUICK, Net, finish, start_ranks, weights
 
@@ -236,13 +236,11 @@ def test_transformers_opens_the_model_with_its_classes_and_preprocessing(run, pl
 def test_a_models_arguments_survive_one_export_after_another(run, tmp_path):
     """Neither argument changes the weights' shapes, so losing one would raise no error."""
     info = DataInfo(**read_config(run)["data"])
-    built = timm.create_model(
-        "test_vit", img_size=32, num_classes=7, act_layer="relu", num_heads=4, drop_rate=0.5
-    )
+    built = create_model("test_vit", img_size=32, num_classes=7, act_layer="relu", num_heads=4, drop_rate=0.5)
     model, images = built, torch.randn(2, 3, 32, 32)
     for _ in range(2):
         (tmp_path / "config.json").write_text(json.dumps(timm_config(model, info)))
-        model = timm.create_model(f"local-dir:{tmp_path}")
+        model = create_model(f"local-dir:{tmp_path}")
         model.load_state_dict(built.state_dict())
         assert torch.equal(model.eval()(images), built.eval()(images))
         assert model.head_drop.p == 0
@@ -250,7 +248,7 @@ def test_a_models_arguments_survive_one_export_after_another(run, tmp_path):
 
 def test_nothing_of_the_sources_classes_or_preprocessing_is_exported(run, tmp_path):
     stale = {"test_input_size": (3, 288, 288), "test_crop_pct": 0.5, "label_descriptions": {"x": "y"}}
-    model = timm.create_model("test_resnet", num_classes=7, in_chans=1, pretrained_cfg_overlay=stale)
+    model = create_model("test_resnet", num_classes=7, in_chans=1, pretrained_cfg_overlay=stale)
     info = replace(
         DataInfo(**read_config(run)["data"]), in_chans=1, mean=[0.2], std=[0.3], crop_mode="squash"
     )
