@@ -30,6 +30,7 @@ def jobs(dataset: str, timm_script: str | None) -> dict[str, list[str]]:
             str(_HERE.parent / "tests" / "training"),
             str(_HERE.parent / "tests" / "data"),
         ],
+        "figure_5_hours": benchmark("../recipes/reproduce.py", "--scale paper --figures 5 --dry-run"),
         "optimizer_step": benchmark("optimizer_step.py"),
         "time_saved": [
             *benchmark("time_saved.py", f"--repeats 2 --cases adamw muon {'timm' * bool(script)}"),

@@ -60,6 +60,7 @@ def test_an_epoch_never_waits_for_the_gpu(toy_images, tmp_path, monkeypatch):
 @pytest.mark.parametrize("cuda_graphs", [False, True])
 def test_compiled_accumulation_equals_eager(toy_images, tmp_path, cuda_graphs):
     torch.compiler.reset()
-    train_net(toy_images, tmp_path / "eager", micro_batch_size=4)
-    train_net(toy_images, tmp_path / "compiled", micro_batch_size=4, compile=True, cuda_graphs=cuda_graphs)
+    sizes = {"micro_batch_size": 4, "max_micro_batch_size": 16}
+    train_net(toy_images, tmp_path / "eager", **sizes)
+    train_net(toy_images, tmp_path / "compiled", compile=True, cuda_graphs=cuda_graphs, **sizes)
     assert_same_weights(tmp_path / "compiled", tmp_path / "eager", 1e-9)

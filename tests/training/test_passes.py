@@ -78,19 +78,20 @@ def test_a_grown_micro_batch_changes_only_the_passes(toy_images, tmp_path, limit
     assert_same_weights(tmp_path / "grown", tmp_path / "plain", 1e-12)
 
 
-def test_a_growing_micro_batch_compiles_twice(toy_images, tmp_path, monkeypatch):
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_a_growing_micro_batch_is_compiled_once_for_all_its_sizes(
+    toy_images, tmp_path, monkeypatch, cuda_graphs
+):
     graphs = []
     torch.compiler.reset()
-    counting = functools.partial(
-        torch.compile, backend=lambda graph, _: graphs.append(graph) or graph.forward
-    )
-    monkeypatch.setattr(torch, "compile", counting)
+    compile = functools.partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    monkeypatch.setattr(torch, "compile", lambda function, mode=None, **options: compile(function, **options))
     # On a CPU, torch picks another convolution under 16 samples, and would compile for that too.
     settings = GROWING | {"stateful": True, "batch_size": 16, "max_micro_batch_size": 64}
     settings["batch_shape"] = [1, 2, 5]
-    train_net(toy_images, tmp_path / "compiled", compile=True, **settings)
+    train_net(toy_images, tmp_path / "compiled", compile=True, cuda_graphs=cuda_graphs, **settings)
     train_net(toy_images, tmp_path / "eager", **settings)
-    assert len(graphs) == 2
+    assert len(graphs) == 2 + cuda_graphs
     assert_same_weights(tmp_path / "compiled", tmp_path / "eager")
 
 
