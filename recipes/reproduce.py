@@ -34,7 +34,7 @@ def experiment(
     numbers = f"Figure{'s' * (len(figures) > 1)} {', '.join(map(str, figures))}"
     return {
         "figures": figures,
-        "description": f"{numbers}: {title}, for {optimizer or 'SGD, SHB and NSHB'} on {network}",
+        "description": f"{numbers} ({network} in the paper): {title}, for {optimizer or 'SGD, SHB and NSHB'}",
         "summary": summary,
         "grid": grid,
         "model": NETWORKS[network],

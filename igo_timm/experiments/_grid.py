@@ -42,8 +42,9 @@ class Run:
             given.setdefault("max_micro_batch_size", _MICRO_BATCH_GROWTH * self.batch_size)
         return {"save_minutes": _SAVE_MINUTES} | given
 
-    def checked(self) -> RunSettings:
-        return check_run(**{name: value for name, value in self.keywords.items() if name != "dataset"})
+    def checked(self, **defaults: Any) -> RunSettings:
+        given = {name: value for name, value in self.keywords.items() if name != "dataset"}
+        return check_run(**defaults | given)
 
     @property
     def batch_size(self) -> int:

@@ -9,7 +9,14 @@ from typing import Any, TypeVar
 from igo_timm._errors import IGOError
 from igo_timm.experiments._grid import Cell, Run
 from igo_timm.report._tables import Rows
-from igo_timm.training._folder import check_same_run, is_finished, read_config, read_metrics, write_json
+from igo_timm.training._folder import (
+    check_same_run,
+    former_defaults,
+    is_finished,
+    read_config,
+    read_metrics,
+    write_json,
+)
 from igo_timm.training._settings import FREE_SETTINGS
 
 _FILE = "outcome.json"
@@ -40,7 +47,9 @@ def read_outcome(run: Run) -> Outcome:
     """It is an error if the folder holds a run with other settings."""
     folder, metrics = run.folder, checked_metrics(run.folder)
     if metrics and not (folder / _FILE).exists():
-        check_same_run(folder, read_config(folder), run.checked(), loss=None)
+        config = read_config(folder)
+        filled_in = config["settings"] if run.settings.get("init_from") else former_defaults(config)
+        check_same_run(folder, config, run.checked(**filled_in), loss=None)
         return Outcome(run, metrics)
     if end := _read_record(folder / _FILE):
         wanted, conditions = _recorded(run), _conditions(folder)
@@ -134,7 +143,8 @@ def _conditions(folder: Path) -> dict[str, str]:
     if not (folder / "config.json").exists():
         return {}
     config = read_config(folder)
-    return {"precision": config["precision"], "training data": config["data"]["fingerprint"]}
+    data, version = config["data"]["fingerprint"], config["igo_timm_version"]
+    return {"precision": config["precision"], "training data": data, "version": version}
 
 
 def _recorded(run: Run, portable: bool = False) -> dict[str, Any]:

@@ -59,7 +59,7 @@ def _time_epochs(settings: Settings, largest_batch: int) -> Callable[[Settings],
     """Time the network of `settings`. The result gives the hours of one epoch of any run of that network."""
     _logger.info("Timing a few updates, in a temporary folder.")
     kept = {name: value for name, value in gather_settings(settings).items() if name not in _LEFT_OUT}
-    kept |= {"method": "constant", "lr": 1e-6, "epochs": _UPDATES, "warmup_epochs": 0, "progress": False}
+    kept |= {"method": "constant", "lr": 1e-6, "epochs": max(kept["epochs"], _UPDATES), "progress": False}
     seconds = {}
     for batch_size in sorted({min(size, largest_batch) for size in _BATCH_SIZES}):
         size, seconds[size], data = _time_update(kept | {"batch_size": batch_size})

@@ -37,7 +37,11 @@ class Scripted:
         assert resume == "auto"
         self.calls.append(output.name)
         self.given[output.name] = settings
-        config = {"settings": check_run(**settings).flat(), "precision": self.precision}
+        config = {
+            "settings": check_run(**settings).flat(),
+            "precision": self.precision,
+            "igo_timm_version": "1",
+        }
         config |= {
             "data": {"fingerprint": "f"},
             "few_shapes_multiple": settings.get("few_shapes") == "always",

@@ -87,6 +87,7 @@ def on_meta(toy_images, tmp_path, monkeypatch):
     """The first updates of a run on `meta`, which takes every branch for a device that is not the CPU."""
     module = SimpleNamespace(manual_seed=lambda seed: None, is_available=lambda: False)
     monkeypatch.setattr(Processes, "_choose_device", lambda *_: torch.device("meta"))
+    monkeypatch.setattr("igo_timm.training._run._try_export", lambda run: None)  # It reads the weights.
     monkeypatch.setattr(Numerics, "autocast", lambda _: nullcontext())
     monkeypatch.setattr(torch, "get_device_module", lambda device: module)
     monkeypatch.setattr(torch.random, "fork_rng", lambda *_, **__: nullcontext())
