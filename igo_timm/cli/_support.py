@@ -1,6 +1,7 @@
 """What every command and recipe shares: the parser, the training flags, logging and one-line errors."""
 
 import argparse
+import difflib
 import logging
 import os
 import sys
@@ -11,7 +12,6 @@ from typing import Any, NoReturn
 from igo_timm._errors import IGOError, Interrupted
 from igo_timm.cli._allocator import keep_freed_memory
 from igo_timm.cli._flags import add_flags
-from igo_timm.cli._suggestions import advice_on
 from igo_timm.data._settings import DEFAULT_DATASET, DataSettings
 from igo_timm.plan._config import PLAN_SETTING_NAMES, IGOConfig
 from igo_timm.training._settings import DEFAULT_MODEL, TrainSettings
@@ -27,8 +27,11 @@ class _Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         parsed, unknown = super().parse_known_args(args, namespace)
         if unknown:
-            flags = [flag for action in self._actions for flag in action.option_strings]
-            self.error(f"unknown argument {unknown[0]}; {advice_on(unknown[0], flags)}")
+            # Without their leading hyphens, which would make any two short flags alike.
+            flags = {flag.lstrip("-"): flag for action in self._actions for flag in action.option_strings}
+            close = difflib.get_close_matches(unknown[0].partition("=")[0].lstrip("-"), flags, 1, cutoff=0.8)
+            advice = f"did you mean {flags[close[0]]}?" if close else "see --help"
+            self.error(f"unknown argument {unknown[0]}; {advice}")
         return parsed, unknown
 
     def error(self, message: str) -> NoReturn:

@@ -94,7 +94,7 @@ class Split:
                     augmenter.apply_(pixels, columns[2:])
                 images = normalise(pixels)
                 if erasing is not None:
-                    erase_(images, erasing[own], self._settings)
+                    erase_(images, erasing[own], self._settings, self._upload)
                 yield images, columns[1].clone()
 
     def _from_disk(

@@ -178,7 +178,11 @@ def _load(encoded: bytes, exif: bytes | None, name: str) -> Image.Image:
 
 
 def _without_metadata(encoded: bytes) -> tuple[bytes, bytes | None]:
-    """Return what the pixels depend on, and the EXIF block apart. Pillow cannot be told to skip the rest."""
+    """Return what the pixels depend on, and the EXIF block apart.
+
+    Pillow's only setting for this, LOAD_TRUNCATED_IMAGES, passes over some PNG chunks alone, and it makes up
+    the pixels of a file that was cut short.
+    """
     exif = None
     if encoded.startswith(b"\x89PNG"):
         kept, start = [encoded[:8]], 8

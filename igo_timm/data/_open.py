@@ -27,6 +27,7 @@ _logger = logging.getLogger(__name__)
 _MEASURED_SAMPLES = 1024
 _MEASURED_BYTES = 2**27
 _SURVEYED = 256
+_REMEMBERED = 32
 _UNIFORM_SHARE = 0.9
 
 
@@ -49,6 +50,7 @@ def open_data(
     pretrained: bool = False,
     stored: DataInfo | None = None,
     eval_only: bool = False,
+    source: DataInfo | None = None,
 ) -> ImageData:
     """Find a data set's splits, columns and classes, and make its images ready to be batched.
 
@@ -62,13 +64,15 @@ def open_data(
         stored: An earlier run's info, whose classes, preprocessing and path are kept. The counts and the
             fingerprint that come back are those of the data as it is now.
         eval_only: Score the `stored` run, perhaps on other data. `train` is then empty.
+        source: The info of the run whose weights a new run starts from. What that run trained on is
+            never held out.
     """
-    splits = load_splits(dataset, settings)
+    splits = load_splits(dataset, settings, strict=stored is None or stored.reads_tables)
     if eval_only and stored is not None:
         selection = select_for_scoring(splits, settings, stored)
     else:
-        selection = select_for_training(splits, settings)
-    train, evaluation, held_out = selection
+        selection = select_for_training(splits, settings, stored, source)
+    train, evaluation, held_out, _ = selection
 
     info = replace(
         stored or _describe(selection, settings, model_cfg or {}, pretrained),
@@ -155,6 +159,9 @@ def _describe(
         interpolation=model_cfg.get("interpolation") or "bicubic",
         augment=augment,
         data_path="disk" if settings.aa else _data_path(settings.data_path, augment, num_bytes),
+        reads_tables=True,
+        holdout_limit=selection.holdout_limit,
+        trained_keys=selection.train.spread(_REMEMBERED).keys.tolist(),
         blend_alpha=True,
         pixel_ranges=ranges,
     )
@@ -164,9 +171,8 @@ def _class_names(selection: Selection) -> list[str]:
     train, evaluation = selection.train.labels, selection.eval.labels
     if len(train.names) < 2:
         raise IGOError(f"Training needs at least two classes, but the data has only {train.names}.")
-    known = set(train.names)
-    unseen = [name for name in evaluation.present() if name not in known]
-    if len(unseen) == len(evaluation.present()):
+    unseen = sorted(set(evaluation.present()) - set(train.present()))
+    if set(train.names).isdisjoint(evaluation.present()):
         raise IGOError(
             f"The split {selection.eval.split!r} shares no class with {selection.train.split!r} "
             f"({unseen[:3]} against {train.names[:3]}); use --val-split or --holdout."

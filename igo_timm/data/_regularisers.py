@@ -29,13 +29,22 @@ def check_auto_augment(policy: str | None) -> None:
         ) from error
 
 
-def erase_(images: Tensor, draws: np.ndarray, settings: DataSettings) -> None:
-    """Erase parts of normalised images in place. One random word per image decides all that happens to it."""
+def erase_(
+    images: Tensor, draws: np.ndarray, settings: DataSettings, upload: Callable[[Tensor], Tensor]
+) -> None:
+    """Erase parts of normalised images in place. One random word per image decides all that happens to it.
+
+    timm draws on blank sheets, which go to the device together, so nothing waits for it.
+    """
+    chosen = np.flatnonzero(draws / 2**64 < settings.reprob)
+    sheets = torch.full((len(chosen), *images.shape[1:]), torch.nan, dtype=images.dtype)
     eraser = RandomErasing(1.0, mode=settings.remode, max_count=settings.recount, device="cpu")
     with global_generators_kept():
-        for index in np.flatnonzero(draws / 2**64 < settings.reprob).tolist():
-            seed_global_generators(int(draws[index]))
-            eraser(images[index])
+        for sheet, draw in zip(sheets, draws[chosen].tolist(), strict=True):
+            seed_global_generators(draw)
+            eraser(sheet)
+    sheets, rows = upload(sheets), upload(torch.from_numpy(chosen))
+    images[rows] = torch.where(sheets.isnan(), images[rows], sheets)
 
 
 class Mixer:

@@ -189,6 +189,11 @@ class Samples:
             digest.update(xxhash.xxh3_128_digest(encoded))
         return digest.hexdigest()
 
+    @cached_property
+    def keys(self) -> np.ndarray:
+        """For each sample, a number from 0 to 1 that follows from its file's bytes alone."""
+        return np.array([xxhash.xxh3_64_intdigest(encoded) / 2**64 for encoded, _ in self.encoded()])
+
     def fingerprint(self) -> str:
         """Hash all labels and all images, or a spread of the images where reading all would take long."""
         probes = self.spread(_PROBES)

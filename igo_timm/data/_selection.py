@@ -23,10 +23,16 @@ class Selection(NamedTuple):
 
     train: Samples
     eval: Samples
-    held_out: bool
+    held_out: bool = False
+    holdout_limit: float | None = None
 
 
-def select_for_training(splits: Mapping[str, datasets.Dataset], settings: DataSettings) -> Selection:
+def select_for_training(
+    splits: Mapping[str, datasets.Dataset],
+    settings: DataSettings,
+    stored: DataInfo | None = None,
+    source: DataInfo | None = None,
+) -> Selection:
     """Choose both parts, holding one out where the data set has nothing to evaluate on."""
     name = _train_name(splits, settings)
     if name is None:
@@ -39,16 +45,33 @@ def select_for_training(splits: Mapping[str, datasets.Dataset], settings: DataSe
     if unused := [other for other in splits if other not in (name, evaluation and evaluation.split)]:
         _logger.info("Not using the splits %s.", unused)
     if evaluation is not None:
-        return _limited(train, evaluation, settings, held_out=False)
+        return _limited(train, evaluation, settings)
     if len(train) < 2:
         raise IGOError(f"The split {name!r} has one labelled row, too few to hold any out for evaluation.")
-    selection = _hold_out(train, settings)
-    _logger.info(
-        "Holding out %g%% of the split %r for evaluation, the same rows for every seed.",
-        100 * (settings.holdout or DEFAULT_HOLDOUT),
-        name,
-    )
+    if stored is not None:
+        return _hold_out(train, settings, stored.holdout_limit)
+    limit = max(settings.holdout or DEFAULT_HOLDOUT, float(train.keys.min()))  # At least one image.
+    if limit >= train.keys.max():
+        raise IGOError(f"Holding out leaves nothing of the split {name!r}; add images or lower --holdout.")
+    if source is not None and _may_have_trained_on(source, train, limit):
+        theirs = _hold_out(train, settings, None)  # Safe if it is the very part that the source held out.
+        if source.held_out and theirs.eval.fingerprint() == source.eval_fingerprint:
+            return theirs
+        raise IGOError(
+            "The run of --init-from may have trained on images that this run would hold out, which would "
+            "inflate the score. Keep that run's data and --holdout, or put images that it never saw in an "
+            "evaluation split, such as a folder val/."
+        )
+    selection = _hold_out(train, settings, limit)
+    _logger.info("Holding out %d images of the split %r for evaluation.", len(selection.eval), name)
     return selection
+
+
+def _may_have_trained_on(run: DataInfo, samples: Samples, limit: float) -> bool:
+    """Whether `run` may have trained on those of the samples whose keys are up to `limit`."""
+    if not run.trained_keys:  # An earlier release kept nothing to know its images by.
+        return not set(run.class_names).isdisjoint(samples.labels.present())
+    return limit > (run.holdout_limit or 0) and bool(np.isin(run.trained_keys, samples.keys).any())
 
 
 def select_for_scoring(
@@ -63,8 +86,8 @@ def select_for_scoring(
     train = None if name is None else reader.read(name)
     lost_holdout = stored.held_out and settings.val_split is None
     if lost_holdout and train is not None and len(train) > 1:
-        selection = _hold_out(train, settings)
-        if selection.train.fingerprint() == stored.fingerprint:
+        selection = _hold_out(train, settings, stored.holdout_limit)
+        if selection.eval and selection.train.fingerprint() == stored.fingerprint:
             return selection
     evaluation = reader.evaluation(besides=name)
     if evaluation is None:
@@ -73,13 +96,28 @@ def select_for_scoring(
                 f"No labelled split in {list(splits)} is for evaluation; choose one with --val-split."
             )
         evaluation = train or reader.require(*splits)
-    if lost_holdout:
+        if lost_holdout and _may_have_trained_on(stored, evaluation, 1):
+            evaluation = _never_trained_on(stored, evaluation)
+    return _limited(train or evaluation[np.arange(0)], evaluation, settings)
+
+
+def _never_trained_on(run: DataInfo, samples: Samples) -> Samples:
+    """What can be scored of a run's own data after images were added or removed."""
+    if not run.trained_keys:
         _logger.warning(
             "This is not the data that the run held a part out of, so all of the split %r is scored. "
             "Any image in it that the run trained on inflates the score.",
-            evaluation.split,
+            samples.split,
         )
-    return _limited(train or evaluation[np.arange(0)], evaluation, settings, held_out=False)
+        return samples
+    unseen = samples[samples.keys <= (run.holdout_limit or 0)]
+    if not unseen:
+        raise IGOError(
+            f"The run trained on images of the split {samples.split!r}; to score them all the same, "
+            f"give --val-split {samples.split}."
+        )
+    _logger.info("The run trained on some of these images, so only the held-out part is scored.")
+    return unseen
 
 
 def _train_name(splits: Mapping[str, datasets.Dataset], settings: DataSettings) -> str | None:
@@ -104,10 +142,6 @@ class _Reader:
 
     def read(self, name: str) -> Samples:
         split = self._splits[name]
-        if split.format["type"] == "custom":
-            warnings.warn(
-                f"The transform set on the split {name!r} is not applied; see augment.", stacklevel=2
-            )
         labels = read_labels(split, self._target_key)
         images = split.select_columns([image_column(split, self._input_key)]).with_format("arrow")
         labelled = labels.codes != NO_LABEL
@@ -142,19 +176,21 @@ class _Reader:
         return None
 
 
-def _hold_out(samples: Samples, settings: DataSettings) -> Selection:
-    count = min(max(round(len(samples) * (settings.holdout or DEFAULT_HOLDOUT)), 1), len(samples) - 1)
-    chosen = _stratified(samples, count)
-    return _limited(samples[~chosen], samples[chosen], settings, held_out=True)
+def _hold_out(samples: Samples, settings: DataSettings, limit: float | None) -> Selection:
+    """Hold out the samples whose keys are up to `limit`. Earlier releases had none, and went by position."""
+    if limit is None:
+        count = min(max(round(len(samples) * (settings.holdout or DEFAULT_HOLDOUT)), 1), len(samples) - 1)
+        chosen = _stratified(samples, count)
+    else:
+        chosen = samples.keys <= limit
+    return _limited(samples[~chosen], samples[chosen], settings)._replace(held_out=True, holdout_limit=limit)
 
 
-def _limited(train: Samples, evaluation: Samples, settings: DataSettings, held_out: bool) -> Selection:
+def _limited(train: Samples, evaluation: Samples, settings: DataSettings) -> Selection:
     def limit(samples: Samples, count: int | None) -> Samples:
         return samples if count is None else samples[_stratified(samples, count)]
 
-    return Selection(
-        limit(train, settings.train_num_samples), limit(evaluation, settings.val_num_samples), held_out
-    )
+    return Selection(limit(train, settings.train_num_samples), limit(evaluation, settings.val_num_samples))
 
 
 def _stratified(samples: Samples, count: int) -> np.ndarray:

@@ -10,6 +10,7 @@ from igo_timm._errors import IGOError
 
 DEFAULT_DATASET = "uoft-cs/cifar100"
 DEFAULT_HOLDOUT = 0.1
+FOLDER_LABELS = "folders"  # The `target_key` that says that the class folders' names are the labels.
 AUGMENTS = ("paper", "crop_flip", "none", "imagenet")
 ERASING_MODES = ("pixel", "rand", "const")
 DATA_PATHS = ("auto", "memory", "disk")
@@ -30,12 +31,16 @@ class DataSettings:
     dataset_config: str | None = setting(None, "a Hub data set's config name (default: its default config)")
     dataset_revision: str | None = setting(None, "a Hub data set's branch, tag or commit (default: main)")
     input_key: str | None = setting(None, "column that holds the images (default: the only image column)")
-    target_key: str | None = setting(None, "column that holds the labels (default: label, then fine_label)")
+    target_key: str | None = setting(
+        None,
+        f"column that holds the labels (default: label, then fine_label), or {FOLDER_LABELS} for the class "
+        "folders' names whatever else the folder holds",
+    )
     train_split: str | None = setting(None, "split to train on (default: train)")
     val_split: str | None = setting(None, "split to evaluate on (default: validation, then test)")
     holdout: float | None = setting(
         None,
-        "evaluate on this fraction of the training split, held out from training "
+        "evaluate on about this fraction of the training split, held out from training "
         f"(default: {DEFAULT_HOLDOUT} where there is no evaluation split)",
     )
     train_num_samples: int | None = setting(None, "train on a fixed subset of this size")
@@ -114,7 +119,10 @@ class DataInfo:
     crop_mode: str = "center"
     held_out: bool = False  # Whether the evaluation samples were taken from the training split.
     eval_fingerprint: str = ""
-    # A new run sets these two. The defaults are how release 0.1.0 decoded, so that its runs stay the same.
+    # A new run sets the rest. The defaults are how earlier releases read data, so their runs stay the same.
+    reads_tables: bool = False  # Whether tables beside the images count, and doubtful data is refused.
+    holdout_limit: float | None = None  # Images whose `keys` are up to this are held out. None: by position.
+    trained_keys: list[float] = field(default_factory=list)  # A few, by which to know the images again.
     blend_alpha: bool = False  # Whether a transparent image is laid on a ground, or only loses its alpha.
     pixel_ranges: dict[str, list[float]] = field(  # Black and white, for Pillow's modes of over 8 bits.
         default_factory=lambda: {"I;16": [0, 65535], "I": [0, 255], "F": [0, 255]}

@@ -6,7 +6,7 @@ import os
 import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -18,9 +18,11 @@ from huggingface_hub.errors import HfHubHTTPError
 from igo_timm._errors import IGOError
 from igo_timm.data._cache import cache_entry
 from igo_timm.data._samples import stores_images
-from igo_timm.data._settings import DataSettings
+from igo_timm.data._settings import FOLDER_LABELS, DataSettings
+from igo_timm.data._tables import METADATA_NAMES, read_metadata, refuse_other_tables
 
 Source: TypeAlias = str | os.PathLike[str] | datasets.DatasetDict | datasets.Dataset
+_Loaded: TypeAlias = Mapping[str, datasets.Dataset] | datasets.Dataset
 
 _logger = logging.getLogger(__name__)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -35,8 +37,24 @@ _SYSTEM_FOLDERS = {
 _ALLOWED = "--dataset takes a Hub name, parquet files, a save_to_disk folder or class folders"
 
 
-def load_splits(source: Source, settings: DataSettings) -> dict[str, datasets.Dataset]:
-    """Return the splits that have rows. Only a Hub name touches the network."""
+class _Doubt(IGOError, UserWarning):
+    """Stops a new run. One that an earlier release began on such data goes on, with this as a warning."""
+
+
+def load_splits(source: Source, settings: DataSettings, strict: bool = True) -> dict[str, datasets.Dataset]:
+    """Return the splits that have rows. Only a Hub name touches the network.
+
+    Without `strict`, tables beside the images are ignored, and doubtful data is only warned of.
+    """
+    with warnings.catch_warnings(action="error" if strict else "default", category=_Doubt):
+        splits = _load_splits(source, settings, strict and settings.target_key != FOLDER_LABELS)
+        if any(split.format["type"] == "custom" for split in splits.values()):
+            message = "A data set's transform is not applied: use map(), or drop it by with_format(None)."
+            warnings.warn(_Doubt(message), stacklevel=2)
+    return splits
+
+
+def _load_splits(source: Source, settings: DataSettings, reads_tables: bool) -> dict[str, datasets.Dataset]:
     if isinstance(source, str) and _is_hub_name(name := source.removeprefix("hfds/")):  # As timm spells it.
         source = _read_hub(name, settings.dataset_config, settings.dataset_revision)
     elif settings.dataset_config or settings.dataset_revision:
@@ -44,7 +62,7 @@ def load_splits(source: Source, settings: DataSettings) -> dict[str, datasets.Da
             "--dataset-config and --dataset-revision are for a Hub name, and do nothing for local data.",
             stacklevel=2,
         )
-    loaded = _read(source) if isinstance(source, str | os.PathLike) else source
+    loaded = _read(source, settings, reads_tables) if isinstance(source, str | os.PathLike) else source
     if isinstance(loaded, datasets.Dataset):
         loaded = {"train": loaded}
     if not isinstance(loaded, Mapping) or not all(isinstance(s, datasets.Dataset) for s in loaded.values()):
@@ -57,14 +75,14 @@ def load_splits(source: Source, settings: DataSettings) -> dict[str, datasets.Da
     return splits
 
 
-def _read(source: str | os.PathLike[str]) -> Mapping[str, datasets.Dataset] | datasets.Dataset:
+def _read(source: str | os.PathLike[str], settings: DataSettings, reads_tables: bool) -> _Loaded:
     name = os.fspath(source).removeprefix("hfds/")
     if not name:
         raise IGOError(f"{_ALLOWED}, not an empty name.")
     path = Path(name).expanduser().absolute()
     try:
         if path.is_dir():
-            return _read_folder(path)
+            return _read_folder(path.resolve(), settings, reads_tables)
         if path.suffix.lower() == ".parquet":
             files = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
             if files:
@@ -76,7 +94,7 @@ def _read(source: str | os.PathLike[str]) -> Mapping[str, datasets.Dataset] | da
     raise IGOError(f"{name!r} does not exist: {_ALLOWED}.")
 
 
-def _read_folder(root: Path) -> Mapping[str, datasets.Dataset] | datasets.Dataset:
+def _read_folder(root: Path, settings: DataSettings, reads_tables: bool) -> _Loaded:
     if (root / "dataset_dict.json").is_file() or _is_saved_split(root):
         return _read_saved(root)
     files = list(visible_files(root, frozenset()))
@@ -84,14 +102,30 @@ def _read_folder(root: Path) -> Mapping[str, datasets.Dataset] | datasets.Datase
     images = [file for file, suffix in zip(files, suffixes, strict=True) if suffix in IMAGE_SUFFIXES]
     tables = [Path(file) for file, suffix in zip(files, suffixes, strict=True) if suffix == ".parquet"]
     if tables and (not images or any(map(_holds_images, tables))):
+        _check_shards(tables)
         return _read_parquet(tables, root)
     if saved := [folder for folder in sorted(root.iterdir()) if not images and _is_saved_split(folder)]:
         return {folder.name: _read_saved(folder) for folder in saved}
     if not images:
         raise IGOError(f"Found no images or parquet files in {str(root)!r}: {_ALLOWED}.")
+    others = [file for file, suffix in zip(files, suffixes, strict=True) if suffix not in IMAGE_SUFFIXES]
+    if reads_tables:
+        if metadata := [Path(file) for file in others if file.rpartition(os.sep)[2] in METADATA_NAMES]:
+            return _read_listed(metadata, images, root, settings)
+        refuse_other_tables(others, images)
     if strays := Counter(suffix for suffix in suffixes if suffix not in IMAGE_SUFFIXES):
         _logger.info("Passing over files that are not images: %s", dict(strays.most_common(8)))
-    return _read_class_folders(images, root)
+    splits = _split_trees(_tree(images, root))
+    if not any(folder for split in splits.values() for folder in split):
+        raise IGOError(
+            f"The images in {str(root)!r} have no labels; put them in one folder per class, "
+            "or list them in a metadata.csv."
+        )
+    if reads_tables:
+        for split in splits.values():
+            _refuse_subfolders(split)
+    label_key = FOLDER_LABELS if settings.target_key == FOLDER_LABELS else "label"
+    return {name: _as_dataset(split, label_key) for name, split in splits.items()}
 
 
 def _is_saved_split(folder: Path) -> bool:
@@ -197,7 +231,6 @@ def _split_name(file: Path) -> str:
 
 
 def _read_split(name: str, files: list[Path]) -> datasets.Dataset:
-    _warn_of_missing_shards(files)
     _require_same_classes(files)
     # `datasets` keys its copy by modification time, which copying tools preserve. They cannot set ctime.
     stats = [file.stat() for file in files]
@@ -227,16 +260,19 @@ def _require_same_classes(files: list[Path]) -> None:
             raise IGOError(f"{str(files[0])!r} and {str(file)!r} are of one split, but list other classes.")
 
 
-def _warn_of_missing_shards(files: list[Path]) -> None:
-    """Warn of a download that stopped half-way, which would otherwise be a smaller data set."""
-    mark = re.search(r"-\d+-of-(\d+)", files[0].stem)
-    if mark and len(files) < int(mark[1]):
-        warnings.warn(
-            f"Found only {len(files)} of the {int(mark[1])} shards of {str(files[0])!r}.", stacklevel=2
-        )
+def _check_shards(files: list[Path]) -> None:
+    """A download that stopped half-way would otherwise be a smaller data set."""
+    marks = (re.fullmatch(r"(.*)-\d+-of-(\d+)[^/\\]*", str(file)) for file in files)
+    for (name, total), count in Counter(mark.groups() for mark in marks if mark).items():
+        if count < int(total):
+            message = (
+                f"Found only {count} of the {int(total)} shards of {name!r}. Fetch the others, or give "
+                "--dataset a pattern such as 'folder/*.parquet' to use these alone."
+            )
+            warnings.warn(_Doubt(message), stacklevel=2)
 
 
-# Class folders, with or without split folders around them
+# Folders of images, with or without split folders around them
 
 # HEIC is listed so that such photos fail by name, and are not left out, where Pillow lacks the plugin.
 IMAGE_SUFFIXES = frozenset(
@@ -246,22 +282,37 @@ IMAGE_SUFFIXES = frozenset(
 _Tree: TypeAlias = dict[tuple[str, ...], list[str]]  # From a folder's relative path to its own images.
 
 
-def _read_class_folders(images: list[str], root: Path) -> dict[str, datasets.Dataset]:
-    """Label each image with its class folder's name. An image outside any has no label.
-
-    `datasets`' own folder reader takes `cat/test_1.jpg` for a test image, and a class `train` for a split.
-    """
+def _tree(images: Sequence[str], root: Path) -> _Tree:
+    """`datasets`' own search takes `cat/test_1.jpg` for a test image, and a class `train` for a split."""
     by_folder = defaultdict(list)
     for image in images:
         by_folder[image.rpartition(os.sep)[0]].append(image)
-    tree = _unwrap({Path(folder).relative_to(root).parts: files for folder, files in by_folder.items()})
-    splits = _split_trees(tree)
-    if not any(folder for split in splits.values() for folder in split):
-        raise IGOError(f"The images in {str(root)!r} have no labels; put them in one folder per class.")
-    for table in (*root.glob("metadata.*"), *root.glob("*/metadata.*")):
-        if table.suffix in (".csv", ".jsonl", ".parquet"):
-            warnings.warn(f"{str(table)!r} is not read: the labels are the folders' names.", stacklevel=2)
-    return {name: _as_dataset(split) for name, split in splits.items()}
+    return _unwrap({Path(folder).relative_to(root).parts: files for folder, files in by_folder.items()})
+
+
+def _read_listed(tables: list[Path], images: list[str], root: Path, settings: DataSettings) -> _Loaded:
+    """Read the images that metadata tables list. Their column `split`, or else the folders, give splits."""
+    rows, paths = read_metadata(tables, settings)
+    places = {path: place for place, path in enumerate(paths) if path}
+    if unlisted := [image for image in images if image not in places]:
+        warnings.warn(
+            f"Leaving out {len(unlisted)} images to which the metadata gives no label, such as "
+            f"{unlisted[0]!r}.",
+            stacklevel=2,
+        )
+    names = [str(name).strip() for name in rows.data["split"]] if "split" in rows.column_names else []
+    if any(map(split_role, set(names))):
+        chosen = {name: [p for p in places.values() if names[p] == name] for name in sorted(set(names))}
+    else:
+        tree = _tree(list(places), root)
+        are_splits = sum(map(_is_plain_split_name, _children(tree))) > 1
+        chosen = {
+            name: sorted(places[file] for files in split.values() for file in files)
+            for name, split in (
+                _children(tree) if are_splits and () not in tree else _split_trees(tree)
+            ).items()
+        }
+    return {name: rows.select(own, keep_in_memory=True) for name, own in chosen.items()}
 
 
 def _children(tree: _Tree) -> dict[str, _Tree]:
@@ -306,17 +357,20 @@ def _split_trees(tree: _Tree) -> dict[str, _Tree]:
     return {name: _unwrap(child) for name, child in children.items()}
 
 
-def _as_dataset(tree: _Tree) -> datasets.Dataset:
-    for name, child in _children(tree).items():
-        if len(child) > 1:
-            warnings.warn(
-                f"The folders inside a class folder, such as {name!r}, count as that class.", stacklevel=2
-            )
-            break
+def _refuse_subfolders(tree: _Tree) -> None:
+    if nested := [name for name, child in _children(tree).items() if len(child) > 1]:
+        raise IGOError(
+            f"The folder {nested[0]!r} holds folders of images. If those are the classes, point --dataset at "
+            f"it; if it is one class, give --target-key {FOLDER_LABELS}."
+        )
+
+
+def _as_dataset(tree: _Tree, label_key: str) -> datasets.Dataset:
+    """Label each image with its class folder's name. An image outside any has no label."""
     folders = sorted(tree)
     columns = {
         "image": [file for folder in folders for file in tree[folder]],
-        "label": [folder[0] if folder else "" for folder in folders for _ in tree[folder]],
+        label_key: [folder[0] if folder else "" for folder in folders for _ in tree[folder]],
     }
     try:
         return datasets.Dataset.from_dict(columns).cast_column("image", datasets.Image())

@@ -1,3 +1,4 @@
+import dataclasses
 import io
 
 import datasets
@@ -7,7 +8,7 @@ import torch
 from PIL import Image
 
 from igo_timm.data._open import open_data
-from igo_timm.data._settings import DataSettings
+from igo_timm.data._settings import DataInfo, DataSettings
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +67,15 @@ def load():
     """Call `open_data`, with the settings as keywords."""
 
     def call(
-        source, seed=0, device="cpu", model_cfg=None, pretrained=False, stored=None, scoring=False, **given
+        source,
+        seed=0,
+        device="cpu",
+        model_cfg=None,
+        pretrained=False,
+        stored=None,
+        scoring=False,
+        after=None,
+        **given,
     ):
         return open_data(
             source,
@@ -77,9 +86,24 @@ def load():
             pretrained=pretrained,
             stored=stored,
             eval_only=scoring,
+            source=after,
         )
 
     return call
+
+
+@pytest.fixture
+def released_run(load):
+    """The info of a run on this data as an earlier release stored it, which lacks the newer fields."""
+
+    def make(source, like, **given):
+        newer = ("reads_tables", "holdout_limit", "trained_keys")
+        stored = DataInfo(
+            **{key: value for key, value in dataclasses.asdict(like).items() if key not in newer}
+        )
+        return load(source, stored=stored, **given).info
+
+    return make
 
 
 @pytest.fixture

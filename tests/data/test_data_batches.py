@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 from timm.data import create_transform, resolve_data_config
+from timm.data.random_erasing import RandomErasing
+from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.transforms import functional as tv
 
 from igo_timm.data._batches import BatchAugmenter
@@ -147,3 +149,34 @@ def test_a_gpu_agrees_with_the_cpu_and_is_never_waited_for(pets, load, whole, da
     finally:
         torch.cuda.set_sync_debug_mode("default")
     torch.testing.assert_close(on_gpu, whole(load(source).train, epoch=1), check_device=False)
+
+
+@pytest.mark.parametrize("remode", ["pixel", "rand", "const"])
+def test_erasing_is_timms_on_each_image(pets, load, whole, remode):
+    expected = whole(load(pets()).train, 2)[0]
+    for image, draw in zip(expected, sample_draws(24, 0, 2, Purpose.ERASING).tolist(), strict=True):
+        if draw < 0.3 * 2**64:
+            random.seed(draw)
+            torch.manual_seed(draw % 2**32)
+            RandomErasing(1.0, mode=remode, max_count=2, device="cpu")(image)
+    erased = whole(load(pets(), reprob=0.3, remode=remode, recount=2).train, 2, size=2)[0]
+    assert torch.equal(erased, expected)
+
+
+def test_erasing_sends_a_batchs_patches_to_the_device_together(pets, load, whole):
+    class Copies(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            tensors = [each for each in (*args, result) if isinstance(each, torch.Tensor)]
+            self.count += len({tensor.device for tensor in tensors}) > 1
+            return result
+
+    def copies(reprob):
+        split = load(pets(), device="meta", augment="none", reprob=reprob).train
+        with Copies() as seen:
+            whole(split, 0, size=24)
+        return seen.count
+
+    assert copies(1.0) == copies(0.0) + 2

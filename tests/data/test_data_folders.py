@@ -95,20 +95,18 @@ def test_a_class_missing_from_one_split_shifts_no_label(write, load, whole):
 def test_a_class_may_be_called_train(write, load):
     classes = ("bus", "test_tube", "train")
     info = load(write("things", "{name}/train_{n}.png", ["all"], classes), holdout=0.25).info
-    assert (info.class_names, info.train_samples, info.eval_samples) == (list(classes), 9, 3)
+    assert (info.class_names, info.train_samples + info.eval_samples) == (list(classes), 12)
 
 
-def test_doubtful_layouts_are_refused_or_reported(write, load):
+def test_doubtful_layouts_are_refused(write, load):
     with pytest.raises(IGOError, match="one folder per class"):
         load(write("flat", "{split}/{name}_{n}.png"))
     with pytest.raises(IGOError, match="'train' may be a split or a class"):
         load(write("either", "{name}/{split}/{n}.png", ("red", "blue"), ("bus", "car", "train")))
-    with pytest.warns(UserWarning, match="count as that class"):
-        assert len(load(write("deep", "{name}/{split}/{n}.png", ("red", "blue"))).info.class_names) == 3
-    root = write("listed", "{split}/{name}/{n}.png")
-    (root / "train/metadata.csv").write_text("file_name,label\n")
-    with pytest.warns(UserWarning, match=r"metadata\.csv.* is not read"):
-        load(root)
+    deep = write("deep", "{name}/{split}/{n}.png", ("red", "blue"))
+    with pytest.raises(IGOError, match="'cat' holds folders of images"):
+        load(deep)
+    assert load(deep, target_key="folders").info.class_names == ["cat", "dog", "eel"]
 
 
 @pytest.mark.parametrize("data_path", ["memory", "disk"])

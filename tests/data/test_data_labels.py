@@ -52,7 +52,7 @@ def test_a_test_split_without_labels_gives_way_to_a_held_out_part(pets, table, l
 def test_shuffled_and_formatted_rows_keep_their_labels(pets, load, assert_same):
     shuffled = pets().shuffle(seed=1)
     assert_same(load(shuffled.with_format("torch")), load(shuffled.flatten_indices()))
-    with pytest.warns(UserWarning, match="transform .* is not applied"):
+    with pytest.raises(IGOError, match="transform is not applied"):
         load(shuffled.with_transform(lambda batch: batch))
 
 

@@ -1,6 +1,5 @@
 import dataclasses
 import json
-import logging
 import os
 
 import datasets
@@ -13,10 +12,6 @@ from igo_timm.data import _images, _open
 from igo_timm.data._settings import DataInfo
 
 CFG = {"input_size": (3, 112, 112), "mean": (0.5,) * 3, "std": (0.25,) * 3, "crop_pct": 0.95}
-
-
-def rows_of(images):
-    return {image.numpy().tobytes() for image in images}
 
 
 @pytest.fixture
@@ -68,25 +63,10 @@ def test_data_over_the_limit_goes_to_disk_and_a_resumed_run_keeps_its_path(pets,
 def test_sizes_past_a_limit_are_refused(pets, load):
     with pytest.raises(IGOError, match="512"):
         load(pets(), augment="paper", img_size=513)
-    many = pets()["train"].select([0, 1] * 50_000)
+    many = pets()
+    many["train"] = many["train"].select([0, 1, 2] * 33_000)
     with pytest.raises(IGOError, match="--data-path disk"):
         load(many, data_path="memory", img_size=4096)
-
-
-def test_the_held_out_part_is_stratified_apart_and_the_same_for_every_seed(table, load, whole, caplog):
-    source = table([0] * 60 + [1] * 30 + [2] * 10)
-    with caplog.at_level(logging.INFO, "igo_timm"):
-        data = load(source)
-    assert "Holding out 10%" in caplog.text
-    (train, _), (held, labels) = whole(data.train), whole(data.eval)
-    assert labels.bincount().tolist() == [6, 3, 1]
-    assert (len(train), len(rows_of(train) | rows_of(held))) == (90, 100)
-    assert torch.equal(whole(load(source, seed=5).eval)[0], held)
-
-
-def test_holdout_overrides_a_test_split(pets, load):
-    info = load(pets(), holdout=0.5).info
-    assert (info.train_samples, info.eval_samples, info.held_out) == (12, 12, True)
 
 
 def test_subsets_decode_nothing_else(pets, load, whole, decoded):
@@ -130,9 +110,9 @@ def test_other_data_is_scored_whole_with_labels_matched_by_name(pets, table, loa
     other = load({name: table(["eel", "dog", "dog"], size=(30, 30))}, stored=run.info, scoring=True)
     images, labels = whole(other.eval)
     assert (images.shape, labels.tolist(), other.info.mean) == ((3, 3, 12, 12), [2, 0, 0], run.info.mean)
-    assert "inflates the score" in caplog.text
+    assert "inflates the score" not in caplog.text
     with pytest.raises(IGOError, match=r"does not know.*owl"):
-        load({name: table(["eel", "owl"])}, stored=run.info, scoring=True)
+        load({name: table(["eel", "owl"], first=50)}, stored=run.info, scoring=True)
 
 
 @pytest.mark.skipif("IGO_TIMM_CIFAR100" not in os.environ, reason="IGO_TIMM_CIFAR100 names no folder")

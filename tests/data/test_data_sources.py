@@ -77,7 +77,7 @@ def test_a_file_replaced_under_its_old_date_is_read_anew(table, load, tmp_path):
         assert load(file).info.class_names == names
 
 
-def test_parquet_that_would_be_misread_is_refused_or_reported(pets, table, write_shards, load, tmp_path):
+def test_parquet_that_would_be_misread_is_refused(pets, table, write_shards, load, released_run, tmp_path):
     write_shards(pets(), (["two/small/train.parquet"], ["two/large/train.parquet"]))
     with pytest.raises(IGOError, match="give --dataset one of them"):
         load(tmp_path / "two")
@@ -86,11 +86,14 @@ def test_parquet_that_would_be_misread_is_refused_or_reported(pets, table, write
     with pytest.raises(IGOError, match="other classes"):
         load(tmp_path / "swapped")
     write_shards(pets(), (["cut/train-00000-of-00003.parquet"], ["cut/test.parquet"]))
-    with pytest.warns(UserWarning, match="1 of the 3 shards"):
+    with pytest.raises(IGOError, match="1 of the 3 shards"):
         load(tmp_path / "cut")
+    chosen = load(tmp_path / "cut/*.parquet").info
+    with pytest.warns(UserWarning, match="1 of the 3 shards"):
+        assert released_run(tmp_path / "cut", chosen).fingerprint == chosen.fingerprint
     os.truncate(tmp_path / "cut/test.parquet", 500)
     with pytest.raises(IGOError, match=r"test\.parquet' is not a whole parquet file"):
-        load(tmp_path / "cut")
+        load(tmp_path / "cut/*.parquet")
 
 
 @pytest.mark.usefixtures("no_network")
