@@ -204,7 +204,12 @@ def test_a_run_remembers_them_for_its_own_data_only(table, tmp_path):
     run = igo_timm.train(Net(), "someone/things", output=tmp_path / "run", method="lr", **settings)
     score = igo_timm.evaluate(run.output, model=Net())
     assert score["eval_loss"] == pytest.approx(run.metrics[-1]["eval_loss"])
-    assert igo_timm.evaluate(run.output, table(["cab", "gig"], size=(8, 8)), model=Net())["eval_samples"] == 2
+    assert (
+        igo_timm.evaluate(run.output, table(["cab", "gig"], first=900, size=(8, 8)), model=Net())[
+            "eval_samples"
+        ]
+        == 2
+    )
     with pytest.raises(IGOError, match="dataset_revision was 'v1'"):
         igo_timm.train(Net(), resume=run.output, dataset_revision="main")
 
