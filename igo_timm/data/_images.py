@@ -20,6 +20,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from timm.data import create_transform
 
 from igo_timm._errors import IGOError
+from igo_timm._seeding import generators_kept
 from igo_timm.data._samples import Samples
 from igo_timm.data._settings import CROP_SCALE, DataInfo
 
@@ -76,7 +77,7 @@ def read_pixels(
     images: Iterable[Image.Image] = decoded(samples, info.pixel_ranges, info.blend_alpha)
     if progress:
         images = tqdm(images, f"Decoding {samples.split}", len(samples), leave=False, delay=1, disable=None)
-    with global_generators_kept():
+    with generators_kept(torch.device("cpu")):
         for index, image in enumerate(images):
             image = image if image.mode == mode else image.convert(mode)
             flat[index] = image.getcolors(1) is not None
@@ -105,17 +106,6 @@ def seed_global_generators(draw: int) -> None:
     random.seed(draw)
     np.random.seed(draw >> 32)
     torch.default_generator.manual_seed(draw % 2**32)
-
-
-@contextlib.contextmanager
-def global_generators_kept() -> Iterator[None]:
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
 
 
 def decoded(samples: Samples, ranges: _Ranges, blend_alpha: bool = True) -> Iterator[Image.Image]:

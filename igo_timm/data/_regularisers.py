@@ -11,7 +11,8 @@ from timm.data.random_erasing import RandomErasing
 from torch import Tensor, nn
 
 from igo_timm._errors import IGOError
-from igo_timm.data._images import global_generators_kept, seed_global_generators
+from igo_timm._seeding import generators_kept
+from igo_timm.data._images import seed_global_generators
 from igo_timm.data._settings import DataSettings
 
 
@@ -20,7 +21,7 @@ def check_auto_augment(policy: str | None) -> None:
         return
     try:
         step: Callable[[Image.Image], Any] = create_transform(8, is_training=True, auto_augment=policy)
-        with global_generators_kept():
+        with generators_kept(torch.device("cpu")):
             step(Image.new("RGB", (8, 8)))
     except (AssertionError, ValueError, IndexError, KeyError, TypeError) as error:
         raise IGOError(
@@ -39,7 +40,7 @@ def erase_(
     chosen = np.flatnonzero(draws / 2**64 < settings.reprob)
     sheets = torch.full((len(chosen), *images.shape[1:]), torch.nan, dtype=images.dtype)
     eraser = RandomErasing(1.0, mode=settings.remode, max_count=settings.recount, device="cpu")
-    with global_generators_kept():
+    with generators_kept(torch.device("cpu")):
         for sheet, draw in zip(sheets, draws[chosen].tolist(), strict=True):
             seed_global_generators(draw)
             eraser(sheet)

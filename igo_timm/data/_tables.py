@@ -4,6 +4,7 @@ import csv
 import glob
 import os
 import re
+import unicodedata
 import zipfile
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from datasets.packaged_modules.imagefolder.imagefolder import ImageFolder
 
 from igo_timm._errors import IGOError
 from igo_timm.data._cache import cache_entry
-from igo_timm.data._samples import image_column, label_column
+from igo_timm.data._samples import image_column, label_column, read_labels
 from igo_timm.data._settings import FOLDER_LABELS, DataSettings
 
 METADATA_NAMES = frozenset(ImageFolder.METADATA_FILENAMES)
@@ -48,6 +49,7 @@ def read_metadata(tables: Sequence[Path], settings: DataSettings) -> tuple[datas
         rows = datasets.concatenate_datasets(parts)
     except ValueError as error:
         raise IGOError(f"The columns of {[str(table) for table in tables]} differ: {error}") from error
+    _require_one_spelling(read_labels(rows, label_column(rows, settings.target_key)).names)
     key = image_column(rows, settings.input_key)
     paths = [cell and os.path.normpath(cell["path"]) for cell in rows.data[key].to_pylist()]
     if repeated := [path for path, count in Counter(filter(None, paths)).items() if count > 1]:
@@ -76,6 +78,15 @@ def _require_labels_kept(table: Path, rows: datasets.Dataset, key: str) -> None:
             f"The column {key!r} of {str(table)!r} holds a word such as NA, None or null. "
             "If that is a class, rename it; if it means no label, empty those cells."
         )
+
+
+def _require_one_spelling(names: Sequence[str]) -> None:
+    """A typing slip would be a class of its own. Single letters, as in handwriting, may differ by case."""
+    first: dict[str, str] = {}
+    for name in names:
+        other = first.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if other != name and len(name) > 1:
+            raise IGOError(f"The metadata has the labels {other!r} and {name!r}; spell them alike, or apart.")
 
 
 def refuse_other_tables(others: Sequence[str], images: Sequence[str]) -> None:

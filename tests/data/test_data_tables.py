@@ -71,6 +71,7 @@ def test_splits_come_from_folders_or_a_column(scans, table, load, assert_same):
     [
         (as_csv().replace("unsure", "None"), "If that is a class, rename it"),
         (as_csv() + f"{NAMES[0]},ill\n", "more than once"),
+        (as_csv().replace("well", "Well", 1), "'Well' and 'well'"),
         (as_csv().replace(",", ";"), "with commas"),
         (as_csv(header="file,label"), "column file_name"),
     ],
