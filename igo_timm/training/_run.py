@@ -41,7 +41,7 @@ from igo_timm.training._replica import is_library_code
 from igo_timm.training._schedule import Schedule, create_optimizer, try_schedule
 from igo_timm.training._settings import RunSettings, TrainSettings
 from igo_timm.training._step import Stepper
-from igo_timm.training._transfer import freeze_backbone, load_source, source_preprocessing
+from igo_timm.training._transfer import freeze_backbone, load_source, source_info, source_preprocessing
 from igo_timm.training._trial import Trial, place_model
 
 
@@ -149,15 +149,17 @@ def set_up(
     if earlier:
         check_same_run(folder, earlier, run_settings, hooks.loss_name)
     stored = DataInfo(**earlier["data"]) if earlier else None
-    source = None if earlier else settings.init_from
+    init_from = None if earlier else settings.init_from
+    source = processes.on_main(partial(source_info, init_from)) if init_from else None
     data = open_data(
         dataset,
         run_settings.data,
         seed=settings.seed,
         device=processes.device,
-        model_cfg=processes.on_main(lambda: source_preprocessing(source)) if source else model_cfg,
+        model_cfg=source_preprocessing(source) if source else model_cfg,
         pretrained=settings.pretrained or bool(source),
         stored=stored,
+        source=source,
     )
     _check_same_data(folder, data.info, processes.on_main(lambda: stored or data.info))
     history = processes.on_main(lambda: read_metrics(folder))

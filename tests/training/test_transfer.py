@@ -103,14 +103,12 @@ def test_the_recipe_trains_the_whole_model_after_a_run_of_the_head(source, tmp_p
     assert "igo_shb on the classifier alone" in capsys.readouterr().err
 
 
-def test_held_out_images_that_the_source_may_have_seen_are_named(toy_images, tmp_path, recwarn):
+def test_what_the_source_trained_on_is_never_held_out(toy_images, tmp_path):
     photos = datasets.load_from_disk(toy_images)["train"]
-    fewer = photos.select(range(60))
-    first = train_net(fewer, tmp_path / "first", epochs=1).output
-    train_net(fewer, tmp_path / "same", epochs=1, init_from=first)
-    assert not [warning for warning in recwarn if "inflates" in str(warning.message)]
-    with pytest.warns(UserWarning, match="inflates the score"):
-        train_net(photos, tmp_path / "more", epochs=1, init_from=first)
+    first = train_net(photos.select(range(60)), tmp_path / "first", epochs=1).output
+    assert train_net(photos, tmp_path / "more", epochs=1, init_from=first).finished
+    with pytest.raises(IGOError, match="inflate the score"):
+        train_net(photos, tmp_path / "wider", epochs=1, init_from=first, holdout=0.5)
 
 
 def test_what_a_source_cannot_pass_on_must_be_given(toy_images, tmp_path):
