@@ -95,8 +95,10 @@ def run_experiment(
         options, figures = _Options(**given), set(flags.pop("figures", ()))
         both_networks = several and options.scale == "paper" and "model" not in flags
         model = flags.pop("model", "resnet18_cifar" if options.scale == "paper" else "convnet_cifar_small")
-        name = (Path(sys.argv[0]).stem, options.scale, Path(model).name)[: 2 if several else 3 if grid else 1]
-        output = output_folder(flags.pop("output", f"runs/{'-'.join(name)}"))
+        name = Path(sys.argv[0]).stem + f"-{options.scale}" * bool(several or grid)
+        output = output_folder(
+            flags.pop("output", f"runs/{name}-{Path(model).name}" if grid else f"runs/{name}")
+        )
         experiments, folders = [], []
         unmet = set(figures)
         for part in parts:

@@ -46,7 +46,7 @@ def record_end(run: Run, diverged: str | None) -> None:
 def read_outcome(run: Run) -> Outcome:
     """It is an error if the folder holds a run with other settings."""
     folder, metrics = run.folder, checked_metrics(run.folder)
-    if metrics and not (folder / _FILE).exists():
+    if metrics and not any((folder / name).exists() for name in (_FILE, _RESULT_FILE)):
         config = read_config(folder)
         filled_in = config["settings"] if run.settings.get("init_from") else former_defaults(config)
         check_same_run(folder, config, run.checked(**filled_in), loss=None)
