@@ -8,7 +8,7 @@ from igo_timm._checks import check_choice
 from igo_timm.cli._support import make_parser, run_command
 from igo_timm.cli._train import add_arguments, names_a_run, train_by_flags, with_config_file
 from igo_timm.plan._noise import PAPER_CONSTANTS, UNCOVERED, formula_of, paper_constants
-from igo_timm.training._settings import TrainSettings, asks_for_trade, gather_settings, overlay
+from igo_timm.training._settings import TrainSettings, asks_for_trade, check_run, gather_settings, overlay
 
 _logger = logging.getLogger(__name__)
 _DEPARTURES = (
@@ -39,29 +39,40 @@ def run_recipe(
     """
     parser = make_parser(description=description, epilog=_DEPARTURES if paper_model else None)
     parser.add_argument("--scale", choices=list(scales), default=next(iter(scales)), help="[%(default)s]")
+    parser.add_argument("--dry-run", action="store_true", help="Give the hours on this machine, and stop.")
     add_arguments(parser)
     flags = vars(parser.parse_args(argv))
     scale = scales[flags.pop("scale")]
+    train = _print_hours if flags.pop("dry_run") else train_by_flags
 
     def command() -> None:
         own, given = gather_settings(scale), with_config_file(flags)
         if "config" in flags and names_a_run(flags["config"]):
-            train_by_flags(given)  # What that run left to a default is not the recipe's to fill in.
+            train(given)  # What that run left to a default is not the recipe's to fill in.
             return
         if given.get("init_from"):  # That run's weights decide the model.
             own = {name: value for name, value in own.items() if name not in ("model", "pretrained")}
         settings = overlay(own, given)
         if paper_model is None:
-            train_by_flags(settings)
+            train(settings)
             return
         check_choice("paper_model", paper_model, PAPER_CONSTANTS)
         _logger.info(_DEPARTURES)
         if settings.get("few_shapes") in ("auto", "always"):
             _logger.info(_FEW_SHAPES)
-        train_by_flags(_constants(paper_model, settings) | settings)
+        train(_constants(paper_model, settings) | settings)
         _logger.info("All the paper's experiments: python recipes/reproduce.py --scale paper")
 
     return run_command(command)
+
+
+def _print_hours(settings: dict[str, Any]) -> None:
+    from igo_timm.experiments._timing import hours_text
+
+    check_run(
+        **{name: value for name, value in settings.items() if name not in ("dataset", "output", "resume")}
+    )
+    print(hours_text({"from its start": (settings, 0)}))
 
 
 def _constants(paper_model: str, settings: Mapping[str, Any]) -> dict[str, float]:

@@ -97,6 +97,23 @@ def test_the_published_setting_is_torchs_nesterov_under_its_multistep(recipe):
         steps.step()
 
 
+@pytest.mark.parametrize("recipe", ["resnet18", "wrn28_10"])
+def test_a_single_runs_recipe_gives_its_hours_and_trains_nothing(recipe, monkeypatch, capsys, tmp_path):
+    def time_update(settings):
+        assert settings["model"].startswith(recipe)
+        return (
+            settings["batch_size"],
+            settings["batch_size"] / 1000,
+            {"train_samples": 900, "eval_samples": 0},
+        )
+
+    monkeypatch.setattr("igo_timm.experiments._timing._time_update", time_update)
+    assert run_script(monkeypatch, recipe, "--dry-run", "--output", str(tmp_path / "run")) == 0
+    assert "About 0.05 hours" in capsys.readouterr().out
+    assert run_script(monkeypatch, recipe, "--dry-run", "--power", "-1") == 2
+    assert not (tmp_path / "run").exists()
+
+
 def test_nshb_at_the_matching_rate_takes_shbs_steps(toy_images, tmp_path):
     runs = runs_of("nshb_matched", "cpu")
     assert [run.settings | {"lr": 0.1} for run in runs] == [
