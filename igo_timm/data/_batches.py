@@ -3,15 +3,13 @@
 import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Dataset
 
-from igo_timm._errors import IGOError
 from igo_timm.data._images import read_pixels
 from igo_timm.data._order import Purpose, sample_draws
 from igo_timm.data._regularisers import erase_
@@ -28,11 +26,7 @@ _SHIFTS = 2 * PADDING + 1
 
 
 class Split:
-    """Labelled images that can be read in any order.
-
-    Given the `arrays` of `decode_all`, it keeps the pixels on the device. Otherwise workers decode each
-    batch when it is due.
-    """
+    """Labelled images in any order: from `arrays` kept on the device, or else decoded when they are due."""
 
     def __init__(
         self,
@@ -51,7 +45,6 @@ class Split:
         self._has_warned = False
         if arrays is not None:
             self._warn_of_flat_images(np.flatnonzero(arrays["flat"]), f"the {len(self)} images")
-        self._augmenter: BatchAugmenter | None = None
         mean, std = np.array(info.mean), np.array(info.std)
         self._scale_and_shift = torch.from_numpy(np.stack([1 / (255 * std), -mean / std])).float().to(device)
 
@@ -76,26 +69,41 @@ class Split:
         indices = np.concatenate(index_batches)
         sizes = [len(batch) for batch in index_batches]
         rows = [indices, self._targets[indices]]
-        augmenter = None if epoch is None else self._batch_augmenter()
+        augmenter = None if epoch is None else self._augmenter
         if epoch is not None and augmenter is not None:
             rows.extend(augmenter.parameters(self._draws(epoch)[indices]))
         table = self._upload(torch.from_numpy(np.stack(rows).astype(np.int64, copy=False)))
-        normalise = Normaliser(self._scale_and_shift, self._info, max(sizes), dtype, channels_last)
+        normalise = self._normaliser(max(sizes), dtype, channels_last)
         if self._pixels is None:
             pixel_batches = self._from_disk(index_batches, epoch)
         else:
             pixel_batches = _from_memory(self._pixels, table[0].split(sizes))
         erasing = self._draws(epoch, Purpose.ERASING) if epoch is not None and self._settings.reprob else None
         with closing(pixel_batches):
-            for pixels, columns, own in zip(
-                pixel_batches, table.split(sizes, dim=1), index_batches, strict=True
-            ):
+            for pixels, columns, own in zip(pixel_batches, table.split(sizes, 1), index_batches, strict=True):
                 if augmenter is not None:
                     augmenter.apply_(pixels, columns[2:])
                 images = normalise(pixels)
                 if erasing is not None:
                     erase_(images, erasing[own], self._settings, self._upload)
                 yield images, columns[1].clone()
+
+    def _normaliser(self, most: int, dtype: torch.dtype, channels_last: bool) -> Callable[[Tensor], Tensor]:
+        """A function from up to `most` packed images to a new NCHW tensor."""
+        layout = torch.channels_last if channels_last else torch.contiguous_format
+        # One value per pixel in the batch's own layout, since a last dimension of 3 is not vectorised.
+        per_pixel = self._scale_and_shift[..., None, None].expand(-1, -1, *self._info.input_size)
+        scale, shift = per_pixel.contiguous(memory_format=layout)
+        # Kept between batches: on a CPU, touching fresh memory costs more than the arithmetic.
+        kept = torch.empty((most, *scale.shape), dtype=scale.dtype, device=scale.device, memory_format=layout)
+
+        def normalise(pixels: Tensor) -> Tensor:
+            levels, unpacked = kept[: len(pixels)], pixels.view(torch.uint8).view(*pixels.shape, -1)
+            for channel in range(levels.shape[1]):  # Long strided copies beat one that steps by three.
+                levels[:, channel] = unpacked[..., channel]
+            return torch.addcmul(shift, levels, scale, out=levels).to(dtype, memory_format=layout, copy=True)
+
+        return normalise
 
     def _from_disk(
         self, index_batches: Sequence[np.ndarray], epoch: int | None
@@ -105,7 +113,7 @@ class Split:
             draws = self._draws(epoch)
         elif epoch is not None and settings.aa:  # The batch's crop and flip use those draws.
             draws = self._draws(epoch, Purpose.AUTO_AUGMENT)
-        reader = _BatchReader(self._samples, self._info, draws, settings)
+        reader = partial(_read_batch, self._samples, self._info, draws, settings)
         loaded = load_in_workers(reader, index_batches, settings.workers, self._device.type == "cuda")
         with closing(loaded):
             for (pixels, flat), indices in zip(loaded, index_batches, strict=True):
@@ -125,11 +133,11 @@ class Split:
     def _draws(self, epoch: int, purpose: Purpose = Purpose.AUGMENTATION) -> np.ndarray:
         return sample_draws(len(self), self._seed, epoch, purpose)
 
-    def _batch_augmenter(self) -> "BatchAugmenter | None":
-        if self._augmenter is None and self._info.augment in ("paper", "crop_flip"):
-            height, width = self._info.input_size
-            self._augmenter = BatchAugmenter(height, width, self._info.augment == "paper", self._upload)
-        return self._augmenter
+    @cached_property
+    def _augmenter(self) -> "BatchAugmenter | None":
+        (height, width), name = self._info.input_size, self._info.augment
+        on_device = name in ("paper", "crop_flip")
+        return BatchAugmenter(height, width, name == "paper", self._upload) if on_device else None
 
     def _upload(self, tensor: Tensor) -> Tensor:
         """Copy to the device without waiting for it."""
@@ -144,26 +152,11 @@ def _from_memory(pixels: Tensor, index_batches: Sequence[Tensor]) -> Generator[T
         yield torch.index_select(pixels, 0, indices, out=buffer[: len(indices)])
 
 
-@dataclass(frozen=True)
-class _BatchReader(Dataset[tuple[Tensor, list[bool]] | IGOError]):
-    samples: Samples
-    info: DataInfo
-    draws: np.ndarray | None
-    settings: DataSettings
-
-    def __getitem__(self, indices: np.ndarray) -> tuple[Tensor, list[bool]] | IGOError:
-        draws = None if self.draws is None else self.draws[indices]
-        try:
-            pixels, flat = read_pixels(
-                self.samples[indices],
-                self.info,
-                draws,
-                auto_augment=self.settings.aa,
-                crop_scale=self.settings.crop_scale,
-            )
-        except IGOError as error:
-            return error
-        return torch.from_numpy(pixels), flat.tolist()
+def _read_batch(
+    samples: Samples, info: DataInfo, draws: np.ndarray | None, settings: DataSettings, indices: np.ndarray
+) -> tuple[Tensor, list[bool]]:
+    pixels, flat = read_pixels(samples[indices], info, None if draws is None else draws[indices], settings)
+    return torch.from_numpy(pixels), flat.tolist()
 
 
 class BatchAugmenter:
@@ -207,32 +200,3 @@ class BatchAugmenter:
         canvas[:, PADDING : PADDING + height, PADDING : PADDING + width] = pixels
         torch.index_select(self._warps, 0, parameters[0], out=sources).add_(parameters[1, :, None])
         torch.gather(canvas.flatten(1), 1, sources, out=pixels.view(count, -1))
-
-
-class Normaliser:
-    """Unpacks and normalises batches of up to `capacity` images."""
-
-    def __init__(
-        self, scale_and_shift: Tensor, info: DataInfo, capacity: int, dtype: torch.dtype, channels_last: bool
-    ) -> None:
-        self._dtype = dtype
-        self._layout = torch.channels_last if channels_last else torch.contiguous_format
-        # One value per pixel in the batch's own layout, since a last dimension of 3 is not vectorised.
-        per_pixel = scale_and_shift[..., None, None].expand(-1, -1, *info.input_size)
-        self._scale, self._shift = per_pixel.contiguous(memory_format=self._layout)
-        # Kept between batches: on a CPU, touching fresh memory costs more than the arithmetic.
-        self._levels = torch.empty(
-            (capacity, info.in_chans, *info.input_size),
-            dtype=scale_and_shift.dtype,
-            device=scale_and_shift.device,
-            memory_format=self._layout,
-        )
-
-    def __call__(self, pixels: Tensor) -> Tensor:
-        """Return a new NCHW tensor."""
-        levels = self._levels[: len(pixels)]
-        unpacked = pixels.view(torch.uint8).view(*pixels.shape, -1)
-        for channel in range(levels.shape[1]):  # Long strided copies beat one that steps by three.
-            levels[:, channel] = unpacked[..., channel]
-        torch.addcmul(self._shift, levels, self._scale, out=levels)
-        return levels.to(self._dtype, memory_format=self._layout, copy=True)

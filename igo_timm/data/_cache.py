@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from igo_timm.data._images import read_pixels
 from igo_timm.data._samples import Samples
-from igo_timm.data._settings import DataInfo
+from igo_timm.data._settings import DataInfo, DataSettings
 
 _logger = logging.getLogger(__name__)
 _CACHE_FORMAT = 3  # Raise it whenever decoding or resizing changes.
@@ -36,7 +36,7 @@ def decode_all(samples: Samples, info: DataInfo) -> dict[str, np.ndarray]:
 
 
 def _decode_all(samples: Samples, info: DataInfo) -> dict[str, np.ndarray]:
-    pixels, flat = read_pixels(samples, info, progress=True)
+    pixels, flat = read_pixels(samples, info, None, DataSettings(), progress=True)
     return {"pixels": pixels, "flat": flat, **_moments(pixels, info.in_chans)}
 
 
@@ -61,25 +61,19 @@ def cache_entry(kind: str, key: object) -> Path:
 def cached_arrays(entry: Path, compute: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
     """Return the stored arrays, or compute and store them. Of several processes, one computes."""
     file, partial = entry.with_suffix(".npz"), entry.with_suffix(".partial.npz")
-    if arrays := _load(file):
-        return arrays
-    with contextlib.ExitStack() as held:
-        try:
-            entry.parent.mkdir(parents=True, exist_ok=True)
-            held.enter_context(FileLock(entry.with_suffix(".lock")))
-        except OSError as error:
-            _logger.warning("Cannot cache the decoded images: %s", error)
-            return compute()
-        if arrays := _load(file):
-            return arrays
-        arrays = compute()
-        try:
-            np.savez(partial, **arrays)  # type: ignore[arg-type]  # No array is named allow_pickle.
-            partial.replace(file)
-        except OSError as error:
-            _logger.warning("Cannot cache the decoded images: %s", error)
-            partial.unlink(missing_ok=True)
-        return arrays
+    arrays = _load(file)
+    try:
+        if arrays is None:
+            with FileLock(entry.with_suffix(".lock")):
+                if (arrays := _load(file)) is None:
+                    arrays = compute()
+                    np.savez(partial, **arrays)  # type: ignore[arg-type]  # No array is named allow_pickle.
+                    partial.replace(file)
+    except OSError as error:
+        _logger.warning("Cannot cache the decoded images: %s", error)
+        with contextlib.suppress(OSError):
+            partial.unlink()
+    return arrays or compute()
 
 
 def _load(file: Path) -> dict[str, np.ndarray] | None:

@@ -22,7 +22,7 @@ from timm.data import create_transform
 from igo_timm._errors import IGOError
 from igo_timm._seeding import generators_kept
 from igo_timm.data._samples import Samples
-from igo_timm.data._settings import CROP_SCALE, DataInfo
+from igo_timm.data._settings import DataInfo, DataSettings
 
 MAX_PIXELS = 80_000_000
 MAX_ASPECT_RATIO = 1000  # Scaling the short side of a thinner image up would pass the pixel limit.
@@ -41,18 +41,9 @@ _TIFF_PIXEL_TAGS = frozenset(
 
 
 def read_pixels(
-    samples: Samples,
-    info: DataInfo,
-    draws: np.ndarray | None = None,
-    progress: bool = False,
-    auto_augment: str | None = None,
-    crop_scale: float = CROP_SCALE,
+    samples: Samples, info: DataInfo, draws: np.ndarray | None, settings: DataSettings, progress: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the packed pixels, and a mask of the images that are one flat colour.
-
-    With `draws`, one per sample, it augments: by timm's training transform under `imagenet`, and by the
-    policy `auto_augment`. Otherwise it applies timm's transform for evaluation.
-    """
+    """Return the packed pixels, and which images are one flat colour. With a draw for each, it augments."""
     height, width = info.input_size
     mode = "L" if info.in_chans == 1 else "RGB"
     transform = functools.partial(
@@ -63,16 +54,16 @@ def read_pixels(
         crop_pct=info.crop_pct,
         crop_mode=info.crop_mode,
         normalize=False,
-        auto_augment=auto_augment,
-        scale=(crop_scale, 1.0),
+        auto_augment=settings.aa,
+        scale=(settings.crop_scale, 1.0),
     )
     crops = draws is not None and info.augment == "imagenet"
     *steps, _to_tensor = transform(is_training=crops).transforms
     policy = []
-    if draws is not None and auto_augment and not crops:
+    if draws is not None and settings.aa and not crops:
         _crop, colours, _to_tensor = transform(is_training=True, separate=True)
         policy = colours.transforms
-    pixels = np.empty((len(samples), height, width), _packed_dtype(info.in_chans))
+    pixels = np.empty((len(samples), height, width), np.uint8 if mode == "L" else np.int32)
     flat = np.empty(len(samples), bool)
     images: Iterable[Image.Image] = decoded(samples, info.pixel_ranges, info.blend_alpha)
     if progress:
@@ -93,16 +84,11 @@ def read_pixels(
 
 def image_bytes(in_chans: int, input_size: list[int]) -> int:
     """Return the size of one packed image."""
-    return _packed_dtype(in_chans).itemsize * math.prod(input_size)
-
-
-def _packed_dtype(in_chans: int) -> np.dtype:
-    """Return the type of one packed pixel."""
-    return np.dtype(np.uint8 if in_chans == 1 else np.int32)
+    return (1 if in_chans == 1 else 4) * math.prod(input_size)
 
 
 def seed_global_generators(draw: int) -> None:
-    # All three are Mersenne Twisters, so each gets other bits, or the crop and the flip would go together.
+    """Unlike `reseed`, whose draws would change stored runs. Equal seeds would tie the crop to the flip."""
     random.seed(draw)
     np.random.seed(draw >> 32)
     torch.default_generator.manual_seed(draw % 2**32)
@@ -120,7 +106,7 @@ def decode_image(
 ) -> Image.Image:
     """Return the image in mode L or RGB. `name` is for errors, and `DataInfo` explains the rest."""
     with _errors_naming(name):
-        return _as_8_bit(_upright(encoded, name), ranges or {}, blend_alpha)
+        return _as_8_bit(_upright(encoded), ranges or {}, blend_alpha)
 
 
 @contextlib.contextmanager
@@ -128,37 +114,27 @@ def _errors_naming(name: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):  # Pillow's, of metadata and of size, name no file.
             yield
-    except IGOError:
-        raise
+    except Image.DecompressionBombError as error:
+        limit = f"the limit of {MAX_PIXELS:,} pixels"
+        raise IGOError(f"The image {name} is over {limit}; scale it down or remove it.") from error
     except Exception as error:  # Pillow's decoders raise anything from OSError to SyntaxError.
-        cause = (
-            "unknown format" if isinstance(error, UnidentifiedImageError) else " ".join(str(error).split())
-        )
+        cause = "unknown format" if isinstance(error, UnidentifiedImageError) else str(error).strip()
         raise IGOError(f"The image {name} cannot be decoded ({cause}); repair or remove it.") from error
 
 
-# From a file to an upright image, whatever its metadata
-
-
-def _upright(encoded: bytes, name: str) -> Image.Image:
+def _upright(encoded: bytes) -> Image.Image:
     try:
-        return _load(encoded, None, name)
+        return _load(encoded, None)
     except Exception:
-        return _load(*_without_metadata(encoded), name)
+        return _load(*_without_metadata(encoded))
 
 
-def _load(encoded: bytes, exif: bytes | None, name: str) -> Image.Image:
-    too_large = f"The image {name} is over the limit of {MAX_PIXELS:,} pixels; scale it down or remove it."
-    try:
-        image = Image.open(io.BytesIO(encoded))  # Reads the header only.
-    except Image.DecompressionBombError as error:
-        raise IGOError(too_large) from error
+def _load(encoded: bytes, exif: bytes | None) -> Image.Image:
+    image = Image.open(io.BytesIO(encoded))  # Reads the header only.
     if image.width * image.height > MAX_PIXELS:
-        raise IGOError(too_large)
+        raise Image.DecompressionBombError
     if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
-        raise IGOError(
-            f"The image {name} is over {MAX_ASPECT_RATIO} times as long as wide; crop or remove it."
-        )
+        raise ValueError(f"it is over {MAX_ASPECT_RATIO} times as long as wide")
     image.load()
     if exif:
         image.info["exif"] = exif
@@ -170,8 +146,8 @@ def _load(encoded: bytes, exif: bytes | None, name: str) -> Image.Image:
 def _without_metadata(encoded: bytes) -> tuple[bytes, bytes | None]:
     """Return what the pixels depend on, and the EXIF block apart.
 
-    Pillow's only setting for this, LOAD_TRUNCATED_IMAGES, passes over some PNG chunks alone, and it makes up
-    the pixels of a file that was cut short.
+    No setting of Pillow's does this. LOAD_TRUNCATED_IMAGES passes over only some PNG chunks, and makes up
+    the pixels of a file that was cut short; MAX_TEXT_CHUNK admits long PNG text, but no broken chunk.
     """
     exif = None
     if encoded.startswith(b"\x89PNG"):
@@ -208,9 +184,6 @@ def _without_metadata(encoded: bytes) -> tuple[bytes, bytes | None]:
     return encoded, None
 
 
-# From any mode to 8-bit grey or colour
-
-
 def pixel_ranges(samples: Samples) -> dict[str, list[float]]:
     """For each mode of over 8 bits among the samples, the values that are to become black and white."""
     extremes: dict[str, list[float]] = {}
@@ -219,7 +192,7 @@ def pixel_ranges(samples: Samples) -> dict[str, list[float]]:
             with contextlib.suppress(Exception):  # The header alone spares most images a decoding.
                 if Image.open(io.BytesIO(encoded)).mode[:4] not in _WIDE_MODES:
                     continue
-            image = _upright(encoded, name)
+            image = _upright(encoded)
         if (mode := image.mode[:4]) in _WIDE_MODES:
             extremes.setdefault(mode, []).extend(_extremes(np.asarray(image)))
     return {mode: _range_for(values) for mode, values in extremes.items()}

@@ -54,18 +54,9 @@ def open_data(
 ) -> ImageData:
     """Find a data set's splits, columns and classes, and make its images ready to be batched.
 
-    Args:
-        dataset: A Hub name, a local path, or a loaded data set.
-        settings: The user's choices.
-        seed: Decides the augmentation, but not which samples are held out or in a subset.
-        device: Where the batches go.
-        model_cfg: The timm model's `pretrained_cfg`.
-        pretrained: Take size, channels and normalisation from `model_cfg`, not from the data.
-        stored: An earlier run's info, whose classes, preprocessing and path are kept. The counts and the
-            fingerprint that come back are those of the data as it is now.
-        eval_only: Score the `stored` run, perhaps on other data. `train` is then empty.
-        source: The info of the run whose weights a new run starts from. What that run trained on is
-            never held out.
+    `pretrained` takes the preprocessing from `model_cfg`, timm's `pretrained_cfg`. A `stored` run keeps its
+    classes, preprocessing and path, and gets the counts and fingerprints of the data as it is now; with
+    `eval_only` its `train` is empty. What `source`, the run of --init-from, trained on is never held out.
     """
     splits = load_splits(dataset, settings, strict=stored is None or stored.reads_tables)
     if eval_only and stored is not None:
@@ -82,48 +73,35 @@ def open_data(
         eval_fingerprint=evaluation.fingerprint(),
         held_out=held_out,
     )
-    train_arrays = None
+    train_arrays, size = None, image_bytes(info.in_chans, info.input_size)
     if stored is None and not pretrained:
-        info, train_arrays = _with_measured_statistics(info, train)
+        count = max(min(_MEASURED_SAMPLES, _MEASURED_BYTES // size), 1)
+        measured = decode_all(train if info.data_path == "memory" else train.spread(count), info)
+        info = replace(info, mean=measured["mean"].tolist(), std=measured["std"].tolist())
+        # A border was black just now, and is to have the mean's colour.
+        train_arrays = measured if info.data_path == "memory" and info.crop_mode != "border" else None
 
     # Both paths score alike, so data that is only scored need not fit where the run's own did.
-    too_large = (
-        eval_only and len(evaluation) * image_bytes(info.in_chans, info.input_size) > MEMORY_PATH_BYTES
-    )
-    in_memory = info.data_path == "memory" and not too_large
+    in_memory = info.data_path == "memory" and not (eval_only and len(evaluation) * size > MEMORY_PATH_BYTES)
 
     def make_split(samples: Samples, arrays: dict[str, np.ndarray] | None = None) -> Split:
         if arrays is None and in_memory and samples:
             arrays = decode_all(samples, info)
         return Split(samples, arrays, info, seed, device, settings)
 
-    data = ImageData(
-        make_split(train[np.arange(0)] if eval_only else train, train_arrays), make_split(evaluation), info
-    )
     _logger.info(
         "Data: %s%d images of %r for evaluation, %d classes, %d×%d×%d, augment %s, read from %s.",
         "" if eval_only else f"{len(train)} images of {train.split!r} for training, ",
         len(evaluation),
-        evaluation.split,
+        f"{evaluation.split} (held out)" if held_out else evaluation.split,
         len(info.class_names),
         info.in_chans,
         *info.input_size,
         info.augment,
         "memory" if in_memory else "disk",
     )
-    return data
-
-
-def _with_measured_statistics(
-    info: DataInfo, train: Samples
-) -> tuple[DataInfo, dict[str, np.ndarray] | None]:
-    """Fill in mean and std. Also return the decoded training split, where it can be used as it is."""
-    in_memory = info.data_path == "memory"
-    count = min(_MEASURED_SAMPLES, _MEASURED_BYTES // image_bytes(info.in_chans, info.input_size))
-    arrays = decode_all(train if in_memory else train.spread(max(count, 1)), info)
-    measured = replace(info, mean=arrays["mean"].tolist(), std=arrays["std"].tolist())
-    # A border was black just now, and is to have the mean's colour.
-    return measured, arrays if in_memory and info.crop_mode != "border" else None
+    train = train[np.arange(0)] if eval_only else train
+    return ImageData(make_split(train, train_arrays), make_split(evaluation), info)
 
 
 def _describe(
@@ -206,7 +184,5 @@ def _data_path(wanted: str, augment: str, num_bytes: int) -> str:
     if wanted == "auto":
         return "memory" if augment != "imagenet" and num_bytes <= MEMORY_PATH_BYTES else "disk"
     if wanted == "memory" and num_bytes > psutil.virtual_memory().total:
-        raise IGOError(
-            f"The decoded images take {num_bytes / 2**30:,.0f} GiB, too much; use --data-path disk."
-        )
+        raise IGOError(f"Decoded, the images take {num_bytes / 2**30:,.0f} GiB; use --data-path disk.")
     return wanted

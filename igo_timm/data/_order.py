@@ -23,10 +23,6 @@ def sample_draws(num_samples: int, seed: int, epoch: int, purpose: Purpose) -> n
 
 
 def epoch_order(num_samples: int, seed: int, epoch: int) -> np.ndarray:
-    """Return the order in which an epoch visits the samples, as int64 indices.
-
-    >>> sorted(epoch_order(5, seed=0, epoch=3).tolist())
-    [0, 1, 2, 3, 4]
-    """
+    """Return the order in which an epoch visits the samples, as int64 indices."""
     draws = sample_draws(num_samples, seed, epoch, Purpose.ORDER)
     return np.argsort(draws, kind="stable").astype(np.int64, copy=False)

@@ -14,6 +14,7 @@ import xxhash
 from datasets.utils.file_utils import xopen
 from timm.utils import natural_key
 
+from igo_timm._checks import check_choice
 from igo_timm._errors import IGOError
 
 NO_LABEL = -1
@@ -34,16 +35,12 @@ def image_column(split: datasets.Dataset, key: str | None) -> str:
     """Return the column of images: `key`, or else the only one."""
     found = [name for name, feature in split.features.items() if isinstance(feature, datasets.Image)]
     encoded = [column.name for column in split.features.arrow_schema if stores_images(column.type)]
+    if not encoded:
+        raise IGOError(f"None of the columns {split.column_names} holds images; cast one to datasets.Image.")
     if key is not None:
-        if key not in encoded:
-            raise IGOError(f"--input-key must be one of the image columns {encoded}, not {key!r}.")
+        check_choice("--input-key", key, encoded)
         return key
-    found = found or encoded
-    if not found:
-        raise IGOError(
-            f"None of the columns {split.column_names} holds images; cast one to datasets.Image()."
-        )
-    if len(found) > 1:
+    if len(found := found or encoded) > 1:
         raise IGOError(f"The columns {found} all hold images; choose one with --input-key.")
     return found[0]
 
@@ -54,22 +51,19 @@ def label_column(split: datasets.Dataset, key: str | None) -> str:
     classes = [name for name, feature in features.items() if isinstance(feature, datasets.ClassLabel)]
     scalars = [name for name, feature in features.items() if isinstance(feature, datasets.Value)]
     usable = classes + [name for name in scalars if not stores_images(features[name].pa_type)]
+    if not usable:
+        raise IGOError(f"None of the columns {split.column_names} holds one label per row.")
     if key is not None:
-        if key not in usable:
-            raise IGOError(f"--target-key must be one of the columns {usable}, not {key!r}.")
+        check_choice("--target-key", key, usable)
         return key
     for name in ("label", "fine_label"):
         if name in usable:
             return name
     # A lone column of any other name may be an id or a caption.
     found = classes or [name for name in usable if name.lower() in ("label", "labels", "class", "target")]
-    if len(found) == 1:
-        return found[0]
-    if not usable:
-        raise IGOError(f"None of the columns {split.column_names} holds one label per row.")
-    raise IGOError(
-        f"Cannot tell which of the columns {usable} holds the labels; choose one with --target-key."
-    )
+    if len(found) != 1:
+        raise IGOError(f"Cannot tell which of the columns {usable} holds the labels; give --target-key.")
+    return found[0]
 
 
 @dataclass(frozen=True)
@@ -79,9 +73,6 @@ class Labels:
     names: list[str]
     codes: np.ndarray
     declared: bool  # Whether the data set itself fixes the order of `names`.
-
-    def __getitem__(self, rows: np.ndarray) -> "Labels":
-        return Labels(self.names, self.codes[rows], self.declared)
 
     def present(self) -> list[str]:
         """Return the classes that have rows."""
@@ -160,7 +151,8 @@ class Samples:
         return len(self.rows)
 
     def __getitem__(self, indices: np.ndarray) -> "Samples":
-        return replace(self, rows=self.rows[indices], labels=self.labels[indices])
+        labels = replace(self.labels, codes=self.labels.codes[indices])
+        return replace(self, rows=self.rows[indices], labels=labels)
 
     def spread(self, count: int) -> "Samples":
         """Return up to `count` samples, evenly spaced."""

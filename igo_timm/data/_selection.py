@@ -19,8 +19,6 @@ _SELECTION_SEED = 0  # Not the run's, so that runs of different seeds train and 
 
 
 class Selection(NamedTuple):
-    """The samples of a run."""
-
     train: Samples
     eval: Samples
     held_out: bool = False
@@ -36,14 +34,10 @@ def select_for_training(
     """Choose both parts, holding one out where the data set has nothing to evaluate on."""
     name = _train_name(splits, settings)
     if name is None:
-        raise IGOError(
-            f"None of the splits {list(splits)} is named for training; choose one with --train-split."
-        )
+        raise IGOError(f"None of the splits {list(splits)} is named for training; give --train-split.")
     reader = _Reader(splits, settings, name)
     train = reader.require(name)
     evaluation = None if settings.holdout else reader.evaluation(besides=name)
-    if unused := [other for other in splits if other not in (name, evaluation and evaluation.split)]:
-        _logger.info("Not using the splits %s.", unused)
     if evaluation is not None:
         return _limited(train, evaluation, settings)
     if len(train) < 2:
@@ -62,9 +56,7 @@ def select_for_training(
             "inflate the score. Keep that run's data and --holdout, or put images that it never saw in an "
             "evaluation split, such as a folder val/."
         )
-    selection = _hold_out(train, settings, limit)
-    _logger.info("Holding out %d images of the split %r for evaluation.", len(selection.eval), name)
-    return selection
+    return _hold_out(train, settings, limit)
 
 
 def _may_have_trained_on(run: DataInfo, samples: Samples, limit: float) -> bool:
@@ -92,9 +84,7 @@ def select_for_scoring(
     evaluation = reader.evaluation(besides=name)
     if evaluation is None:
         if len(splits) > 1:
-            raise IGOError(
-                f"No labelled split in {list(splits)} is for evaluation; choose one with --val-split."
-            )
+            raise IGOError(f"No labelled split in {list(splits)} is for evaluation; give --val-split.")
         evaluation = train or reader.require(*splits)
         if lost_holdout and _may_have_trained_on(stored, evaluation, 1):
             evaluation = _never_trained_on(stored, evaluation)

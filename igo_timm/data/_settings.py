@@ -1,7 +1,4 @@
-"""What a user can say about the data, and what a run records of it.
-
-Needs the standard library only, so that `--help` stays quick.
-"""
+"""What a user can say about the data, and what a run records of it. It imports nothing slow."""
 
 from dataclasses import dataclass, field
 
@@ -16,17 +13,11 @@ ERASING_MODES = ("pixel", "rand", "const")
 DATA_PATHS = ("auto", "memory", "disk")
 HUB_SETTINGS = ("dataset_config", "dataset_revision")
 MAX_IMG_SIZE = 4096
-CROP_SCALE = 0.08  # timm's.
 
 
 @dataclass(frozen=True)
 class DataSettings:
-    """How to read a data set. A field left at `None` follows the data.
-
-    >>> DataSettings(holdout=1.5)
-    Traceback (most recent call last):
-    igo_timm._errors.IGOError: --holdout must be a finite number above 0 and below 1, not 1.5
-    """
+    """How to read a data set. A field left at `None` follows the data."""
 
     dataset_config: str | None = setting(None, "a Hub data set's config name (default: its default config)")
     dataset_revision: str | None = setting(None, "a Hub data set's branch, tag or commit (default: main)")
@@ -51,9 +42,7 @@ class DataSettings:
     augment: str | None = setting(
         None, f"{', '.join(AUGMENTS)} (default: paper for small inputs, else imagenet)"
     )
-    crop_scale: float = setting(
-        CROP_SCALE, "under imagenet, the least part of an image's area that a crop keeps"
-    )
+    crop_scale: float = setting(0.08, "under imagenet, the least part of an image's area that a crop keeps")
     aa: str | None = setting(None, "timm's AutoAugment or RandAugment policy, such as rand-m9-mstd0.5-inc1")
     reprob: float = setting(0.0, "probability of random erasing")
     remode: str = setting("pixel", f"what fills an erased patch: {', '.join(ERASING_MODES)}")
@@ -66,25 +55,17 @@ class DataSettings:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, str) and value):
                 raise IGOError(f"{_flag(name)} must be a name, not {value!r}")
-        for name, at_most in (
-            ("train_num_samples", None),
-            ("val_num_samples", None),
-            ("img_size", MAX_IMG_SIZE),
-        ):
+        for name in ("train_num_samples", "val_num_samples", "img_size"):
             if getattr(self, name) is not None:
-                check_whole(_flag(name), getattr(self, name), at_most=at_most)
+                check_whole(_flag(name), getattr(self, name), at_most={"img_size": MAX_IMG_SIZE}.get(name))
                 object.__setattr__(self, name, int(getattr(self, name)))  # A NumPy number is not JSON.
         check_whole("--workers", self.workers, at_least=0)
         object.__setattr__(self, "workers", int(self.workers))
         check_choice("--data-path", self.data_path, DATA_PATHS)
         if self.augment is not None:
             check_choice("--augment", self.augment, AUGMENTS)
-        if self.augment == "imagenet" and self.data_path == "memory":
-            raise IGOError(
-                "--augment imagenet crops the original images, so --data-path must be disk or auto."
-            )
-        if self.aa is not None and self.data_path == "memory":
-            raise IGOError("--aa runs in the loader's workers, so --data-path must be disk or auto.")
+        if self.data_path == "memory" and (self.aa or self.augment == "imagenet"):
+            raise IGOError("--aa and --augment imagenet run in workers, so --data-path must be disk or auto.")
         check_number("--crop-scale", self.crop_scale, above=0, at_most=1)
         check_number("--reprob", self.reprob, at_least=0, at_most=1)
         check_choice("--remode", self.remode, ERASING_MODES)

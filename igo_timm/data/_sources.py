@@ -1,7 +1,6 @@
 """From what the user gave as `dataset` to named splits: the Hub, parquet files and folders."""
 
 import glob
-import logging
 import os
 import re
 import warnings
@@ -24,7 +23,6 @@ from igo_timm.data._tables import METADATA_NAMES, read_metadata, refuse_other_ta
 Source: TypeAlias = str | os.PathLike[str] | datasets.DatasetDict | datasets.Dataset
 _Loaded: TypeAlias = Mapping[str, datasets.Dataset] | datasets.Dataset
 
-_logger = logging.getLogger(__name__)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SYSTEM_FOLDERS = {
     "__MACOSX",
@@ -37,52 +35,42 @@ _SYSTEM_FOLDERS = {
 _ALLOWED = "--dataset takes a Hub name, parquet files, a save_to_disk folder or class folders"
 
 
-class _Doubt(IGOError, UserWarning):
-    """Stops a new run. One that an earlier release began on such data goes on, with this as a warning."""
-
-
 def load_splits(source: Source, settings: DataSettings, strict: bool = True) -> dict[str, datasets.Dataset]:
     """Return the splits that have rows. Only a Hub name touches the network.
 
-    Without `strict`, tables beside the images are ignored, and doubtful data is only warned of.
+    Runs of earlier releases are not `strict`: they ignore tables beside the images, and only warn in doubt.
     """
-    with warnings.catch_warnings(action="error" if strict else "default", category=_Doubt):
-        splits = _load_splits(source, settings, strict and settings.target_key != FOLDER_LABELS)
-        if any(split.format["type"] == "custom" for split in splits.values()):
-            message = "A data set's transform is not applied: use map(), or drop it by with_format(None)."
-            warnings.warn(_Doubt(message), stacklevel=2)
-    return splits
-
-
-def _load_splits(source: Source, settings: DataSettings, reads_tables: bool) -> dict[str, datasets.Dataset]:
     if isinstance(source, str) and _is_hub_name(name := source.removeprefix("hfds/")):  # As timm spells it.
         source = _read_hub(name, settings.dataset_config, settings.dataset_revision)
     elif settings.dataset_config or settings.dataset_revision:
-        warnings.warn(
-            "--dataset-config and --dataset-revision are for a Hub name, and do nothing for local data.",
-            stacklevel=2,
-        )
-    loaded = _read(source, settings, reads_tables) if isinstance(source, str | os.PathLike) else source
+        warnings.warn("--dataset-config and --dataset-revision do nothing for local data.", stacklevel=2)
+    loaded = _read(source, settings, strict) if isinstance(source, str | os.PathLike) else source
     if isinstance(loaded, datasets.Dataset):
         loaded = {"train": loaded}
     if not isinstance(loaded, Mapping) or not all(isinstance(s, datasets.Dataset) for s in loaded.values()):
-        raise IGOError(
-            f"dataset must be a name, a path, a Dataset or a DatasetDict, not {type(source).__name__}."
-        )
+        raise IGOError(f"dataset must be a name, path, Dataset or DatasetDict, not {type(source).__name__}.")
     splits = {str(name): split for name, split in loaded.items() if len(split)}
     if not splits:
         raise IGOError("The data set has no rows.")
+    if any(split.format["type"] == "custom" for split in splits.values()):
+        _doubt("A data set's transform is not applied: use map(), or drop it by with_format(None).", strict)
     return splits
 
 
-def _read(source: str | os.PathLike[str], settings: DataSettings, reads_tables: bool) -> _Loaded:
+def _doubt(message: str, strict: bool) -> None:
+    if strict:
+        raise IGOError(message)
+    warnings.warn(message, stacklevel=2)
+
+
+def _read(source: str | os.PathLike[str], settings: DataSettings, strict: bool) -> _Loaded:
     name = os.fspath(source).removeprefix("hfds/")
     if not name:
         raise IGOError(f"{_ALLOWED}, not an empty name.")
     path = Path(name).expanduser().absolute()
     try:
         if path.is_dir():
-            return _read_folder(path.resolve(), settings, reads_tables)
+            return _read_folder(path.resolve(), settings, strict)
         if path.suffix.lower() == ".parquet":
             files = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
             if files:
@@ -94,7 +82,7 @@ def _read(source: str | os.PathLike[str], settings: DataSettings, reads_tables: 
     raise IGOError(f"{name!r} does not exist: {_ALLOWED}.")
 
 
-def _read_folder(root: Path, settings: DataSettings, reads_tables: bool) -> _Loaded:
+def _read_folder(root: Path, settings: DataSettings, strict: bool) -> _Loaded:
     if (root / "dataset_dict.json").is_file() or _is_saved_split(root):
         return _read_saved(root)
     files = list(visible_files(root, frozenset()))
@@ -102,28 +90,29 @@ def _read_folder(root: Path, settings: DataSettings, reads_tables: bool) -> _Loa
     images = [file for file, suffix in zip(files, suffixes, strict=True) if suffix in IMAGE_SUFFIXES]
     tables = [Path(file) for file, suffix in zip(files, suffixes, strict=True) if suffix == ".parquet"]
     if tables and (not images or any(map(_holds_images, tables))):
-        _check_shards(tables)
+        _check_shards(tables, strict)
         return _read_parquet(tables, root)
     if saved := [folder for folder in sorted(root.iterdir()) if not images and _is_saved_split(folder)]:
         return {folder.name: _read_saved(folder) for folder in saved}
     if not images:
         raise IGOError(f"Found no images or parquet files in {str(root)!r}: {_ALLOWED}.")
     others = [file for file, suffix in zip(files, suffixes, strict=True) if suffix not in IMAGE_SUFFIXES]
-    if reads_tables:
+    if reads_tables := strict and settings.target_key != FOLDER_LABELS:
         if metadata := [Path(file) for file in others if file.rpartition(os.sep)[2] in METADATA_NAMES]:
             return _read_listed(metadata, images, root, settings)
         refuse_other_tables(others, images)
-    if strays := Counter(suffix for suffix in suffixes if suffix not in IMAGE_SUFFIXES):
-        _logger.info("Passing over files that are not images: %s", dict(strays.most_common(8)))
     splits = _split_trees(_tree(images, root))
     if not any(folder for split in splits.values() for folder in split):
         raise IGOError(
             f"The images in {str(root)!r} have no labels; put them in one folder per class, "
             "or list them in a metadata.csv."
         )
-    if reads_tables:
-        for split in splits.values():
-            _refuse_subfolders(split)
+    nested = [name for split in splits.values() for name, child in _children(split).items() if len(child) > 1]
+    if reads_tables and nested:
+        raise IGOError(
+            f"The folder {nested[0]!r} holds folders of images. If those are the classes, point --dataset at "
+            f"it; if it is one class, give --target-key {FOLDER_LABELS}."
+        )
     label_key = FOLDER_LABELS if settings.target_key == FOLDER_LABELS else "label"
     return {name: _as_dataset(split, label_key) for name, split in splits.items()}
 
@@ -159,9 +148,8 @@ def visible_files(folder: Path, above: frozenset[Path]) -> Iterator[str]:
 
 
 def _is_hub_name(name: str) -> bool:
-    return bool(_HUB_NAME.fullmatch(name)) and not (
-        os.path.lexists(name) or name.lower().endswith(".parquet")
-    )
+    is_local = os.path.lexists(name) or name.lower().endswith(".parquet")
+    return bool(_HUB_NAME.fullmatch(name)) and not is_local
 
 
 def _read_hub(name: str, config: str | None, revision: str | None) -> datasets.DatasetDict:
@@ -176,14 +164,9 @@ def _read_hub(name: str, config: str | None, revision: str | None) -> datasets.D
             if isinstance(cause, HfHubHTTPError) and cause.response is not None:  # `datasets` leaves it out.
                 reason += f" (HTTP {cause.response.status_code})"
                 break
-        advice = (
-            "Name a config with --dataset-config"
-            if isinstance(error, ValueError) and "config" in reason.lower()
-            else "Point --dataset at a local copy: parquet files, a save_to_disk folder or class folders"
-        )
         raise IGOError(
-            f"{name!r} is not a local path, and loading it from the Hugging Face Hub failed: "
-            f"{reason}. {advice}."
+            f"{name!r} is not a local path, and loading it from the Hugging Face Hub failed: {reason}. "
+            "Point --dataset at a local copy, or check the name and any --dataset-config."
         ) from error
 
 
@@ -207,14 +190,11 @@ def _read_parquet(files: list[Path], root: Path) -> dict[str, datasets.Dataset]:
     for file in files:
         shards[_split_name(file.relative_to(root))].append(file)
     if not any(map(split_role, shards)):
-        return {"train": _read_split("train", files)}
+        return {"train": _read_split(files)}
     for name, members in shards.items():
-        folders = sorted({str(file.parent) for file in members})
-        if len(folders) > 1:
-            raise IGOError(
-                f"The split {name!r} is in {folders[0]!r} and {folders[1]!r}; give --dataset one of them."
-            )
-    return {name: _read_split(name, members) for name, members in shards.items()}
+        if len(folders := sorted({str(file.parent) for file in members})) > 1:
+            raise IGOError(f"The split {name!r} is in the folders {folders[:2]}; give --dataset one of them.")
+    return {name: _read_split(members) for name, members in shards.items()}
 
 
 def _split_name(file: Path) -> str:
@@ -230,18 +210,15 @@ def _split_name(file: Path) -> str:
     return stem or folder
 
 
-def _read_split(name: str, files: list[Path]) -> datasets.Dataset:
+def _read_split(files: list[Path]) -> datasets.Dataset:
     _require_same_classes(files)
     # `datasets` keys its copy by modification time, which copying tools preserve. They cannot set ctime.
     stats = [file.stat() for file in files]
     key = [(str(f), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in zip(files, stats, strict=True)]
     patterns = [glob.escape(str(file)) for file in files]
-    shown = datasets.NamedSplit(split_role(name) or "other")  # In the progress bar.
     try:
         # Unlike `load_dataset`, this reports no download count over the network.
-        return datasets.Dataset.from_parquet(
-            patterns, split=shown, cache_dir=str(cache_entry("parquet", key))
-        )
+        return datasets.Dataset.from_parquet(patterns, cache_dir=str(cache_entry("parquet", key)))
     except (datasets.exceptions.DatasetGenerationError, ValueError) as error:
         cause = " ".join(str(error.__cause__ or error).split())[:200]
         raise IGOError(f"Cannot read the split of {str(files[0])!r} as one table: {cause}") from error
@@ -260,16 +237,13 @@ def _require_same_classes(files: list[Path]) -> None:
             raise IGOError(f"{str(files[0])!r} and {str(file)!r} are of one split, but list other classes.")
 
 
-def _check_shards(files: list[Path]) -> None:
+def _check_shards(files: list[Path], strict: bool) -> None:
     """A download that stopped half-way would otherwise be a smaller data set."""
     marks = (re.fullmatch(r"(.*)-\d+-of-(\d+)[^/\\]*", str(file)) for file in files)
     for (name, total), count in Counter(mark.groups() for mark in marks if mark).items():
         if count < int(total):
-            message = (
-                f"Found only {count} of the {int(total)} shards of {name!r}. Fetch the others, or give "
-                "--dataset a pattern such as 'folder/*.parquet' to use these alone."
-            )
-            warnings.warn(_Doubt(message), stacklevel=2)
+            advice = "Fetch the others, or give --dataset a pattern such as 'folder/*.parquet' to use these."
+            _doubt(f"Found only {count} of the {int(total)} shards of {name!r}. {advice}", strict)
 
 
 # Folders of images, with or without split folders around them
@@ -305,12 +279,10 @@ def _read_listed(tables: list[Path], images: list[str], root: Path, settings: Da
         chosen = {name: [p for p in places.values() if names[p] == name] for name in sorted(set(names))}
     else:
         tree = _tree(list(places), root)
-        are_splits = sum(map(_is_plain_split_name, _children(tree))) > 1
+        are_splits = sum(map(_is_plain_split_name, _children(tree))) > 1 and () not in tree
         chosen = {
             name: sorted(places[file] for files in split.values() for file in files)
-            for name, split in (
-                _children(tree) if are_splits and () not in tree else _split_trees(tree)
-            ).items()
+            for name, split in (_children(tree) if are_splits else _split_trees(tree)).items()
         }
     return {name: rows.select(own, keep_in_memory=True) for name, own in chosen.items()}
 
@@ -355,14 +327,6 @@ def _split_trees(tree: _Tree) -> dict[str, _Tree]:
     if () in tree:
         warnings.warn(f"Leaving out images beside the split folders, such as {tree[()][0]!r}.", stacklevel=2)
     return {name: _unwrap(child) for name, child in children.items()}
-
-
-def _refuse_subfolders(tree: _Tree) -> None:
-    if nested := [name for name, child in _children(tree).items() if len(child) > 1]:
-        raise IGOError(
-            f"The folder {nested[0]!r} holds folders of images. If those are the classes, point --dataset at "
-            f"it; if it is one class, give --target-key {FOLDER_LABELS}."
-        )
 
 
 def _as_dataset(tree: _Tree, label_key: str) -> datasets.Dataset:

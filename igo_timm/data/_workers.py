@@ -8,11 +8,11 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from igo_timm._errors import IGOError
 
@@ -21,17 +21,14 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def load_in_workers(
-    reader: Dataset[_Result | IGOError], tasks: Sequence[Any], workers: int, pin_memory: bool
+    read: Callable[[Any], _Result], tasks: Any, workers: int, pin_memory: bool
 ) -> Generator[_Result, None, None]:
-    """Yield `reader[task]` for each task in order, and raise an `IGOError` that it returns.
-
-    Raised in the worker, the error would arrive with a traceback pasted into its message.
-    """
+    """Yield `read(task)` for each task in order."""
     dismissed = multiprocessing.RawValue(ctypes.c_bool, False)
     loader = DataLoader(
-        reader,
+        tasks,
         batch_size=None,
-        sampler=tasks,
+        collate_fn=functools.partial(_result_or_error, read),
         num_workers=min(workers, len(tasks)),
         pin_memory=pin_memory,
         worker_init_fn=functools.partial(_start_worker, dismissed),
@@ -51,6 +48,13 @@ def load_in_workers(
         results = None  # type: ignore[assignment]  # Dropping the iterator shuts its workers down in order.
         dismiss()
         atexit.unregister(dismiss)
+
+
+def _result_or_error(read: Callable[[Any], Any], task: Any) -> Any:
+    try:
+        return read(task)
+    except IGOError as error:  # Raised in a worker, it would arrive with a traceback in its message.
+        return error
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from igo_timm.data._workers import load_in_workers
 
 for number in (signal.SIGINT, signal.SIGTERM):
     signal.signal(number, lambda *_: None)
-batches = load_in_workers(list(range(100)), range(100), workers=2, pin_memory=False)
+batches = load_in_workers(int, range(100), workers=2, pin_memory=False)
 print(next(batches), flush=True)
 sys.stdin.readline()
 print(sum(next(batches) for _ in range(50)), flush=True)
