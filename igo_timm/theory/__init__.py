@@ -1,4 +1,4 @@
-"""The paper's formulas, and the plan that follows from them. Importing this loads neither torch nor NumPy."""
+"""The paper's formulas, and the plan that follows from them. Importing this loads no torch."""
 
 import sys
 

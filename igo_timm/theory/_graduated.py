@@ -1,11 +1,12 @@
 """Algorithms 3 and 5 as printed: gradient descent on ever less smoothed versions of a plain function."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from igo_timm._checks import check_choice, check_number
 from igo_timm._errors import IGOError
@@ -14,10 +15,6 @@ from igo_timm.plan._make_plan import make_plan
 from igo_timm.plan._noise import degree_of_smoothing
 from igo_timm.plan._plan import Stage
 from igo_timm.theory._smoothed import MAX_STEPS, Smoothed, gradient_descent
-
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import ArrayLike
 
 
 @dataclass(frozen=True)
@@ -111,8 +108,6 @@ def graduated_descent(
     >>> abs(path[-1].item()) < 1e-6
     True
     """
-    import numpy as np
-
     path = [np.array(start, dtype=float, ndmin=1)]
     for stage in stages:
         smoothed = Smoothed(function, stage.delta, samples=samples, seed=seed)

@@ -1,19 +1,16 @@
-"""The smoothed function of definition 4.1, and gradient descent. NumPy loads on first use."""
-
-from __future__ import annotations
+"""The smoothed function of definition 4.1, and gradient descent."""
 
 import functools
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from igo_timm._checks import check_number, check_whole
 from igo_timm._errors import IGOError
-
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import ArrayLike
 
 MAX_DIMENSIONS = 1000
 MAX_STEPS = 10_000_000
@@ -51,8 +48,6 @@ class Smoothed:
         check_whole("seed", self.seed, at_least=0)
 
     def __call__(self, x: ArrayLike) -> float:
-        import numpy as np
-
         point = _as_point(x)
         directions = _directions(point.size, self.samples, self.seed)
         radii = ((np.arange(len(directions)) + 0.5) / len(directions)) ** (1 / point.size)
@@ -68,8 +63,6 @@ class Smoothed:
         return rise @ directions * (point.size / (2 * radius * len(directions)))
 
     def _values(self, points: np.ndarray) -> np.ndarray:
-        import numpy as np
-
         values = np.array([self.function(point) for point in points], dtype=float)
         if values.size != len(points):
             raise IGOError(f"the function must return one number, not an array of shape {values.shape[1:]}")
@@ -84,8 +77,6 @@ def gradient_descent(
     >>> gradient_descent(lambda x: 2 * x, [8.0], lr=0.25, steps=3).tolist()
     [1.0]
     """
-    import numpy as np
-
     check_number("lr", lr, above=0)
     check_whole("steps", steps, at_least=0, at_most=MAX_STEPS)
     point = _as_point(start)
@@ -100,8 +91,6 @@ def gradient_descent(
 
 
 def _as_point(x: ArrayLike) -> np.ndarray:
-    import numpy as np
-
     point = np.array(x, dtype=float, ndmin=1)
     if point.ndim > 1 or not 1 <= point.size <= MAX_DIMENSIONS or not np.isfinite(point).all():
         raise IGOError(f"a point must be a vector of 1 to {MAX_DIMENSIONS:,} finite numbers")
@@ -111,8 +100,6 @@ def _as_point(x: ArrayLike) -> np.ndarray:
 @functools.lru_cache(maxsize=4)
 def _directions(dimensions: int, samples: int, seed: int) -> np.ndarray:
     """Unit vectors, each to be used with both signs. Whole random bases make a quadratic's gradient exact."""
-    import numpy as np
-
     shape = (math.ceil(samples / (2 * dimensions)), dimensions, dimensions)
     bases = np.linalg.qr(np.random.default_rng(seed).standard_normal(shape)).Q
     return bases.swapaxes(1, 2).reshape(-1, dimensions)

@@ -136,8 +136,8 @@ def test_bad_constants_are_named(changes):
         setup_of("qhm", **changes)
 
 
-def test_importing_the_theory_loads_no_array_library():
-    code = "import sys, igo_timm.theory; print({'numpy', 'torch'} & set(sys.modules))"
+def test_importing_the_theory_loads_no_torch():
+    code = "import sys, igo_timm.theory; print({'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
