@@ -246,12 +246,16 @@ SCRIPT_FLAGS = (
 SCRIPT_CHECKPOINT = "checkpoint-2.pth.tar"
 
 
-def run_script(name, *, resume=None):
+def write_images():
     for split, count in (("train", 46), ("validation", 6)):
         for index, (pixels, label) in enumerate(zip(*pictures(count), strict=True)):
             path = Path("images", split, str(label), f"{index}.png")
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels).save(path)
+
+
+def run_script(name, *, resume=None):
+    write_images()
     if resume:
         name, flags = "resumed", ["-c", f"{resume}/args.yaml", "--resume", f"{resume}/{SCRIPT_CHECKPOINT}"]
     else:
