@@ -42,7 +42,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from transformers.distributed import DistributedConfig
 
 import igo_timm
-from igo_timm.plan._trade import DEFAULT_GROWTH
+from igo_timm.plan._config import DEFAULT_GROWTH
 from igo_timm.training._model import has_fast_bf16
 
 CASES = ("adamw", "muon", "link", "fsdp", "timm", "ddp")

@@ -8,7 +8,7 @@ from igo_timm._checks import check_choice
 from igo_timm.cli._support import make_parser, run_command
 from igo_timm.cli._train import add_arguments, names_a_run, train_by_flags, with_config_file
 from igo_timm.plan._noise import PAPER_CONSTANTS, UNCOVERED, formula_of, paper_constants
-from igo_timm.training._settings import TrainSettings, asks_for_trade, check_run, gather_settings, overlay
+from igo_timm.training._settings import TrainSettings, check_run, gather_settings, keeps_schedule, overlay
 
 _logger = logging.getLogger(__name__)
 _DEPARTURES = (
@@ -79,7 +79,7 @@ def _constants(paper_model: str, settings: Mapping[str, Any]) -> dict[str, float
     """The constants depend on the optimizer, which a flag may have changed."""
     opt, momentum = (settings.get(name, getattr(TrainSettings, name)) for name in ("opt", "momentum"))
     formula = formula_of(opt, momentum, settings.get("variant", "paper"))
-    if formula == UNCOVERED or settings.get("variance") == "auto" or asks_for_trade(settings):
+    if formula == UNCOVERED or settings.get("variance") == "auto" or keeps_schedule(settings):
         return {}
     constants = paper_constants(paper_model, formula)
     return {"variance": constants.variance, "grad_norm": constants.grad_norm}

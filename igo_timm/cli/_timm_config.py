@@ -12,7 +12,7 @@ from igo_timm.hosts.timm._factories import REFUSED_OPTIONS, SCHEDULER_NAMES
 from igo_timm.hosts.timm._preview import SCRIPT_FLAGS, script_args
 from igo_timm.plan._noise import split_optimizer_name
 from igo_timm.training._defaults import check_borrowed_rate
-from igo_timm.training._settings import MIXING_OPTIONS, asks_for_trade, gather_settings, overlay
+from igo_timm.training._settings import MIXING_OPTIONS, gather_settings, keeps_schedule, overlay
 
 _logger = logging.getLogger(__name__)
 _SAME = (
@@ -141,7 +141,7 @@ def from_script(script: Mapping[str, Any], flags: Mapping[str, Any], path: str) 
             source = {"opt": "sgd", "lr": args.lr_base}  # The script's default.
         check_borrowed_rate(source, {**settings, **flags})
 
-    trades = asks_for_trade({**settings, **flags})
+    trades = keeps_schedule({**settings, **flags})
     planned = args.sched in SCHEDULER_NAMES or (split_optimizer_name(args.opt)[1] and args.sched == "cosine")
     if planned and not trades:
         schedule = {"sched": args.sched if args.sched in SCHEDULER_NAMES else None, "epochs": args.epochs}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
+from torch.utils.data import BatchSampler, DataLoader, Dataset, default_collate, get_worker_info
 
 from igo_timm._seeding import own_randomness
 
@@ -58,6 +58,12 @@ def _start_worker(users_own: Callable[[int], None] | None, worker_id: int) -> No
     object.__setattr__(info, "dataset", info.dataset.dataset)  # Users expect their own data set there.
     if users_own is not None:
         users_own(worker_id)
+
+
+def is_plain(batch_sampler: Any) -> bool:
+    """Whether it only cuts its sampler's order into batches, as torch's and torchdata's do."""
+    own = getattr(type(batch_sampler), "__iter__", None)
+    return own is BatchSampler.__iter__ or getattr(own, "__module__", "").startswith("torchdata.")
 
 
 def unchanged(batch: Any) -> Any:

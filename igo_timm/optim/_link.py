@@ -26,20 +26,22 @@ class PlanRequest:
 
     name: str
     settings: dict[str, Any]
-    refusal: str | None = None  # Raised at a step, until the scheduler that the host needs clears it.
+    refusal: str | None = None  # Raised at a step, until the script's scheduler clears it.
     settled: bool = False  # A scheduler has taken it up, or the user was told that none has.
 
     def config(self, **settings: Any) -> IGOConfig:
         """The name's own method, under the settings that came with it, under `settings`."""
-        implied = {"method": "trade"} if trades_by_default(self.name) else {}
-        return with_settings(None, **implied | self.settings | settings)
+        settings = self.settings | settings
+        if trades_by_default(self.name) and settings.get("batch_schedule") is None:
+            settings["method"] = settings.get("method") or "trade"
+        return with_settings(None, **settings)
 
     def __call__(self, *_: Any) -> None:
         """Runs before each step of the optimizer."""
-        if not self.settled and self.config().method == "trade":
+        if not self.settled and not self.config().sets_rates:
             raise IGOError(
                 self.refusal
-                or f"the optimizer {self.name} is stepping without its trade, so the batch would never grow. "
+                or f"the optimizer {self.name} is stepping on its own, so the batch would never change. "
                 f"Take the batches from igo_timm.IGOLoader, or run timm's train.py"
             )
         if not self.settled:
@@ -90,7 +92,7 @@ def describe(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def warn_of_adam_settings(optimizer: Optimizer, keep_adamw: str) -> None:
-    """`keep_adamw` is the host's way to put AdamW under the plan."""
+    """`keep_adamw` is the caller's way to put AdamW under the plan."""
     inner = innermost(optimizer)
     if not isinstance(inner, SHB | QHM):
         return

@@ -4,20 +4,19 @@ import math
 import warnings
 from dataclasses import asdict, replace
 from fractions import Fraction
-from typing import Any, ClassVar
+from typing import Any
 
 from timm.scheduler.scheduler import Scheduler
 from torch.optim import Optimizer
 
 from igo_timm._checks import check_number, check_whole
 from igo_timm._errors import IGOError
-from igo_timm.optim._applier import Applier
-from igo_timm.optim._groups import starting_point
+from igo_timm.optim._groups import config_of, starting_point
 from igo_timm.optim._link import innermost
+from igo_timm.optim._rates import PlanRates
 from igo_timm.plan._config import IGOConfig, with_settings
 from igo_timm.plan._make_plan import DEFAULT_BATCH_SIZE, make_plan
 from igo_timm.plan._plan import Plan, Stage, plan_differences, primitives, setting_differences
-from igo_timm.plan._timeline import Timeline
 
 
 class IGOScheduler(Scheduler):
@@ -45,8 +44,6 @@ class IGOScheduler(Scheduler):
     (0.0539276, 430)
     """
 
-    _host_limits: ClassVar[dict[str, Any]] = {}  # For the timeline.
-
     def __init__(
         self,
         optimizer: Optimizer,
@@ -63,25 +60,23 @@ class IGOScheduler(Scheduler):
         check_number("warmup_epochs", warmup_epochs, at_least=0)
         check_number("warmup_lr", warmup_lr, at_least=0)
         check_whole("updates_per_epoch", updates_per_epoch, at_least=0)
-        config, lr = starting_point(optimizer, config, **settings)
+        config = config_of(optimizer, config, **settings)
+        config.check_sets_rates("IGOScheduler")
+        config, lr = starting_point(optimizer, config.resolved())
         first_batch = config.batch_size or DEFAULT_BATCH_SIZE
         self._num_samples = config.num_samples or updates_per_epoch * first_batch or None
         if not t_in_epochs and self._num_samples is None:
             raise IGOError("a scheduler that steps on updates needs updates_per_epoch or num_samples")
         config = with_settings(config, stages=config.stages or epochs, num_samples=self._num_samples)
         self._plan = make_plan(config, lr=lr, epochs=epochs)
-        self._epochs = epochs
         self._updates_per_epoch = updates_per_epoch or math.ceil((self._num_samples or 0) / first_batch)
         self._settings = primitives(asdict(config) | {"lr": lr, "epochs": epochs})
         self._warmup = primitives({"warmup_epochs": warmup_epochs, "warmup_lr": warmup_lr})
-        epoch_samples = self._num_samples or 1  # Without a data set's size, the timeline counts in epochs.
-        self._timeline = Timeline(
-            replace(self._plan, total_samples=epochs * epoch_samples),
-            epoch_samples,
-            warmup_samples=warmup_epochs * epoch_samples,
-            **self._host_limits,
-        )
-        self._applier = Applier(optimizer, self._plan, warmup_lr=warmup_lr)
+        self._epoch_samples = samples = (
+            self._num_samples or 1
+        )  # Without a data set's size, it counts in epochs.
+        self._counted = replace(self._plan, total_samples=epochs * samples)
+        self._rates = PlanRates(optimizer, self._counted, warmup_epochs * samples, warmup_lr)
         self._position = Fraction(0)  # In epochs, and exact, so that no stage starts an update late.
         self._stage = self._plan[0]
         self._last_update: int | None = None
@@ -141,11 +136,12 @@ class IGOScheduler(Scheduler):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Move to a stored place. The state of another plan or warm-up is refused."""
         if "plan" in state_dict:  # Version 0.1.0 stored the position alone.
-            saved = state_dict["settings"]
+            saved, now = state_dict["settings"], self._settings | self._warmup
+            named = setting_differences({"rescale": False} | saved, now)
             changes = plan_differences(Plan.from_dict(state_dict["plan"]), self._plan)
             if changes:
-                changes = setting_differences(saved, self._settings) or changes
-            if changes := changes + setting_differences(saved, self._warmup):
+                changes = [each for each in named if each.name not in self._warmup] or changes
+            if changes := changes + [each for each in named if each.name in self._warmup]:
                 raise IGOError(
                     f"the state was saved under another plan: {'; '.join(map(str, changes))}. Build the "
                     f"scheduler as before, or call step(epoch) to join this plan part of the way through"
@@ -154,23 +150,19 @@ class IGOScheduler(Scheduler):
 
     def update_groups(self, values: float | list[float]) -> None:
         rates = values if isinstance(values, list | tuple) else [values] * len(self.optimizer.param_groups)
-        self._applier.write_rates(rates)
+        self._rates.write(rates)
 
     def _get_lr(self, t: Any) -> list[float]:
-        return self._applier.rates(*self._look_up(t))
-
-    def _look_up(self, epoch: Fraction) -> tuple[Stage, float]:
-        samples = epoch * self._timeline.epoch_samples
-        return self._timeline.stage_at(samples), self._timeline.warmup_at(samples)
+        return self._rates.rates_at(t * self._epoch_samples)
 
     def _move(self, epoch: Fraction) -> None:
         if epoch < 0:
             raise IGOError(f"the scheduler cannot move to epoch {float(epoch):g}; epochs count from 0")
-        stage, warmup = self._look_up(epoch)
+        stage = self._counted.stage_at(epoch * self._epoch_samples)
         if stage is not self._stage and self._batch_read is None:
             self._warn_if_batch_is_ignored()
         self._position, self._stage = epoch, stage
-        self._applier.apply(stage, warmup)
+        self._rates.move_to(epoch * self._epoch_samples)
 
     def _warn_if_batch_is_ignored(self, *_: Any) -> None:
         if not self._warned and self._stage.batch_size > (self._batch_read or self._plan[0].batch_size):

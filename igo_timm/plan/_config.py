@@ -1,6 +1,6 @@
-"""The settings of a plan, spelled the same in every host."""
+"""The settings that decide a run's batch sizes, spelled the same everywhere."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -8,29 +8,41 @@ from igo_timm._checks import check_choice, check_names, check_number, check_whol
 from igo_timm._errors import IGOError
 from igo_timm.plan._noise import VARIANTS
 from igo_timm.plan._shapes import read_shape
+from igo_timm.plan._written import schedule_text
 
 METHODS = ("constant", "lr", "momentum", "lr_batch", "momentum_batch", "lr_momentum", "batch", "trade")
 NOISE_MODELS = ("paper", "temperature")
+DEFAULT_METHOD = "lr_batch"
+DEFAULT_GROWTH = 4  # The trade's cap, in starting batches.
 MAX_STAGES = 100_000
-# Under the trade, the user's own schedule decides all that these would.
-_PAPER_ONLY = (
-    *("power", "batch_power", "variance", "grad_norm", "stages"),
-    *("target_shape", "batch_shape", "hold", "ramp"),
-)
-# The default noise model, which the trade replaces with its optimizer's. It is told from a typed "paper" by
-# identity, which `dataclasses.replace` and argparse keep. A subclass of str would not go into YAML.
-_IMPLIED_MODEL = "".join(("pa", "per"))
+# Under the user's own learning-rate schedule, these have nothing to decide.
+_PAPER_ONLY = ("power", "batch_power", "stages", "target_shape", "batch_shape", "hold", "ramp")
 
 
 @dataclass(frozen=True, kw_only=True)
 class IGOConfig:
-    """The settings of a plan. Each field's `help` says what it does; docs/plans.md has the rules.
+    """Which batch sizes a run takes: a written `batch_schedule`, the trade's, or the paper's.
+
+    Each field's `help` says what it does. None stands for a default that depends on the other settings.
 
     >>> IGOConfig(method="momentum_batch", max_batch_size=4096).power
     0.9
     """
 
-    method: str = setting("lr_batch", f"Which knobs lower the noise: {', '.join(METHODS)}.")
+    method: str | None = setting(
+        None,
+        f"What lowers the noise: {', '.join(METHODS)}. Default: lr_batch; trade under an igo_ name that "
+        f"trades.",
+    )
+    # HfArgumentParser reads this and the two shapes as text, given this order in the union.
+    batch_schedule: Mapping[Any, Any] | str | None = setting(
+        None,
+        "Your own batch sizes in place of a method, such as '0:64 2ep:128 10M:..512'; .. ramps to a size.",
+    )
+    rescale: bool = setting(False, "Under a batch_schedule, rescale each step as the trade does.")
+    tokens_per_sample: float | None = setting(
+        None, "With this, a batch_schedule's plain positions count tokens."
+    )
     power: float = setting(0.9, "p in the target's decay, delta_0 * r^p.")
     batch_power: float = setting(0.747, "q in the batch's growth, b_0 * r^-q.")
     variance: float | str | None = setting(
@@ -38,19 +50,18 @@ class IGOConfig:
     )
     grad_norm: float | None = setting(None, "K, the norm of the full gradient. Default: the paper's.")
     max_batch_size: int | None = setting(
-        None, "The batch grows no further than this. The trade's default: 8 starting batches."
+        None, "The batch grows no further than this. The trade's default: 4 starting batches."
     )
     batch_multiple: int | None = setting(
-        None, "Batches are multiples of this. Default: 1, or the least that the host can follow."
+        None, "Batches are multiples of this. Default: 1, or one micro-batch, by the training loop."
     )
     stages: int | None = setting(None, "Number of stages. Default: one per epoch, and 10 or more in all.")
     nu: float | None = setting(None, "QHM's nu. Default: 0.7.")
     variant: str = setting("paper", f"Whose QHM: {', '.join(VARIANTS)}.")
     noise_model: str | None = setting(
-        _IMPLIED_MODEL,
-        f"What the target measures: {', '.join(NOISE_MODELS)}. Default: paper; a traded SGD's temperature.",
+        None,
+        f"The measure of noise: {', '.join(NOISE_MODELS)}. Default: paper; temperature for a traded SGD.",
     )
-    # HfArgumentParser reads these two as text, given this order in the union.
     target_shape: Sequence[float] | str | None = setting(
         None, "The target's decay: polynomial (default), cosine, hold, or factors such as 1,0.5,0.1."
     )
@@ -59,22 +70,20 @@ class IGOConfig:
     )
     hold: float = setting(0.5, "The part of the run for which a hold shape stays flat.")
     ramp: float = setting(0.1, "The part of the run over which a ramp reaches max_batch_size.")
-    batch_size: int | None = setting(None, "The starting batch, where no host supplies it. Default: 256.")
-    num_samples: int | None = setting(None, "The data set's size, where no host supplies it.")
+    batch_size: int | None = setting(
+        None, "The starting batch, where no training loop gives it. Default: 256."
+    )
+    num_samples: int | None = setting(None, "The data set's size, where no training loop gives it.")
     optimizer: str | None = setting(None, "For Trainer: shb, qhm or nshb in place of its own optimizer.")
     momentum: float | None = setting(None, "The starting momentum of that optimizer. Default: 0.9.")
 
     def __post_init__(self) -> None:
         self._read_text()
-        check_choice("method", self.method, METHODS)
         check_choice("variant", self.variant, VARIANTS)
-        if self.noise_model is None or self.noise_model is _IMPLIED_MODEL:
-            object.__setattr__(self, "noise_model", None if self.method == "trade" else _IMPLIED_MODEL)
-        else:
-            check_choice("noise_model", self.noise_model, NOISE_MODELS)
-        for name in _PAPER_ONLY if self.method == "trade" else ():
-            if getattr(self, name) != getattr(IGOConfig, name):
-                raise IGOError(f"{name} is a setting of the paper's methods; the trade follows your schedule")
+        for name, choices in (("method", METHODS), ("noise_model", NOISE_MODELS)):
+            if getattr(self, name) is not None:
+                check_choice(name, getattr(self, name), choices)
+        self._check_source()
         check_number("power", self.power, above=0)
         check_number("batch_power", self.batch_power, at_least=0)
         check_number("hold", self.hold, at_least=0, below=1)
@@ -95,14 +104,62 @@ class IGOConfig:
         for name in ("max_batch_size", "batch_multiple", "batch_size", "num_samples"):
             if getattr(self, name) is not None:
                 check_whole(name, getattr(self, name))
-        if self.batch_shape is not None and self.method not in ("lr_batch", "momentum_batch"):
+        if self.batch_shape is not None and self.method not in (None, "lr_batch", "momentum_batch"):
             raise IGOError(f"batch_shape needs the method lr_batch or momentum_batch, not {self.method}")
         if self.batch_shape == "ramp" and self.max_batch_size is None:
             raise IGOError("batch_shape=ramp needs max_batch_size, the batch at which the ramp ends")
 
+    @property
+    def sets_rates(self) -> bool:
+        """Whether one of the paper's methods takes the place of the user's learning-rate schedule."""
+        return self.batch_schedule is None and self.method != "trade"
+
+    @property
+    def rescales(self) -> bool:
+        return self.rescale or self.method == "trade"
+
+    def resolved(self) -> "IGOConfig":
+        """With the paper's defaults spelled out, if its methods are meant."""
+        if not self.sets_rates:
+            return self
+        return replace(self, method=self.method or DEFAULT_METHOD, noise_model=self.noise_model or "paper")
+
+    def check_sets_rates(self, name: str) -> None:
+        """For what knows only the paper's methods."""
+        if not self.sets_rates:
+            raise IGOError(
+                f"{name} is for the paper's methods. {'The trade' if self.method else 'A batch_schedule'} "
+                f"follows a learning-rate schedule of your own: give that to IGOLoader as schedule=, or use "
+                f"IGOTrainer"
+            )
+
+    def _check_source(self) -> None:
+        constants = ("variance", "grad_norm") if self.rescales else ()  # Otherwise they shape the logged δ.
+        for name in () if self.sets_rates else (*_PAPER_ONLY, *constants):
+            if getattr(self, name) != getattr(IGOConfig, name):
+                raise IGOError(
+                    f"{name} is a setting of the paper's methods, and this run follows your schedule"
+                )
+        written = self.batch_schedule is not None
+        for name in ("method", "max_batch_size") if written else ("rescale", "tokens_per_sample"):
+            if (value := getattr(self, name)) != getattr(IGOConfig, name):
+                fault = (
+                    f"cannot go with batch_schedule={self.batch_schedule!r}"
+                    if written
+                    else "needs a batch_schedule"
+                )
+                raise IGOError(f"{name}={value} {fault}; leave {'one of them' if written else 'it'} out")
+        if not isinstance(self.rescale, bool):
+            raise IGOError(f"rescale must be True or False, not {self.rescale!r}")
+        if self.tokens_per_sample is not None:
+            check_number("tokens_per_sample", self.tokens_per_sample, at_least=1)
+
     def _read_text(self) -> None:
         """Flags and YAML leave some values as text: `variance`, the shapes, and numbers such as 1e-3."""
-        for name in ("power", "batch_power", "variance", "grad_norm", "nu", "hold", "ramp", "momentum"):
+        if self.batch_schedule is not None:
+            object.__setattr__(self, "batch_schedule", schedule_text(self.batch_schedule))
+        numbers = ("power", "batch_power", "variance", "grad_norm", "nu", "hold", "ramp", "momentum")
+        for name in (*numbers, "tokens_per_sample"):
             value = getattr(self, name)
             if isinstance(value, str) and (name, value) != ("variance", "auto"):
                 try:
@@ -116,7 +173,7 @@ class IGOConfig:
 
 
 SETTING_NAMES = tuple(field.name for field in fields(IGOConfig))
-# Every host of ours supplies the rest itself.
+# Every training loop of ours supplies the rest itself.
 PLAN_SETTING_NAMES = tuple(
     name for name in SETTING_NAMES if name not in ("batch_size", "num_samples", "optimizer", "momentum")
 )

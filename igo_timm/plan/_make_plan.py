@@ -48,9 +48,8 @@ def make_plan(
     >>> round(plan[100].lr, 7), plan[100].momentum, plan[100].batch_size
     (0.0539276, 0.9, 430)
     """
-    config = with_settings(config, **settings)
-    if config.method == "trade":
-        raise IGOError("method trade follows a schedule of your own, and none was given here")
+    config = with_settings(config, **settings).resolved()
+    config.check_sets_rates("make_plan")
     check_number("lr", lr, above=0, at_most=1e30)
     check_number("epochs", epochs, above=0, at_most=MAX_STAGES)
     if total_samples is not None:
@@ -120,7 +119,12 @@ def choose_noise(config: IGOConfig, momentum: float) -> tuple[Noise, str | None]
             f"The paper has no delta for {rule} as set: using lr * sqrt({noise.variance:g} / batch).",
         )
     assumed = " and ".join(f"{name} {values[name]:g}" for name, value in given.items() if value is None)
-    return noise, f"Using the paper's ResNet18 constants: {assumed}." if assumed else None
+    return (
+        noise,
+        f"delta, the size of the noise, is worked out from the paper's values for ResNet18: {assumed}."
+        if assumed
+        else None,
+    )
 
 
 def _check_method(config: IGOConfig, noise: Noise, momentum: float) -> None:
@@ -195,7 +199,7 @@ def _warn_of_weak_plans(config: IGOConfig, count: int) -> None:
 def _solve(
     config: IGOConfig, noise: Noise, count: int, lr: float, momentum: float, batch: int, cap: int
 ) -> tuple[tuple[Stage, ...], int | None]:
-    """Each stage starts from the one before, and its knobs only move one way."""
+    """Each stage starts from the one before, and its settings only move one way."""
     method, multiple = config.method, config.batch_multiple or 1
     first_lr, first_batch, first_delta = lr, batch, noise(lr, momentum, batch)
     stages = [Stage(0, lr, momentum, batch, first_delta, first_delta)]

@@ -55,6 +55,16 @@ def split_optimizer_name(name: str) -> tuple[str, bool]:
     return words[-1], "igo" in words
 
 
+def with_igo(name: str) -> str:
+    """The name under which timm's script keeps its schedule and changes the batch.
+
+    >>> with_igo("lookahead_adamw"), with_igo("igo_sgd")
+    ('lookahead_igo_adamw', 'igo_sgd')
+    """
+    *wrapper, rule = name.lower().replace("igo_", "").split("_")
+    return "_".join([*wrapper, "igo", rule])
+
+
 def trades_by_default(name: str) -> bool:
     """Whether this timm name means `method=trade`. The paper's three keep the paper's method.
 
@@ -89,7 +99,7 @@ def formula_of(optimizer: str, momentum: float, variant: str = "paper") -> str:
 
 @dataclass(frozen=True)
 class Noise:
-    """One optimizer's noise as a function of the three knobs, and its inverses.
+    """One optimizer's noise as a function of lr, momentum and batch size, and its inverses.
 
     Both noise models are proportional to lr, rise with momentum and fall with the batch.
     """

@@ -1,4 +1,4 @@
-"""A plan: the immutable table that every training loop looks up its place in, and how two of them differ."""
+"""A plan: the immutable table of a run's stages, and how two of them differ."""
 
 import bisect
 import functools
@@ -36,10 +36,9 @@ class Plan(Sequence[Stage]):
     Attributes:
         stages: The table.
         total_samples: The run's length, or None where the data set's size is unknown.
-        lr_takes_over: The stage at which another knob runs out and lr takes the rest, if there is one.
+        lr_takes_over: The stage at which the batch or the momentum runs out and lr takes the rest, if any.
         notes: What the user should know of how the plan was made, one sentence each.
         uneven_starts: Each stage's first sample, or None for stages of equal length. Read `starts`.
-        extra: For each stage, any further values by name; or empty. Read `values`.
 
     >>> stages = (Stage(0, 0.1, 0.9, 8, 1.0, 1.0), Stage(1, 0.05, 0.9, 16, 0.5, 0.5))
     >>> plan = Plan(stages, 100, None, (), uneven_starts=(0, 80))
@@ -52,13 +51,8 @@ class Plan(Sequence[Stage]):
     lr_takes_over: int | None
     notes: tuple[str, ...]
     uneven_starts: tuple[int, ...] | None = field(default=None, kw_only=True)
-    extra: tuple[Mapping[str, float], ...] = field(default=(), kw_only=True, hash=False)
 
     def __post_init__(self) -> None:
-        if self.extra and (
-            len(self.extra) != len(self) or any(row.keys() != self.extra[0].keys() for row in self.extra)
-        ):
-            raise IGOError("a plan's extra must give every stage the same names")
         starts = self.uneven_starts
         if starts is None or starts == self._even_starts():  # One spelling, so that equal plans are equal.
             object.__setattr__(self, "uneven_starts", None)
@@ -95,9 +89,8 @@ class Plan(Sequence[Stage]):
         return self.stages[min(samples * len(self) // self._length(), len(self) - 1)]
 
     def values(self, index: int) -> dict[str, float]:
-        """Everything that a stage sets, by name: the fields of `Stage`, and its `extra`."""
-        usual = {name: getattr(self.stages[index], name) for name in _STAGE_VALUES}
-        return {**usual, **self.extra[index]} if self.extra else usual
+        """The fields of a stage, by name."""
+        return {name: getattr(self.stages[index], name) for name in _STAGE_VALUES}
 
     def to_dict(self) -> dict[str, Any]:
         """The plan in JSON's primitives, which `torch.load(weights_only=True)` accepts too."""
@@ -118,7 +111,6 @@ class Plan(Sequence[Stage]):
                 stored["lr_takes_over"],
                 tuple(stored["notes"]),
                 uneven_starts=None if total is None else tuple(stage["start"] for stage in stored["stages"]),
-                extra=tuple(rows) if any(rows) else (),
             )
         except (KeyError, TypeError) as error:
             raise IGOError(f"the stored plan is damaged: {error!r}") from error
@@ -133,10 +125,11 @@ class Plan(Sequence[Stage]):
 
 
 def stage_rows(plan: Plan) -> list[dict[str, Any]]:
-    """The plan as flat rows, for tables and figures."""
+    """The plan as flat rows, with None for a rate that is not known ahead."""
     return [
-        {"stage": stage.stage, **plan.values(index), "lr_takes_over": stage.stage == plan.lr_takes_over}
-        for index, stage in enumerate(plan)
+        {"stage": index, "start": start, "lr_takes_over": index == plan.lr_takes_over}
+        | {name: None if math.isnan(value) else value for name, value in plan.values(index).items()}
+        for index, start in enumerate(plan.starts)
     ]
 
 
@@ -155,44 +148,26 @@ class Difference(NamedTuple):
         return f"{self.name} was {self.before}, now {self.now}"
 
 
-def plan_differences(saved: Plan, current: Plan, *, until: int | None = None) -> list[Difference]:
-    """What a run would do otherwise under `current`: its length, and where each value first differs.
-
-    With `until`, only the samples before that one count, so the rest of the run and its length are free.
+def plan_differences(saved: Plan, current: Plan) -> list[Difference]:
+    """What a run would do otherwise under `current`: its length, or where each value first differs.
 
     >>> from igo_timm import make_plan
     >>> saved, current = (make_plan(batch_shape=[1, k], epochs=2, num_samples=5000) for k in (2, 3))
     >>> print(plan_differences(saved, current)[1])
-    batch_size from sample 5000 was 512, now 768
-    >>> plan_differences(saved, current, until=5000)
-    []
+    batch_size in stage 5 was 512, now 768
     """
-    found = {}
-    if until is None and saved.total_samples != current.total_samples:
-        found[""] = Difference("the run's length in samples", saved.total_samples, current.total_samples)
-    if saved.total_samples is None or current.total_samples is None:
-        if len(saved) != len(current):
-            return [*found.values(), Difference("the number of stages", len(saved), len(current))]
-        places = [(f"in stage {index}", index, index) for index in range(len(saved))]
-    else:
-        starts = sorted(start for start in {*saved.starts, *current.starts} if until is None or start < until)
-        places = [(f"from sample {s}", saved.stage_at(s).stage, current.stage_at(s).stage) for s in starts]
-    for place, old, new in places:
-        for change in setting_differences(saved.values(old), current.values(new), absent=None):
-            found.setdefault(change.name, change._replace(name=f"{change.name} {place}"))
+    lengths = ({"total_samples": plan.total_samples, "stages": len(plan)} for plan in (saved, current))
+    found = {change.name: change for change in setting_differences(*lengths)}
+    for index in () if found else range(len(saved)):
+        for change in setting_differences(saved.values(index), current.values(index)):
+            found.setdefault(change.name, change._replace(name=f"{change.name} in stage {index}"))
     return list(found.values())
 
 
-def setting_differences(
-    saved: Mapping[str, Any], current: Mapping[str, Any], *, absent: Any = ...
-) -> list[Difference]:
-    """The names whose values differ. One that a side lacks counts as `absent`, or by default not at all.
-
-    Settings name the cause where a plan's table shows only the effect, and they hold what no table does,
-    such as a seed.
-    """
-    pairs = ((name, saved.get(name, absent), current.get(name, absent)) for name in {**saved, **current})
-    return [Difference(name, *pair) for name, *pair in pairs if ... not in pair and not _same(*pair)]
+def setting_differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[Difference]:
+    """The names whose values differ. One that a side lacks counts as None."""
+    pairs = ((name, saved.get(name), current.get(name)) for name in {**saved, **current})
+    return [Difference(name, *pair) for name, *pair in pairs if not _same(*pair)]
 
 
 def _same(before: Any, now: Any) -> bool:

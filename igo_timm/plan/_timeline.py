@@ -1,147 +1,189 @@
-"""The timeline: the one place where a run is cut into updates."""
+"""A batch schedule, and its timeline: the one place where a run is cut into updates."""
 
 import bisect
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass
-from fractions import Fraction
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
-from igo_timm.plan._plan import Plan, Stage
+from igo_timm._errors import IGOError
+
+MAX_EPOCHS = 1_000_000
+
+
+@dataclass(frozen=True)
+class BatchSchedule:
+    """The batch size from each of some samples on, the first of which is 0."""
+
+    starts: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, entries: Iterable[tuple[int, int]]) -> Self:
+        """From (first sample, size) in order. Of two at one sample the later holds.
+
+        >>> BatchSchedule.of([(0, 4), (0, 8), (10, 8), (20, 16)]).entries
+        [(0, 8), (20, 16)]
+        """
+        changes = (next(same) for _, same in itertools.groupby(dict(entries).items(), lambda each: each[1]))
+        return cls(*zip(*changes, strict=True))
+
+    @property
+    def entries(self) -> list[tuple[int, int]]:
+        return list(zip(self.starts, self.sizes, strict=True))
+
+    def at(self, position: int) -> int:
+        return self.sizes[bisect.bisect_right(self.starts, max(position, 0)) - 1]
+
+    def then(self, later: "BatchSchedule", position: int) -> "BatchSchedule":
+        """This schedule up to `position`, and `later` from there."""
+        before = [entry for entry in self.entries if entry[0] < position]
+        return self.of(before + [(max(start, position), size) for start, size in later.entries])
 
 
 class Update(NamedTuple):
     """Update `number` of the run, from 0: `size` samples, after the run's first `start`.
 
-    `warmup` is the part of the warm-up that has passed, which multiplies lr. `values` is what changes
-    within a stage, as under the trade.
+    `batch_size` is what the schedule asks for. Only an epoch's last update may have another size.
     """
 
     number: int
     start: int
     size: int
-    stage: Stage
-    warmup: float
-    values: Mapping[str, Any] = {}
+    batch_size: int
 
     @property
     def end(self) -> int:
         return self.start + self.size
 
 
-class _Stretch(NamedTuple):
-    """A series of updates of one size, by the first of them."""
-
-    number: int
-    start: int
-    size: int
-
-
 @dataclass(frozen=True)
 class Timeline:
-    """The updates of a run. It holds no position, so resuming is a look-up.
-
-    An update takes the stage of its first sample, and ends with its epoch at the latest.
+    """The updates of a run. An update takes the batch size of its first sample, and ends with its epoch.
 
     Attributes:
-        plan: It must know its `total_samples`. The run may end within an epoch.
+        batches: The batch schedule.
         epoch_samples: An epoch's length. A stream without one is a single epoch of `total_samples`.
-        warmup_samples: The length of the linear warm-up.
-        tail: An epoch's last samples, when under half a batch, `"join"` the update before them or
-            `"keep"` an update of their own.
-        whole_epochs: For a host that can change the batch only between epochs: every update takes the
-            stage of its epoch's first sample.
+        total_samples: The run's length. It may end within an epoch.
+        longest_tail: An epoch's last samples join the update before them if they are no more than this, and
+            under half a batch.
+        origin: The updates and the samples that a resumed run has behind it. Only the rest is cut here.
 
-    >>> from igo_timm import make_plan
-    >>> plan = make_plan(batch_size=10, batch_shape=[1, 2], stages=2, epochs=2, num_samples=34)
-    >>> timeline = Timeline(plan, 34, warmup_samples=20)
-    >>> [(update.size, update.warmup) for update in timeline.updates()]
-    [(10, 0.0), (10, 0.5), (14, 1.0), (20, 1.0), (14, 1.0)]
-    >>> timeline.total_updates, timeline.at(34).number, timeline.start_of(3)
+    >>> timeline = Timeline(BatchSchedule((0, 34), (10, 20)), 34, 68, longest_tail=4)
+    >>> [update.size for update in timeline.updates()]
+    [10, 10, 14, 20, 14]
+    >>> timeline.total_updates, timeline.number_at(40), timeline.start_of(3)
     (5, 3, 34)
     """
 
-    plan: Plan
+    batches: BatchSchedule
     epoch_samples: int
-    _: KW_ONLY
-    warmup_samples: float = 0
-    tail: Literal["join", "keep"] = "join"
-    whole_epochs: bool = False
+    total_samples: int
+    longest_tail: int = 0
+    origin: tuple[int, int] = (0, 0)
+
+    def __post_init__(self) -> None:
+        if (epochs := self.total_samples // self.epoch_samples) > MAX_EPOCHS:
+            raise IGOError(
+                f"the run would go {epochs:,} times through its {self.epoch_samples:,} samples, and the "
+                f"limit is {MAX_EPOCHS:,}; give it fewer steps or epochs"
+            )
+
+    @classmethod
+    def fixed(cls, batch_size: int, epoch_samples: int, total_samples: int, *, joins: bool = False) -> Self:
+        """A run at one batch size, such as the baseline. If it `joins`, no update is under half of that."""
+        batches = BatchSchedule((0,), (batch_size,))
+        return cls(batches, epoch_samples, total_samples, (batch_size - 1) // 2 if joins else 0)
 
     @property
-    def total_samples(self) -> int:
-        assert self.plan.total_samples is not None
-        return self.plan.total_samples
+    def first_batch(self) -> int:
+        return self.batches.sizes[0]
 
     @property
     def total_updates(self) -> int:
         return self._stretches[-1].number
 
-    def stage_at(self, position: int | Fraction) -> Stage:
-        """The stage after `position` samples. Past the run's end, the last that ran."""
-        if self.whole_epochs:
-            position = min(position, self.total_samples - 1) // self.epoch_samples * self.epoch_samples
-        return self.plan.stage_at(position)
-
-    def warmup_at(self, position: int | Fraction) -> float:
-        return 1.0 if position >= self.warmup_samples else float(position / self.warmup_samples)
-
-    def at(self, position: int) -> Update:
-        """The update that starts after `position` samples, which must be fewer than the run's."""
-        if not 0 <= position < self.total_samples:
-            raise IndexError(f"a run of {self.total_samples} samples has no update at sample {position}")
-        return next(self.updates(position))
-
-    def updates(self, start: int = 0, stop: int | None = None) -> Iterator[Update]:
+    def updates(self, start: int | None = None, stop: int | None = None) -> Iterator[Update]:
         """The updates that start from sample `start` on, and before `stop` or the run's end."""
+        start = max(start or 0, self.origin[1])
         stop = self.total_samples if stop is None else min(stop, self.total_samples)
         numbers = itertools.count(self.count_before(start))
         while start < stop:
-            stage, size, count = self._cut(start)
+            size, count = self._cut(start)
             for first in range(start, min(start + count * size, stop), size):
-                yield Update(next(numbers), first, size, stage, self.warmup_at(first))
+                yield Update(next(numbers), first, size, self.batches.at(first))
             start += count * size
 
     def epoch(self, epoch: int) -> Iterator[Update]:
         """One epoch's updates. An update's place in the epoch's order is `start % epoch_samples`."""
         return self.updates(epoch * self.epoch_samples, (epoch + 1) * self.epoch_samples)
 
+    def kinds(self) -> list[Update]:
+        """The first of each series of equal updates."""
+        return self._stretches[:-1]
+
     def count_before(self, position: int) -> int:
         """The number of updates that start before sample `position`."""
-        stretch = self._stretches[bisect.bisect_right(self._stretches, position, key=lambda s: s.start) - 1]
-        return min(stretch.number - (stretch.start - position) // stretch.size, self.total_updates)
+        first = self._stretches[bisect.bisect_right(self._stretches, position, 1, key=lambda s: s.start) - 1]
+        return min(first.number - min(first.start - position, 0) // first.size, self.total_updates)
+
+    def number_at(self, position: int) -> int:
+        """The number of the update that holds this sample. At the run's end, the count of all."""
+        return self.count_before(position + 1) - (position < self.total_samples)
 
     def start_of(self, number: int) -> int:
         """The samples seen after `number` updates."""
-        stretch = self._stretches[bisect.bisect_right(self._stretches, number, key=lambda s: s.number) - 1]
-        return min(stretch.start + (number - stretch.number) * stretch.size, self.total_samples)
+        first = self._stretches[bisect.bisect_right(self._stretches, number, 1, key=lambda s: s.number) - 1]
+        return min(first.start + max(number - first.number, 0) * first.size, self.total_samples)
 
-    def stretch_starts(self) -> list[int]:
-        """The first sample of each series of equal updates."""
-        return [stretch.start for stretch in self._stretches[:-1]]
+    def updates_by(self, position: int) -> float:
+        """The updates after `position` samples, with the part done of the one under way."""
+        done = self.number_at(position)
+        first, end = self.start_of(done), self.start_of(done + 1)
+        return done + (position - first) / max(end - first, 1)
 
-    def _longest_joined_tail(self, batch_size: int) -> int:
-        return (batch_size - 1) // 2 if self.tail == "join" else 0
-
-    def _cut(self, position: int) -> tuple[Stage, int, int]:
-        """The stage and size of the update at `position`, and how many such updates come in a row."""
-        stage, total = self.stage_at(position), self.total_samples
-        size = stage.batch_size
-        left = min(self.epoch_samples - position % self.epoch_samples, total - position)
-        count = (left - self._longest_joined_tail(size) - 1) // size
+    def _cut(self, position: int) -> tuple[int, int]:
+        """The size of the update at `position`, and how many such updates come in a row."""
+        size, starts = self.batches.at(position), self.batches.starts
+        left = min(self.epoch_samples - position % self.epoch_samples, self.total_samples - position)
+        count = (left - min(self.longest_tail, (size - 1) // 2) - 1) // size
         if count < 1:
-            return stage, left, 1
-        if not self.whole_epochs and stage.stage + 1 < len(self.plan):
-            count = min(count, -((position - self.plan.starts[stage.stage + 1]) // size))
-        return stage, size, count
+            return left, 1
+        if (following := bisect.bisect_right(starts, position)) < len(starts):
+            count = min(count, -((position - starts[following]) // size))
+        return size, count
 
     @functools.cached_property
-    def _stretches(self) -> list[_Stretch]:
-        """A few for each stage and epoch, however many updates those hold. The last marks the end."""
-        stretches, number, position = [], 0, 0
+    def _stretches(self) -> list[Update]:
+        """A few for each batch size and epoch, however many updates those hold. The last marks the end."""
+        stretches, (number, position) = [], self.origin
         while position < self.total_samples:
-            _, size, count = self._cut(position)
-            stretches.append(_Stretch(number, position, size))
+            size, count = self._cut(position)
+            stretches.append(Update(number, position, size, self.batches.at(position)))
             number, position = number + count, position + count * size
-        return [*stretches, _Stretch(number, position, 1)]
+        return [*stretches, Update(number, position, 1, 1)]
+
+
+class Limits(NamedTuple):
+    """The batch sizes that a training loop can make.
+
+    Attributes:
+        multiple: The default `batch_multiple`.
+        finest: The least one that it could follow, if that is smaller.
+        whole_epochs: Whether it can change the batch only between epochs.
+        impossible: Multiples of `multiple` that it cannot make. With `whole_epochs`, it makes no other sizes.
+    """
+
+    multiple: int = 1
+    finest: int | None = None
+    whole_epochs: bool = False
+    impossible: Callable[[int], bool] | None = None
+
+    def can_make(self, size: int) -> bool:
+        uneven = self.whole_epochs and size % self.multiple
+        return not uneven and not (self.impossible and self.impossible(size))
+
+    def first_chance(self, position: int, epoch_samples: int) -> int:
+        """The first sample from `position` on at which the batch can change."""
+        return -(-position // epoch_samples) * epoch_samples if self.whole_epochs else position

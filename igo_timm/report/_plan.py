@@ -1,104 +1,117 @@
-"""A plan or a trade, shortened for a log, a preview or a model card."""
+"""A run's course as a table and as a figure, for a log, a preview or a model card."""
 
-from collections.abc import Mapping, Sequence
+import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from igo_timm.report._panels import Panel, Series
-from igo_timm.report._tables import text_table
+from igo_timm.plan._course import Course
+from igo_timm.plan._plan import Plan
+from igo_timm.plan._timeline import Timeline
+from igo_timm.report._panels import Panel, Series, Style
+from igo_timm.report._tables import Rows, text_table
 
-if TYPE_CHECKING:
-    from igo_timm.plan._timeline import Timeline
-    from igo_timm.plan._trade import Trade
-
-_COLUMNS = ("stage", "lr", "momentum", "batch_size", "delta")
-_SHOWN_STAGES = 10
 _DRAWN_UPDATES = 1500  # More than a panel has pixels across.
 
 
-def plan_excerpt(rows: Sequence[Mapping[str, Any]], most: int = 12) -> list[dict[str, Any]]:
-    """Evenly spaced stages, the first and last among them, and the one at which lr takes over."""
-    spaced = _spaced(len(rows), most)
-    marked = any(row["lr_takes_over"] for row in rows)
-    return [
-        {name: row[name] for name in _COLUMNS}
-        | ({"note": "lr takes over" if row["lr_takes_over"] else ""} if marked else {})
-        for row in rows
-        if row["stage"] in spaced or row["lr_takes_over"]
-    ]
+def course_text(course: Course, most: int = 12) -> str:
+    """The headline; a table of up to `most` stages, the peak rate and the last update; and the notes."""
+    plan, timeline, forecast = course.plan, course.timeline, course.forecast
+    ahead = [index for index, start in enumerate(plan.starts) if start >= timeline.origin[1]]
+    shown = {ahead[place] for place in _spaced(len(ahead), most)} | {plan.lr_takes_over} - {None}
+    positions = {plan.starts[index] for index in shown if index is not None} | {timeline.origin[1]}
+    if forecast is not None:
+        marked = (timeline.count_before(forecast.peak_position), timeline.total_updates - 1)
+        positions |= {timeline.start_of(min(number, marked[1])) for number in marked}
+    rows = [_row(course, position) for position in sorted(positions) if position < timeline.total_samples]
+    known = [name for name in (rows or [{}])[0] if any(row[name] is not None for row in rows)]
+    table = text_table([{name: row[name] for name in known} for row in rows])
+    left_out = (
+        [f"The table shows {len(shown)} of the {len(ahead):,} stages."] if len(shown) < len(ahead) else []
+    )
+    return "\n".join([course.headline, table, *left_out, *plan.notes])
 
 
-def trade_text(trade: "Trade") -> str:
-    """The headline; a table of some stages' first updates, the peak and the last update; and the notes."""
-    stock, stages = trade.stock, len(trade.plan)
-    peak = stock.step_start(int(stock.rates.max(axis=1).argmax()))
-    numbers = {trade.count_before(trade.plan.starts[index]) for index in _spaced(stages, _SHOWN_STAGES)}
-    numbers |= {
-        min(trade.count_before(position), trade.total_updates - 1) for position in (peak, trade.total_samples)
+def plan_excerpt(rows: Rows) -> Rows:
+    """A dozen of a plan's stages, evenly spaced."""
+    columns = ("stage", "lr", "momentum", "batch_size", "delta")
+    return [{name: rows[index][name] for name in columns} for index in sorted(_spaced(len(rows), 12))]
+
+
+def plan_summary(plan: Plan) -> str:
+    """Such as `12 stages: lr 0.1 to 0.01, momentum 0.9, batch 256 to 1,638`."""
+    parts = []
+    for words, name, style in (
+        ("lr", "lr", ".3g"),
+        ("momentum", "momentum", ".3g"),
+        ("batch", "batch_size", ","),
+    ):
+        first, last = (format(getattr(plan[index], name), style) for index in (0, -1))
+        parts.append(f"{words} {first}" if first == last else f"{words} {first} to {last}")
+    return f"{len(plan)} stage{'s' * (len(plan) > 1)}: {', '.join(parts)}"
+
+
+def _row(course: Course, position: int) -> dict[str, Any]:
+    timeline, plan, lr = course.timeline, course.plan, course.lr_at(position)
+    stage, epochs = plan.stage_at(position), timeline.total_samples / timeline.epoch_samples
+    own = (
+        {"stage": stage.stage, "momentum": stage.momentum, "delta": stage.delta} if course.sets_rates else {}
+    )
+    return {
+        "stage": own.get("stage"),
+        "update": timeline.count_before(position) + 1,
+        "epoch": position // timeline.epoch_samples + 1 if epochs > 1 else None,
+        "% done": 100 * position // timeline.total_samples,
+        "batch_size": stage.batch_size,
+        "baseline lr": course.forecast.lr_at(position) if course.forecast and course.rate_power else None,
+        "lr": None if math.isnan(lr) else lr,
+        "momentum": own.get("momentum"),
+        "delta": own.get("delta"),
+        "note": "lr takes over" if stage.stage == plan.lr_takes_over else None,
     }
-    rows = []
-    for number in sorted(numbers):
-        start = trade.start_of(number)
-        epoch = (
-            {"epoch": start // trade.epoch_samples + 1} if trade.epoch_samples < trade.total_samples else {}
-        )
-        rows.append(
-            {
-                "update": number + 1,
-                **epoch,
-                "% done": 100 * start // trade.total_samples,
-                "batch": trade.stage_at(start).batch_size,
-                "stock lr": float(f"{stock.lr_at(start):.4g}"),
-                "traded lr": float(f"{_traded_lr(trade, start):.4g}"),
-            }
-        )
-    shown = len({row["batch"] for row in rows})
-    left_out = [f"The table shows {shown} of the {stages:,} batch sizes."] if shown < stages else []
-    return "\n".join([trade.headline, text_table(rows), *left_out, *trade.plan.notes])
 
 
-def plot_trade(trade: "Trade", path: str | Path) -> None:
-    """The stock schedule beside ours: rate and batch by samples, and rate by updates."""
+def plot_course(course: Course, path: str | Path) -> None:
     from igo_timm.report._figures import plot_panels
 
-    plot_panels(trade_panels(trade), path, title=trade.headline)
+    plot_panels(course_panels(course), path, title=course.headline, columns=2)
 
 
-def trade_panels(trade: "Trade") -> list[Panel]:
-    panels: list[list[Series]] = [[], [], []]
-    for label, timeline, lr_at in (
-        ("stock", trade.stock.timeline, trade.stock.lr_at),
-        ("traded", trade, lambda start: _traded_lr(trade, start)),
-    ):
-        numbers = _drawn_updates(timeline)
-        starts = [timeline.start_of(number) for number in numbers]
-        rates = [lr_at(start) for start in starts]
-        batches: list[float] = [timeline.stage_at(start).batch_size for start in starts]
-        samples, updates = [*starts, timeline.total_samples], [*numbers, timeline.total_updates]
-        for panel, x, y in zip(panels, (samples, samples, updates), (rates, batches, rates), strict=True):
-            panel.append(
-                Series(label, x, [*y, y[-1]], style="steps" if timeline is trade else "dashed_steps")
-            )
-    return [
-        Panel("Samples", "Learning rate", panels[0]),
-        Panel("Samples", "Batch size", panels[1]),
-        Panel("Updates", "Learning rate", panels[2]),
-    ]
+def course_panels(course: Course) -> list[Panel]:
+    """What changes in the run, by samples, beside the baseline's where that is known."""
+    plan, forecast = course.plan, course.forecast
+
+    def line(label: str, timeline: Timeline, value_at: Any, style: Style = "steps") -> Series:
+        starts = _drawn_starts(timeline)
+        values = [value_at(start) for start in starts]
+        return Series(label, [*starts, timeline.total_samples], [*values, values[-1]], style=style)
+
+    def stages(name: str, label: str = "this run", style: Style = "steps") -> Series:
+        return line(label, course.timeline, lambda start: getattr(plan.stage_at(start), name), style)
+
+    baseline = line("baseline", course.baseline, course.baseline.batches.at, "dashed_steps")
+    panels = [Panel("Samples", "Batch size", [stages("batch_size"), baseline])]
+    if not math.isnan(plan[0].lr):
+        rates = [line("this run", course.timeline, course.lr_at)]
+        rates += [line("baseline", course.baseline, forecast.lr_at, "dashed_steps")] if forecast else []
+        panels.append(Panel("Samples", "Learning rate", rates))
+    if course.sets_rates:
+        noise = [stages("delta"), stages("target", "target", "dashed_steps")]
+        panels += [
+            Panel("Samples", "Momentum", [stages("momentum")]),
+            Panel("Samples", "Degree of smoothing δ", noise),
+        ]
+    return panels
 
 
-def _traded_lr(trade: "Trade", start: int) -> float:
-    """The rate of a whole batch. That of an epoch's short tail would show as a dip at random places."""
-    return float(trade.values(start, trade.stage_at(start).batch_size)["lr"])
-
-
-def _drawn_updates(timeline: "Timeline") -> list[int]:
-    """Evenly spaced, with the first of each stage, and denser at the start for a short warm-up."""
-    total, starts = timeline.total_updates, timeline.plan.starts
-    early = {int(total ** (step / 200)) - 1 for step in range(200)}
-    firsts = {timeline.count_before(starts[index]) for index in _spaced(len(starts), _DRAWN_UPDATES)}
-    return sorted(_spaced(total, _DRAWN_UPDATES) | early | firsts)
+def _drawn_starts(timeline: Timeline) -> list[int]:
+    """Evenly spaced, with the first of each batch size, and denser at the start for a short warm-up."""
+    total, changes = timeline.total_updates, timeline.batches.starts
+    numbers = _spaced(total, _DRAWN_UPDATES) | {int(total ** (step / 200)) - 1 for step in range(200)}
+    return sorted(
+        {*map(timeline.start_of, numbers), *(changes[at] for at in _spaced(len(changes), _DRAWN_UPDATES))}
+    )
 
 
 def _spaced(count: int, most: int) -> set[int]:
     """Up to `most` of `count` places, the first and last among them."""
-    return {round(step * (count - 1) / (most - 1)) for step in range(most)}
+    return {round(step * (count - 1) / (most - 1)) for step in range(most if count else 0)}

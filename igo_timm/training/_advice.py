@@ -9,9 +9,9 @@ from timm.optim import get_optimizer_info
 from torch import nn
 
 from igo_timm._errors import IGOError
+from igo_timm.plan._course import Course
 from igo_timm.plan._noise import split_optimizer_name
 from igo_timm.training._hooks import Loss
-from igo_timm.training._schedule import Schedule
 from igo_timm.training._settings import MIXING_OPTIONS, RunSettings, TrainSettings
 
 _FEW_UPDATES = 100
@@ -43,23 +43,23 @@ def check_new_settings(run: RunSettings, loss: Loss | None) -> None:
                 warnings.warn(f"--{name.replace('_', '-')} has no effect {switch}.", stacklevel=3)
 
 
-def check_new_run(settings: TrainSettings, schedule: Schedule, micro_batch_size: int) -> None:
+def check_new_run(settings: TrainSettings, course: Course, micro_batch_size: int) -> None:
     """What shows only once the data's size and the processes are known."""
-    if settings.mixes and min(micro_batch_size, max(stage.batch_size for stage in schedule.plan)) < 2:
+    if settings.mixes and min(micro_batch_size, max(course.timeline.batches.sizes)) < 2:
         raise IGOError(
             "--mixup and --cutmix cannot mix micro-batches of one image; raise --micro-batch-size or "
             "--batch-size"
         )
-    updates, stock_updates = schedule.timeline.total_updates, schedule.stock.total_updates
-    stale = settings.model_ema_decay ** (stock_updates - 1)
+    updates, baseline_updates = course.timeline.total_updates, course.baseline.total_updates
+    stale = settings.model_ema_decay ** (baseline_updates - 1)
     if settings.model_ema and not settings.model_ema_warmup and stale > _STALE_AVERAGE:
         raise IGOError(
             f"the average that is scored and saved would end as {stale:.0%} the starting weights; lower "
             f"--model-ema-decay, or add --model-ema-warmup"
         )
-    has_been_told = schedule.trade is not None and updates < stock_updates
+    has_been_told = bool(course.peaks) and updates < baseline_updates
     if updates < _FEW_UPDATES and not has_been_told:
-        growth = ", cap the batch with --max-batch-size" if updates < stock_updates else ""
+        growth = ", cap the batch with --max-batch-size" if updates < baseline_updates else ""
         warnings.warn(
             f"This run makes only {updates} update{'s' * (updates > 1)}, and few models learn much in under "
             f"{_FEW_UPDATES}. Lower --batch-size{growth}, or raise --epochs.",

@@ -11,7 +11,6 @@ import safetensors.torch
 import torch
 
 from igo_timm._errors import IGOError
-from igo_timm.plan._plan import Plan
 from igo_timm.training._folder import FORMAT_VERSION, check_format, write_bytes, write_json
 
 _KEPT = 2  # One to fall back on.
@@ -81,8 +80,6 @@ def _encode(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
     if isinstance(value, list | tuple):
         items = [_encode(item, f"{name}/{index}", tensors) for index, item in enumerate(value)]
         return {"tuple": items} if isinstance(value, tuple) else items
-    if isinstance(value, Plan):
-        return {"plan": value.to_dict()}
     if isinstance(value, torch.dtype):
         return {"dtype": str(value).removeprefix("torch.")}
     if isinstance(value, np.generic):
@@ -103,7 +100,7 @@ def _decode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
         case {"tuple": items}:
             return tuple(_decode(item, tensors) for item in items)
         case {"plan": stored}:
-            return Plan.from_dict(stored)
+            return stored
         case {"dtype": name}:
             return getattr(torch, name)
         case list():

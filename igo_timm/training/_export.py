@@ -97,7 +97,11 @@ def _model_card(architecture: str | None, config: Mapping[str, Any], row: Mappin
         markdown_table([{"setting": name, "value": str(value)} for name, value in shown.items()]),
     ]
     if config["plan"]:
-        parts += ["## Plan", f"Method `{settings['method']}`.", markdown_table(plan_excerpt(config["plan"]))]
+        parts += [
+            "## Plan",
+            f"Method `{settings['method'] or 'batch_schedule'}`.",
+            markdown_table(plan_excerpt(config["plan"])),
+        ]
     return "\n\n".join(part.strip() for part in parts) + "\n"
 
 

@@ -11,9 +11,14 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from igo_timm._errors import IGOError
 from igo_timm.plan._plan import setting_differences
-from igo_timm.training._settings import FREE_SETTINGS, RunSettings, check_run
+from igo_timm.training._settings import FREE_SETTINGS, RunSettings, TrainSettings, check_run
 
 FORMAT_VERSION = 1
+# Under one of timm's schedules these decide only what lies ahead, so a run may go on with others.
+_AHEAD = {
+    *("epochs", "batch_size", "sched", "sched_kwargs", "warmup_epochs", "method", "noise_model"),
+    *("batch_schedule", "rescale", "tokens_per_sample", "max_batch_size", "batch_multiple"),
+}
 DEFAULTS_VERSION = 2
 # What a run with no `defaults_version` got where its command said nothing, and a new one may not.
 _FIRST_DEFAULTS = {"lr": 0.1, "pretrained": False, "model_ema_warmup": False, "method": "lr_batch"}
@@ -112,7 +117,9 @@ def is_finished(metrics: Sequence[Mapping[str, Any]], epochs: int) -> bool:
     return len(metrics) == epochs or any("updates_to_threshold" in row for row in metrics[-1:])
 
 
-def check_same_run(folder: Path, config: Mapping[str, Any], settings: RunSettings, loss: str | None) -> None:
+def check_same_run(
+    folder: Path, config: Mapping[str, Any], settings: RunSettings, loss: str | None, *, goes_on: bool = False
+) -> None:
     """Refuse to continue a run with settings, or the name of a loss, that would make it another run."""
     old = check_run().flat() | config["settings"]  # A setting that is newer than the run had its default.
     new = settings.flat()
@@ -122,15 +129,19 @@ def check_same_run(folder: Path, config: Mapping[str, Any], settings: RunSetting
     new["precision"] = config["precision"] if new["precision"] == "auto" else new["precision"]
     old["few_shapes"] = "always" if config.get("few_shapes_multiple") else "never"
     new["few_shapes"] = old["few_shapes"] if new["few_shapes"] in (None, "auto") else new["few_shapes"]
-    changes = [
-        f"{name} was {before!r} and is now {now!r}"
-        for name, before, now in setting_differences(old, new)
-        if name not in FREE_SETTINGS
-    ]
-    if changes:
+    free = set(FREE_SETTINGS)
+    if goes_on and not (
+        settings.train.follows_plan
+        or TrainSettings(**{name: old[name] for name in ("opt", "sched", "lr")}).follows_plan
+    ):
+        free |= _AHEAD
+        old["opt"], new["opt"] = (each["opt"].replace("igo_", "") for each in (old, new))
+    if changes := [change for change in setting_differences(old, new) if change.name not in free]:
+        named = "; ".join(f"{name} was {before!r} and is now {now!r}" for name, before, now in changes)
         raise IGOError(
-            f"cannot resume {folder}: {'; '.join(changes)}. Restore that, or change --output; "
-            f"--init-from {folder} starts a new run from its weights"
+            f"cannot resume {folder}: {named}. To go on, give --resume {folder} without "
+            f"{', '.join(change.name for change in changes)}; --init-from {folder} starts a new run from "
+            f"its weights"
         )
 
 

@@ -1,5 +1,6 @@
 """The epochs of a run. Its place in them is all that it needs to go on: randomness comes from counters."""
 
+import dataclasses
 import itertools
 import logging
 import signal
@@ -17,6 +18,8 @@ from tqdm.auto import tqdm
 
 from igo_timm._errors import Diverged, Interrupted
 from igo_timm.data._order import epoch_order
+from igo_timm.optim._baseline_rates import groups_kept
+from igo_timm.optim._rates import write_rates
 from igo_timm.plan._cutting import process_share
 from igo_timm.plan._plan import Stage
 from igo_timm.plan._timeline import Update
@@ -24,6 +27,7 @@ from igo_timm.training._evaluate import score
 from igo_timm.training._hooks import asks_to_stop
 from igo_timm.training._model import start_training
 from igo_timm.training._run import Run, draw_curves, hold, save
+from igo_timm.training._schedule import report_epochs
 from igo_timm.training._step import Outcome, mixer
 
 _logger = logging.getLogger(__name__)
@@ -91,8 +95,8 @@ class Tally:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.done, self.skipped, self.seconds = state["done"], state["skipped"], state["seconds"]
-        self._losses.copy_(state["losses"])
-        self._grad_norms.copy_(state["grad_norms"])
+        self._losses[: self.done].copy_(state["losses"][: self.done])
+        self._grad_norms[: self.done].copy_(state["grad_norms"][: self.done])
 
 
 class _Halted(Exception):
@@ -115,8 +119,8 @@ class Loop:
         watched = sys.stderr.isatty() or sys.stdout.isatty()  # `accelerate launch` relays stderr by a pipe.
         # The bar counts samples: updates grow, so their count would misjudge the time left.
         with tqdm(
-            total=run.schedule.timeline.total_samples,
-            initial=run.schedule.timeline.start_of(run.updates),
+            total=run.driver.course.timeline.total_samples,
+            initial=run.driver.course.timeline.start_of(run.updates),
             unit="img",
             unit_scale=True,
             leave=False,
@@ -127,7 +131,7 @@ class Loop:
                 row = self._epoch(len(run.history))
                 run.history.append(row)
                 run.unfinished_epoch = None
-                run.schedule.after_epochs([row])
+                report_epochs(run.driver, [row])
                 saved = self._save_or_hold()
                 self._report(row)
                 if run.hooks.on_epoch and run.processes.is_main:
@@ -140,7 +144,7 @@ class Loop:
 
     def _epoch(self, epoch: int) -> dict[str, Any]:
         run = self._run
-        updates = list(run.schedule.timeline.epoch(epoch))
+        updates = self._updates(epoch)
         tally = Tally(updates, run.numerics.device)
         if run.unfinished_epoch:
             tally.load_state_dict(run.unfinished_epoch)
@@ -165,7 +169,20 @@ class Loop:
             tested = epoch >= run.settings.stop_after_epochs
             row |= tally.gradient_summary(run.history, run.settings.stop_grad_norm, tested)
         row["seconds"] = time.perf_counter() - start
-        return row | run.prober.after_epoch(epoch, run.stepper.optimizer, stage.batch_size)
+        with groups_kept(optimizer := run.stepper.optimizer):
+            write_rates(optimizer, run.driver.rates_used())
+            return row | run.prober.after_epoch(epoch, optimizer, stage.batch_size)
+
+    def _updates(self, epoch: int) -> list[Update]:
+        """With those that a resumed run has behind it, which its timeline leaves out."""
+        run, timeline = self._run, self._run.driver.course.timeline
+        position = timeline.start_of(run.updates)
+        origin = (sum(row["updates"] for row in run.history), epoch * timeline.epoch_samples)
+        done = dataclasses.replace(timeline, origin=origin, longest_tail=0).updates(stop=position)
+        return [
+            *(done if run.unfinished_epoch else ()),
+            *timeline.updates(position, (epoch + 1) * timeline.epoch_samples),
+        ]
 
     def _train_updates(self, epoch: int, updates: list[Update], tally: Tally, start: float) -> Stage:
         run = self._run
@@ -177,7 +194,7 @@ class Loop:
         batch_format = run.numerics.batch_format(run.model)
         with closing(run.data.train.batches(index_batches, epoch=epoch, **batch_format)) as batches:
             for update, share in zip(updates, shares, strict=True):
-                stage = run.schedule.apply(update)
+                run.driver.begin(update)
                 own = map(mix, itertools.islice(batches, len(share)))  # Lazy: the update seeds the mixing.
                 outcome = run.stepper.update(own, len(share), update.size, update.number)
                 tally.add(outcome)
@@ -194,7 +211,7 @@ class Loop:
                         run.unfinished_epoch = tally.state_dict()
                         self._save()
                         self._stop_if(stop, halt)
-        return stage
+        return run.driver.stage(updates[-1])
 
     def _call_back(self, epoch: int, update: Update, outcome: Outcome) -> None:
         run = self._run
@@ -204,7 +221,7 @@ class Loop:
                 "updates": update.number + 1,
                 "samples": update.end,
                 "batch_size": update.size,
-                "lr": max(float(group["lr"]) for group in run.stepper.optimizer.param_groups),
+                "lr": max(run.driver.rates_used()),
                 "loss": outcome.loss.item(),
             }
             self._halt |= asks_to_stop(run.hooks.on_update, values, run.model)

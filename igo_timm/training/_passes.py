@@ -91,7 +91,7 @@ class PassChooser:
         if asked != "auto":
             return Passes(size, int(asked or size))
         # A tail that joins an update makes it up to half as large again.
-        wanted = max(2 * size, -(-3 * plan[-1].batch_size // (2 * self._processes.count)))
+        wanted = max(2 * size, -(-3 * max(stage.batch_size for stage in plan) // (2 * self._processes.count)))
         if few_shapes and self._settings.max_micro_batch_size is None:
             wanted = min(wanted, _FEW_SHAPES_GROWTH * size)
         wanted = self._chosen_before("max_micro_batch_size") or wanted

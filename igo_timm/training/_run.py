@@ -1,7 +1,7 @@
 """A run: putting its parts together, new or from its folder, and saving them safely."""
 
 import os
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -16,8 +16,11 @@ from igo_timm.data._open import ImageData, open_data
 from igo_timm.data._settings import DataInfo
 from igo_timm.data._sources import Source
 from igo_timm.hosts.timm._model_config import timm_rebuilds
+from igo_timm.optim._driver import Driver
 from igo_timm.optim._link import innermost
-from igo_timm.plan._plan import Plan, Stage, plan_differences, stage_rows
+from igo_timm.optim._migration import run_folder_past
+from igo_timm.plan._past import Past
+from igo_timm.plan._plan import stage_rows
 from igo_timm.training._advice import check_new_run
 from igo_timm.training._average import WeightAverage
 from igo_timm.training._checkpoint import load_checkpoint, save_checkpoint
@@ -38,7 +41,7 @@ from igo_timm.training._model import Numerics, build_model, load_weights
 from igo_timm.training._passes import PassChooser, Passes, few_shapes_multiple, with_multiple
 from igo_timm.training._processes import Processes
 from igo_timm.training._replica import is_library_code
-from igo_timm.training._schedule import Schedule, create_optimizer, try_schedule
+from igo_timm.training._schedule import create_driver, create_optimizer, first_batch, report_epochs
 from igo_timm.training._settings import RunSettings, TrainSettings
 from igo_timm.training._step import Stepper
 from igo_timm.training._transfer import freeze_backbone, load_source, source_info, source_preprocessing
@@ -54,7 +57,7 @@ class Run:
     numerics: Numerics
     data: ImageData
     model: nn.Module
-    schedule: Schedule
+    driver: Driver
     stepper: Stepper
     passes: Passes
     prober: Prober
@@ -89,14 +92,12 @@ class Run:
         return sum(row["updates"] for row in self.history) + within_epoch
 
     def state_dict(self) -> dict[str, Any]:
-        trade = self.schedule.trade
         return {
             "model": self.model.state_dict(),
             "average": self.average and self.average.module.state_dict(),
             "optimizer": self.stepper.optimizer.state_dict(),
             "scaler": self.stepper.scaler.state_dict(),
-            "plan": self.schedule.plan,
-            "trade": trade and trade.state_dict(trade.start_of(self.updates)),
+            "igo": self.driver.state_dict(self.driver.course.timeline.start_of(self.updates)),
             "history": self.history,
             "unfinished_epoch": self.unfinished_epoch,
             "held": self.held,
@@ -105,11 +106,10 @@ class Run:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.history, self.unfinished_epoch = state["history"], state["unfinished_epoch"]
         self.held = state.get("held", {})
-        self._check_same_plan(state.get("plan"), state.get("trade"))
         load_weights(self.model, state["model"])
         if self.average:
             load_weights(self.average.module, state["average"])
-        self.schedule.after_epochs(self.history)
+        report_epochs(self.driver, self.history)
         self.stepper.scaler.load_state_dict(state["scaler"])
         self.stepper.optimizer.load_state_dict(state["optimizer"])
         # Files are contiguous, but kernels round differently unless a buffer has its parameter's layout.
@@ -118,20 +118,6 @@ class Run:
                 for name, value in entries.items():
                     if isinstance(value, torch.Tensor) and value.ndim > 1 and value.shape == parameter.shape:
                         entries[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-
-    def _check_same_plan(self, saved: Plan | None, traded: dict[str, Any] | None) -> None:
-        plan, until = self.schedule.plan, None
-        if saved is None:  # The first release kept it in config.json alone. What it has yet to run is free.
-            rows = self.config["plan"] or stage_rows(plan)
-            stages = tuple(Stage(*(row.get(column.name, 0) for column in fields(Stage))) for row in rows)
-            saved, until = replace(plan, stages=stages), self.schedule.timeline.start_of(self.updates)
-        trade = self.schedule.trade
-        differences = trade.differences(traded) if trade and traded else []
-        if differences := differences or plan_differences(saved, plan, until=until):
-            raise IGOError(
-                f"cannot resume {self.folder}: its checkpoint follows another plan: "
-                f"{'; '.join(map(str, differences))}. Restore its config.json, or change --output"
-            )
 
 
 def set_up(
@@ -146,8 +132,10 @@ def set_up(
 ) -> Run:
     """`earlier` is the config of the run to continue. Only the main process needs to see the folder."""
     settings = run_settings.train
+    history = processes.on_main(lambda: read_metrics(folder))
+    finished = is_finished(history, settings.epochs)
     if earlier:
-        check_same_run(folder, earlier, run_settings, hooks.loss_name)
+        check_same_run(folder, earlier, run_settings, hooks.loss_name, goes_on=not finished)
     stored = DataInfo(**earlier["data"]) if earlier else None
     init_from = None if earlier else settings.init_from
     source = processes.on_main(partial(source_info, init_from)) if init_from else None
@@ -162,8 +150,6 @@ def set_up(
         source=source,
     )
     _check_same_data(folder, data.info, processes.on_main(lambda: stored or data.info))
-    history = processes.on_main(lambda: read_metrics(folder))
-    finished = is_finished(history, settings.epochs)
     checkpoint = None if finished else processes.on_main(lambda: load_checkpoint(folder))
     if history and not finished and checkpoint is None:
         raise IGOError(f"cannot resume {folder}: its checkpoints are gone. Start anew with another --output")
@@ -183,20 +169,24 @@ def set_up(
     numerics = place_model(model, data.info, asked, channels_last, processes)
 
     optimizer = create_optimizer(model, run_settings)
-    first_batch = try_schedule(run_settings, len(data.train))
+    first = first_batch(run_settings, len(data.train))
     trial = Trial(model, data.info, numerics)
     chooser = PassChooser(settings, trial, processes, earlier)
-    micro_batch_size = chooser.size(first_batch)
+    micro_batch_size = chooser.size(first)
     prober = Prober(model, data.train, settings, numerics, processes, micro_batch_size, hooks.loss)
     prober.check_watching(optimizer)
-    measured = (
-        prober.starting_constants(first_batch, earlier) if run_settings.plan.variance == "auto" else None
-    )
-    multiple = few_shapes_multiple(run_settings, first_batch, processes.device.type, earlier)
-    schedule = Schedule(optimizer, with_multiple(run_settings, multiple), len(data.train), measured)
-    passes = chooser.passes(micro_batch_size, schedule.plan, few_shapes=multiple is not None)
+    measured = prober.starting_constants(first, earlier) if run_settings.plan.variance == "auto" else None
+    multiple = few_shapes_multiple(run_settings, first, processes.device.type, earlier)
+    past = None
+    if checkpoint is not None and earlier:
+        past = (
+            Past.from_dict(checkpoint["igo"]) if "igo" in checkpoint else run_folder_past(checkpoint, earlier)
+        )
+    driver = create_driver(optimizer, with_multiple(run_settings, multiple), len(data.train), measured, past)
+    course = driver.course
+    passes = chooser.passes(micro_batch_size, course.plan, few_shapes=multiple is not None)
     if not earlier:
-        processes.on_main(lambda: check_new_run(settings, schedule, passes.limit))
+        processes.on_main(lambda: check_new_run(settings, course, passes.limit))
     config = earlier or {
         "igo_timm_version": igo_timm.__version__,
         "defaults_version": DEFAULTS_VERSION,
@@ -210,9 +200,11 @@ def set_up(
         "measured": measured,
         "few_shapes_multiple": multiple,
         "loss": hooks.loss_name,
-        "plan": stage_rows(schedule.plan) if settings.follows_plan or run_settings.trades else None,
     }
     config |= {  # What a resumed run may change.
+        "plan": stage_rows(course.plan)
+        if settings.follows_plan or not run_settings.plan.sets_rates
+        else None,
         "dataset": dataset_name(dataset),
         "settings": run_settings.flat(),
         "micro_batch_size": micro_batch_size,
@@ -221,7 +213,7 @@ def set_up(
     }
     overlaps = processes.count > 1 and is_library_code(model) and trial.reaches_every_parameter()
     stepper = Stepper(model, optimizer, settings, numerics, processes, micro_batch_size, hooks.loss, overlaps)
-    average = WeightAverage(model, settings, schedule) if settings.model_ema and not finished else None
+    average = WeightAverage(model, settings, course) if settings.model_ema and not finished else None
     run = Run(
         folder,
         config,
@@ -230,7 +222,7 @@ def set_up(
         numerics,
         data,
         model,
-        schedule,
+        driver,
         stepper,
         passes,
         prober,

@@ -11,7 +11,7 @@ from typing import Any
 from igo_timm._checks import check_choice, check_names, check_number, check_whole, setting
 from igo_timm._errors import IGOError
 from igo_timm.data._settings import HUB_SETTINGS, DataSettings
-from igo_timm.plan._config import MAX_STAGES, PLAN_SETTING_NAMES, IGOConfig, with_settings
+from igo_timm.plan._config import DEFAULT_METHOD, MAX_STAGES, PLAN_SETTING_NAMES, IGOConfig, with_settings
 from igo_timm.plan._make_plan import make_plan
 from igo_timm.plan._noise import OWN_OPTIMIZERS, PLANNED_OPTIMIZERS, split_optimizer_name, trades_by_default
 from igo_timm.training._defaults import check_borrowed_rate, default_rate, names_weights
@@ -269,9 +269,8 @@ def gather_settings(settings: Mapping[str, Any], igo: IGOConfig | None = None) -
             raise IGOError(
                 "train takes the optimizer as opt, and counts the samples itself; leave both out of igo"
             )
-        defaults = asdict(IGOConfig(method=igo.method)) | {"method": IGOConfig.method}
         for name, value in asdict(igo).items():
-            if value != defaults[name]:
+            if value != getattr(IGOConfig, name):
                 add(name, value, "igo")
     return gathered
 
@@ -284,7 +283,7 @@ def overlay(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, 
     >>> overlay({"lr": 1, "opt_kwargs": {"eps": 0.1}}, {"lr": 2, "opt_kwargs": {"caution": True}})
     {'lr': 2, 'opt_kwargs': {'eps': 0.1, 'caution': True}}
     """
-    merged = dict(settings)
+    merged = without_other_source(settings, given)
     if given.get("sched") in ("none", *_PLAN_SCHEDULERS):
         merged.pop("sched_kwargs", None)
     if names_weights(given) and not merged.get("pretrained"):  # That was said of another model.
@@ -295,6 +294,20 @@ def overlay(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, 
     if "lr" in settings and "lr" not in given:
         check_borrowed_rate(settings, merged)
     return merged
+
+
+def without_other_source(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings`, less those of a source of batch sizes that `given` replaces."""
+    written = {"batch_schedule", "rescale", "tokens_per_sample"}
+    method = given.get("method") or ("trade" if trades_by_default(str(given.get("opt"))) else None)
+    dropped: set[str] = set()
+    if given.get("batch_schedule") is not None and settings.get("batch_schedule") is None:
+        dropped = {"method", "max_batch_size", "noise_model"}
+    elif given.get("method") is not None and settings.get("batch_schedule") is not None:
+        dropped = written
+    elif method == "trade" and settings.get("method") == "constant":
+        dropped = {"method", "noise_model"}
+    return {name: value for name, value in settings.items() if name not in dropped}
 
 
 def check_run(model: object = DEFAULT_MODEL, **settings: Any) -> RunSettings:
@@ -308,16 +321,19 @@ def check_run(model: object = DEFAULT_MODEL, **settings: Any) -> RunSettings:
     name = model if isinstance(model, str) else f"module:{type(model).__name__}"
     train.setdefault("pretrained", names_weights(train | {"model": name}))
     train.setdefault("model_ema_warmup", bool(train.get("model_ema")) and "model_ema_decay" not in train)
-    if asks_for_trade(settings):
-        plan["method"], train["sched"] = "trade", train.get("sched") or "cosine"  # timm's own default.
+    if keeps_schedule(settings):
+        if plan.get("batch_schedule") is None:
+            plan["method"] = "trade"
+        if plan.get("method") == "trade" or split_optimizer_name(train.get("opt", TrainSettings.opt))[1]:
+            train["sched"] = train.get("sched") or "cosine"  # timm's own default.
     train_settings = TrainSettings(**train)
-    if plan.get("method") == "trade":
-        _check_tradable(train_settings)
+    if keeps_schedule(settings):
+        _check_own_schedule(train_settings, plan)
     elif not train_settings.follows_plan:
         _check_unplanned(train_settings, plan)
         plan["method"] = "constant"
-    run = RunSettings(name, train_settings, DataSettings(**data), IGOConfig(**plan))
-    if not run.trades:
+    run = RunSettings(name, train_settings, DataSettings(**data), IGOConfig(**plan).resolved())
+    if run.plan.sets_rates:
         config = with_settings(
             run.plan, optimizer=run.train.opt, momentum=run.train.momentum, batch_size=run.train.batch_size
         )
@@ -335,11 +351,13 @@ def inherited_settings(
     What that run left to a default is left out, since a default may follow the new run's other choices.
     """
     optimizer = {name: stored[name] for name in ("opt", "sched", "lr")}
-    if trades_by_default(stored["opt"]):
+    if stored.get("batch_schedule"):
+        method = None
+    elif trades_by_default(stored["opt"]):
         method = "trade"
     else:
-        method = IGOConfig.method if TrainSettings(**optimizer).follows_plan else "constant"
-    noise_model = IGOConfig(method=stored["method"]).noise_model
+        method = DEFAULT_METHOD if TrainSettings(**optimizer).follows_plan else "constant"
+    noise_model = IGOConfig(method=stored["method"]).resolved().noise_model if stored["method"] else None
     defaults = check_run().flat() | {"method": method, "noise_model": noise_model}
     if stored.get("model_ema"):
         defaults["model_ema_warmup"] = stored["model_ema_decay"] == TrainSettings.model_ema_decay
@@ -350,23 +368,25 @@ def inherited_settings(
     if (
         stored.get("init_from") and "init_from" not in given
     ):  # That source would fill in whatever is left out.
-        changes_plan = given.keys() & {"opt", "sched", "method"}
+        changes_plan = given.keys() & {"opt", "sched", "method", "batch_schedule"}
         chosen += [name for name in stored if not (changes_plan and name in PLAN_SETTING_NAMES)]
     if names_weights(stored) and "model" not in given:  # Even a False was chosen.
         chosen.append("pretrained")
     return {name: stored[name] for name in ("opt", "lr", *chosen) if name not in dropped}
 
 
-def asks_for_trade(settings: Mapping[str, Any]) -> bool:
-    implied = "trade" if trades_by_default(str(settings.get("opt"))) else None
-    return bool(settings.get("method", implied) == "trade")
+def keeps_schedule(settings: Mapping[str, Any]) -> bool:
+    """Whether the batch changes beside one of timm's schedules: by the trade, or as the user wrote it."""
+    method = settings.get("method") or ("trade" if trades_by_default(str(settings.get("opt"))) else None)
+    return method == "trade" or settings.get("batch_schedule") is not None
 
 
-def _check_tradable(settings: TrainSettings) -> None:
-    if not settings.follows_timm_schedule:
+def _check_own_schedule(settings: TrainSettings, plan: Mapping[str, Any]) -> None:
+    if settings.follows_plan or (plan.get("method") == "trade" and not settings.follows_timm_schedule):
         raise IGOError(
-            f"the trade follows one of timm's schedules, such as --sched cosine, not "
-            f"--sched {settings.sched}; for one of the paper's plans, give its --method"
+            f"{'a batch_schedule' if plan.get('batch_schedule') else 'the trade'} follows one of timm's "
+            f"schedules, such as --sched cosine, not --sched {settings.sched}; for one of the paper's "
+            f"plans, give its --method"
         )
 
 
@@ -379,7 +399,7 @@ def _check_unplanned(settings: TrainSettings, plan: Mapping[str, Any]) -> None:
         )
     unplanned = IGOConfig(method="constant")
     for key in _NEED_A_PLAN:
-        if key in plan and plan[key] != getattr(unplanned, key):
+        if key in plan and plan[key] not in (None, getattr(unplanned, key)):
             raise IGOError(f"{key} needs a plan: add --sched igo or --method trade, or use an igo_ optimizer")
 
 
@@ -399,7 +419,7 @@ def with_constants(config: IGOConfig, measured: Mapping[str, Any] | None = None)
     """Replace `auto` by what was measured. Until then the paper's constants stand in, to check the rest."""
     if config.variance != "auto":
         return config
-    if config.noise_model != "paper":
+    if config.noise_model not in (None, "paper"):
         raise IGOError(
             f"variance=auto measures constants that noise_model={config.noise_model} does not use; "
             f"leave it out, or watch the noise with --measure-every"

@@ -21,10 +21,9 @@ from igo_timm._seeding import generators_kept
 from igo_timm.data._regularisers import check_auto_augment
 from igo_timm.data._settings import DEFAULT_DATASET
 from igo_timm.data._sources import Source
-from igo_timm.plan._config import IGOConfig
+from igo_timm.plan._config import DEFAULT_METHOD, IGOConfig
 from igo_timm.plan._plan import Plan
-from igo_timm.report._plan import plan_excerpt, trade_text
-from igo_timm.report._tables import text_table
+from igo_timm.report._plan import course_text, plan_summary
 from igo_timm.training._advice import check_new_settings
 from igo_timm.training._folder import earlier_config, former_defaults, lock_folder, read_config
 from igo_timm.training._hooks import Callback, Hooks, Loss
@@ -38,11 +37,12 @@ from igo_timm.training._settings import (
     OF_ONE_DATA_SET,
     RunSettings,
     TrainSettings,
-    asks_for_trade,
     check_run,
     gather_settings,
     inherited_settings,
+    keeps_schedule,
     overlay,
+    without_other_source,
 )
 from igo_timm.training._transfer import source_folders, trainable_kept
 from igo_timm.training._trial import Trial, is_out_of_memory
@@ -114,8 +114,8 @@ def train(
         if settings.get("init_from") is not None:
             model, dataset, settings = _complete_from_source(model, dataset, settings, loss, begun)
         settings = former_defaults(begun) | settings if begun else settings
-    if igo is not None and not asks_for_trade(settings):
-        settings.setdefault("method", igo.method)  # Even so, it asks for a plan.
+    if igo is not None and not keeps_schedule(settings):
+        settings.setdefault("method", DEFAULT_METHOD)  # Even so, it asks for a plan.
     model = DEFAULT_MODEL if model is None else model
     dataset = DEFAULT_DATASET if dataset is None else dataset
     run_settings = check_run(model, **settings)
@@ -146,7 +146,7 @@ def train(
                 load_weights(run.model, run.average.module.state_dict())
     if processes.is_main:
         _conclude(run)
-    return RunResult(folder, run.history, run.schedule.plan, run.finished)
+    return RunResult(folder, run.history, run.driver.course.plan, run.finished)
 
 
 def _train_to_the_end(run: Run) -> None:
@@ -196,7 +196,7 @@ def _complete_from_folder(
 ) -> tuple[str | nn.Module, Source, dict[str, Any]]:
     config = read_config(folder)
     stored = {name: value for name, value in config["settings"].items() if name != "model"}
-    return *_model_and_data(folder, config, model, dataset), stored | settings
+    return *_model_and_data(folder, config, model, dataset), without_other_source(stored, settings) | settings
 
 
 def _complete_from_source(
@@ -243,20 +243,21 @@ def _new_folder(settings: RunSettings) -> Path:
 
 
 def _announce(run: Run) -> None:
-    settings, plan = run.settings, run.schedule.plan
-    trade = run.schedule.trade
-    if trade:
-        _logger.info("%s", trade_text(trade) if settings.verbose else trade.headline)
+    settings, course = run.settings, run.driver.course
+    plan = course.plan
+    if settings.verbose:
+        _logger.info("%s", course_text(course))
+    elif course.sets_rates:
+        _logger.info("Method %s in %s.", run.config["settings"]["method"], plan_summary(plan))
     elif run.config["plan"]:
-        method = run.config["settings"]["method"]
-        _logger.info("Plan: %s in %d stages; %s.", method, len(plan), _course(plan))
+        _logger.info("%s.", course.headline)
     _logger.info(
         "Training in %s: %s, lr %g, %d epochs, %d updates, %s on %d × %s, micro-batch %s.",
         run.folder,
         f"{settings.opt} on the classifier alone" if settings.freeze_backbone else settings.opt,
         settings.lr,
         settings.epochs,
-        run.schedule.timeline.total_updates,
+        course.timeline.total_updates,
         run.numerics.precision,
         run.processes.count,
         run.processes.device_name,
@@ -273,13 +274,11 @@ def _announce(run: Run) -> None:
     # `accelerate launch` allows one thread, and does not say so.
     if run.numerics.device.type == "cpu" and (settings.verbose or torch.get_num_threads() == 1):
         _logger.info("Threads per process: %d. OMP_NUM_THREADS sets that.", torch.get_num_threads())
-    if run.config["plan"] or settings.verbose:
-        for note in () if trade and settings.verbose else plan.notes:
+    for note in () if settings.verbose else plan.notes:
+        if not note.startswith(("delta", "The paper has no delta")):  # Only --verbose shows δ.
             _logger.info(note)
-    elif plan[0].batch_size != settings.batch_size:  # The other notes are of δ, which only --verbose shows.
+    if not run.config["plan"] and plan[0].batch_size != settings.batch_size and not run.updates:
         _logger.info("The batch is %d, not %d.", plan[0].batch_size, settings.batch_size)
-    if settings.verbose and run.config["plan"] and not trade:
-        _logger.info("%s", text_table(plan_excerpt(run.config["plan"])).rstrip())
     if run.updates:
         _logger.info("Resuming after update %d.", run.updates)
     samples = (settings.epochs - len(run.history)) * len(run.data.train)
@@ -288,18 +287,6 @@ def _announce(run: Run) -> None:
         _logger.info(
             "On this CPU the run will take about %s.", _duration(samples * rate / run.processes.count)
         )
-
-
-def _course(plan: Plan) -> str:
-    parts = []
-    for words, name, style in (
-        ("lr", "lr", ".4g"),
-        ("momentum", "momentum", ".3g"),
-        ("batch", "batch_size", ","),
-    ):
-        first, last = (format(getattr(plan[index], name), style) for index in (0, -1))
-        parts.append(f"{words} {first}" if first == last else f"{words} {first} to {last}")
-    return ", ".join(parts)
 
 
 def _conclude(run: Run) -> None:

@@ -31,9 +31,9 @@ def test_plan_prints_only_json(capsys):
 def test_plan_prints_every_stage_and_draws(capsys, tmp_path):
     assert exit_code("plan", "--epochs", 12, "--plot", tmp_path / "plan.png") == 0
     lines = capsys.readouterr().out.splitlines()
-    assert [line.split()[0] for line in lines[1:13]] == [str(stage) for stage in range(12)]
-    assert "ResNet18 constants" in lines[13]
-    assert lines[14].startswith("1,437 updates")
+    assert [line.split()[0] for line in lines[2:14]] == [str(stage) for stage in range(12)]
+    assert "values for ResNet18" in lines[14]
+    assert lines[0].startswith("2,340 updates become 1,437")
     assert Image.open(tmp_path / "plan.png").format == "PNG"
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from igo_timm.experiments._grid import make_runs, shard_of
 from igo_timm.plan._noise import formula_of, paper_constants
-from igo_timm.training._schedule import Schedule, create_optimizer, try_schedule
+from igo_timm.training._schedule import create_driver, create_optimizer, try_schedule
 from igo_timm.training._settings import check_run
 from tests.training.toys import assert_same_weights, train_net
 
@@ -84,15 +84,14 @@ def test_the_small_net_scale_is_the_papers_but_for_the_network(monkeypatch, tmp_
 def test_the_published_setting_is_torchs_nesterov_under_its_multistep(recipe):
     settings = check_run(**runpy.run_path(str(RECIPES / f"{recipe}.py"))["PUBLISHED"])
     ours = create_optimizer(nn.Linear(1, 1), settings)
-    schedule = Schedule(ours, settings, num_samples=128)
+    driver = create_driver(ours, settings, num_samples=128)
     theirs = torch.optim.SGD([torch.zeros(1)], 0.1, momentum=0.9, nesterov=True, weight_decay=5e-4)
     steps = torch.optim.lr_scheduler.MultiStepLR(theirs, [60, 120, 160], 0.2)
     for epoch in range(200):
-        schedule.apply(schedule.timeline.at(epoch * 128))
+        driver.move_to(epoch * 128)
         (group,) = ours.param_groups
         for key in ("lr", "momentum", "nesterov", "weight_decay"):
             assert group[key] == pytest.approx(theirs.param_groups[0][key])
-        schedule.after_epochs([{"epoch": epoch, "eval_top1": 0}])
         theirs.step()
         steps.step()
 
@@ -142,12 +141,12 @@ def test_the_schedules_give_the_papers_rates():
     for run in runs_of("lr_schedules", "paper"):
         settings = check_run(**run.settings)
         optimizer = create_optimizer(nn.Linear(1, 1), settings)
-        schedule = Schedule(optimizer, settings, num_samples=2560)
+        driver = create_driver(optimizer, settings, num_samples=2560)
         for epoch in range(200):
-            stage = schedule.apply(schedule.timeline.at(epoch * 2560))
+            driver.begin(update := next(driver.course.timeline.epoch(epoch)))
+            stage = driver.stage(update)
             assert optimizer.param_groups[0]["lr"] == pytest.approx(0.1 * factors[run.label](epoch))
             assert (stage.momentum, stage.batch_size) == (0.9, 256)
-            schedule.after_epochs([{"epoch": epoch, "eval_top1": 0}])
 
 
 def test_smoothing_derives_the_papers_constants_and_escapes_the_valleys(monkeypatch, tmp_path):
@@ -169,8 +168,8 @@ def test_smoothing_derives_the_papers_constants_and_escapes_the_valleys(monkeypa
 
 def updates_of(run, num_samples):
     settings = check_run(**run.settings)
-    schedule = Schedule(create_optimizer(nn.Linear(1, 1), settings), settings, num_samples=num_samples)
-    return schedule.timeline.total_updates
+    driver = create_driver(create_optimizer(nn.Linear(1, 1), settings), settings, num_samples=num_samples)
+    return driver.course.timeline.total_updates
 
 
 @pytest.mark.parametrize("scale", ["paper", "cpu"])

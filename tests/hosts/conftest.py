@@ -11,6 +11,8 @@ from PIL import Image
 from timm.optim import Lookahead
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from tests.hosts.timm_kit import rates_used
+
 SCRIPT = os.environ.get("IGO_TIMM_TRAIN_SCRIPT", "")
 
 
@@ -53,7 +55,7 @@ def train_script(script_command, tmp_path, monkeypatch):
                 return
             top = max(optimizer.param_groups, key=lambda group: group["lr"])
             done = sum(update[3] for update in updates)
-            updates.append((done // 92, top["lr"], top.get("momentum"), seen[0] - done))
+            updates.append((done // 92, max(rates_used(optimizer)), top.get("momentum"), seen[0] - done))
 
         monkeypatch.setattr(
             sys, "argv", [*script_command, "--output", str(tmp_path / output), *flags.split()]

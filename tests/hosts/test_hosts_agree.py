@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 import igo_timm
 from igo_timm import SHB, IGOConfig, IGOLoader, make_plan
 from tests.hosts import transformers_kit as kit
+from tests.hosts.timm_kit import rates_used
 from tests.training.toys import Net, write_images
 
 pytestmark = pytest.mark.filterwarnings("ignore:The plan of .* replaces", "ignore:The traded run has only")
@@ -22,7 +23,12 @@ PLANS = {
     "momentum_batch": {"method": "momentum_batch", "batch_shape": "1,1.5,2,2.5,3.5,4.5", "stages": 6},
     "lr_batch": {"method": "lr_batch", "batch_shape": "1,3.5,5", "stages": 3},
     "trade": {"method": "trade"},  # Of a rate that falls by DECAY each epoch.
+    "written": {"batch_schedule": "0:4,1ep:20,50%:12,460:28"},  # Beside the same rate.
 }
+
+
+def keeps_schedule(settings):
+    return settings.get("method", "trade") == "trade"
 
 
 def cut(batch):
@@ -31,9 +37,12 @@ def cut(batch):
 
 def expected(host, settings):
     rows = []
+    if "batch_schedule" in settings:
+        batches = enumerate((4, 20, 20, 12, 12, 28))
+        return [(size, LR * DECAY**epoch, 0.9) for epoch, batch in batches for size in cut(batch) if size]
     if settings["method"] == "trade":
-        # timm's script would make two updates of the last window at 32, 36 and 64, so it takes less.
-        batches = (8, 12, 20, 28, 60, 60) if host == "timm" else (8, 12, 20, 36, 60, 64)
+        # timm's script would make two updates of the last window at 32, so it takes less.
+        batches = (8, 12, 20, 28, 28, 28) if host == "timm" else (8, 12, 20, 32, 32, 32)
         for epoch, batch in enumerate(batches):
             *full, tail = cut(batch)
             replaced = (tail - MICRO) / FIRST + 1  # The stock run ends its epoch with a short update too.
@@ -63,7 +72,7 @@ def observe(run, layer):
             sizes.append(len(inputs[0]))
 
     def record(optimizer, *_):
-        updates.append((sum(sizes), optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["momentum"]))
+        updates.append((sum(sizes), rates_used(optimizer)[0], optimizer.param_groups[0]["momentum"]))
         sizes.clear()
 
     with register_module_forward_pre_hook(count), register_optimizer_step_pre_hook(record):
@@ -73,7 +82,7 @@ def observe(run, layer):
 
 def in_timm(settings, request, folder):
     flags = f"--sched-on-updates --warmup-epochs {WARMUP_EPOCHS} --warmup-lr 0"
-    if settings["method"] == "trade":
+    if keeps_schedule(settings):
         flags = f"--sched step --decay-epochs 1 --decay-rate {DECAY} --warmup-epochs 0"
     typed = " ".join(f"{name}={value}" for name, value in settings.items())
     updates = request.getfixturevalue("train_script")(f"--opt igo_shb --lr {LR} {flags} --opt-kwargs {typed}")
@@ -85,7 +94,7 @@ def in_ours(settings, request, folder):
         "igo_timm.report._figures.plot_curves", lambda runs, path: path.touch()
     )
     own = {"warmup_epochs": WARMUP_EPOCHS}
-    if settings["method"] == "trade":
+    if keeps_schedule(settings):
         own = {"sched": "step", "sched_kwargs": {"decay_epochs": 1, "decay_rate": DECAY}}
     own |= {"lr": LR, "batch_size": FIRST, "micro_batch_size": MICRO, "epochs": EPOCHS, "progress": False}
     images = write_images(folder / "images", SAMPLES)
@@ -98,7 +107,7 @@ def in_trainer(settings, request, folder):
     model = kit.Classifier()
     optimizer = SHB(model.parameters(), LR)
     schedule, own = None, {"warmup_steps": WARMUP_EPOCHS * SAMPLES // FIRST}
-    if settings["method"] == "trade":
+    if keeps_schedule(settings):
         schedule, own = LambdaLR(optimizer, lambda update: DECAY ** (update // len(cut(FIRST)))), {}
     own |= {"igo": IGOConfig(**settings), "given": {"optimizers": (optimizer, schedule)}}
     trainer = kit.make_trainer(folder, model, kit.points(SAMPLES), num_train_epochs=EPOCHS, **own)
@@ -109,7 +118,7 @@ def in_own_loop(settings, request, folder):
     model = kit.Classifier()
     optimizer = SHB(model.parameters(), LR)
     own = {"warmup_epochs": WARMUP_EPOCHS}
-    if settings["method"] == "trade":
+    if keeps_schedule(settings):
         own = {"schedule": StepLR(optimizer, 1, DECAY), "schedule_steps": "epoch"}
     data = DataLoader(kit.points(SAMPLES), MICRO)
     loader = IGOLoader(data, optimizer, epochs=EPOCHS, batch_size=FIRST, **own, **settings)

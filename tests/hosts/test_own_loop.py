@@ -229,8 +229,8 @@ def test_the_loops_own_random_numbers_are_untouched():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"method": "lr"}, r"batch_size from sample \d+ was 11, now 10"),
-        ({"epochs": 4}, "length in samples was 309, now 412"),
+        ({"method": "lr"}, "method was lr_batch, now lr. To go on, set method=lr_batch"),
+        ({"epochs": 4}, "total_samples was 309, now 412"),
         ({"warmup_epochs": 1}, "warmup_samples was 0.0, now 103.0"),
     ],
 )
@@ -242,7 +242,7 @@ def test_the_state_of_another_plan_is_refused(change, message):
 
 @pytest.mark.parametrize(
     ("damage", "message"),
-    [({"position": 3}, "no update starts"), ({"format_version": 2}, "format 2"), ({"plan": {}}, "damaged")],
+    [({"position": 3}, "no update starts"), ({"format_version": 3}, "format 3"), ({"plan": {}}, "damaged")],
 )
 def test_a_damaged_state_is_refused(damage, message):
     loader, optimizer = loader_for(DATA, batch_size=10)
@@ -279,7 +279,8 @@ class OwnLoader(DataLoader):
 
 
 class OwnBatches(BatchSampler):
-    pass
+    def __iter__(self):
+        return (batch[::-1] for batch in super().__iter__())
 
 
 class OwnShards(DistributedSampler):

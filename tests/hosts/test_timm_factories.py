@@ -52,7 +52,7 @@ def test_igo_anywhere_but_before_a_name_is_an_error(name):
 def test_igo_before_any_name_builds_that_optimizer_and_it_does_not_step_untraded(name):
     optimizer, stock = create(name, max_batch_size=64), create(name.lower().replace("igo_", ""))
     assert (type(optimizer), optimizer.defaults) == (type(stock), stock.defaults)
-    with pytest.raises(IGOError, match="without its trade"):
+    with pytest.raises(IGOError, match="stepping on its own"):
         optimizer.step()
 
 
@@ -63,7 +63,7 @@ def test_outside_the_script_a_traded_name_gets_timms_scheduler_and_steps_only_un
         optimizer.step()
     data = torch.utils.data.DataLoader(range(640), batch_size=8)
     loader = IGOLoader(data, optimizer, epochs=epochs, schedule=scheduler)
-    assert (loader.plan[0].batch_size, loader.plan[-1].batch_size) == (8, 64)
+    assert (loader.plan[0].batch_size, loader.plan[-1].batch_size) == (8, 32)
     optimizer.step()
 
 

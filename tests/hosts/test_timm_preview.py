@@ -1,8 +1,7 @@
 """`igo-timm plan`, against the runs that it previews."""
 
 import json
-import subprocess
-import sys
+import re
 
 import pytest
 from PIL import Image
@@ -50,16 +49,14 @@ def test_the_defaults_are_the_scripts():
 def test_the_preview_of_a_runs_args_yaml_is_that_run(plan, tmp_path, flags):
     run = run_real(f"--epochs 8 {flags}", tmp_path / "run", samples=94)
     command = f"-c {tmp_path / 'run/args.yaml'} --num-samples 94"
-    assert f" {len(run.updates)}; the batch" in plan(command) or f"\n{len(run.updates)} updates in" in plan(
-        command
-    )
+    assert re.findall(r"updates become (\d+)", plan(command))[-1] == str(len(run.updates))
     starts = {}
     for index, size in enumerate(run.sizes):
         starts[sum(run.sizes[:index])] = (size, pytest.approx(max(run.rates[index])))
     rows = json.loads(plan(f"{command} --json"))
     assert len(rows) > 2
     for row in rows:
-        assert (row["batch_size"], row["lr"]) == starts[row.get("start", row["stage"] * 8 * 92 // len(rows))]
+        assert (row["batch_size"], row["lr"]) == starts[row["start"]]
 
 
 def test_a_tuned_yaml_opens_with_the_headline_and_flags_override_it(plan, tmp_path):
@@ -79,13 +76,13 @@ def test_a_yaml_as_windows_saves_it_gives_the_same_preview(plan):
 def test_a_key_that_the_script_ignores_is_pointed_out(tmp_path):
     (tmp_path / "my.yaml").write_text("opt: igo_shb\nbatch-size: 8\n")
     with pytest.warns(UserWarning, match="ignores the key 'batch-size'"):
-        _, run = preview_script(read_yaml(tmp_path / "my.yaml"), 50_000)
-    assert run.first_batch == 128
+        course = preview_script(read_yaml(tmp_path / "my.yaml"), 50_000)
+    assert course.baseline.first_batch == 128
 
 
 def test_repeated_augmentation_shortens_the_epoch_as_timms_sampler_does():
     settings = {"opt": "igo_shb", "batch_size": 8, "aug_repeats": 3, "epochs": 6}
-    assert preview_script(settings, 1000, world_size=2)[1].epoch_samples == 768
+    assert preview_script(settings, 1000, world_size=2).timeline.epoch_samples == 768
 
 
 @pytest.mark.parametrize(
@@ -110,18 +107,9 @@ def test_repeated_augmentation_shortens_the_epoch_as_timms_sampler_does():
     ],
 )
 def test_a_mistake_is_named(plan, flags, text, message):
-    error = plan(flags, text)
+    error = plan(flags, text).splitlines()[-1]
     assert error.startswith("error:")
     assert message in error
-
-
-def test_the_papers_preview_of_a_yaml_loads_no_torch(tmp_path):
-    (tmp_path / "my.yaml").write_text("epochs: 8\n")
-    flags = ["plan", "-c", str(tmp_path / "my.yaml"), "--opt", "igo_shb", "--num-samples", "50000"]
-    program = f"import sys, igo_timm.cli._main as cli; cli.main({flags}); print('torch' in sys.modules)"
-    lines = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
-    assert [line.split()[0] for line in lines[1:10]] == [*"01234567", "Using"]
-    assert lines[-1] == "False"
 
 
 def test_without_a_yaml_the_trade_is_our_trainers(plan):
@@ -132,8 +120,5 @@ def test_without_a_yaml_the_trade_is_our_trainers(plan):
 
 def test_a_long_table_is_shortened_and_json_keeps_it_whole(plan):
     lines = plan("--epochs 10000").splitlines()
-    assert (lines[21].split()[0], lines[22].split(";")[0]) == (
-        "9999",
-        "The table shows 21 of the 10,000 stages",
-    )
+    assert (lines[22].split()[0], lines[23]) == ("9999", "The table shows 21 of the 10,000 stages.")
     assert len(json.loads(plan("--epochs 10000 --json"))) == 10_000

@@ -71,10 +71,9 @@ def test_the_plan_each_stage_and_the_warm_up_are_logged(caplog):
     with caplog.at_level(logging.INFO), pytest.warns(UserWarning, match="replaces timm's default cosine"):
         run_script(warmup_epochs=5)
     plan, *stages = caplog.messages
-    assert "method lr_batch, 6 stages" in plan
+    assert plan.startswith("72 updates become 48; the batch grows from 8 to 32")
     assert "Warm-up scales the plan's lr for 5 epochs" in plan
-    assert [line.split(":")[0] for line in stages] == [f"Epoch {n} begins stage {n}" for n in range(6)]
-    assert "batch 32 (8 x 4)" in stages[-1]
+    assert stages[-1] == "From epoch 5 the batch is 32 (8 x 4)."
 
 
 def test_only_the_first_process_logs(caplog):
@@ -136,10 +135,10 @@ def test_resuming_from_any_epoch_continues_the_run(opt, on_updates):
     ("change", "message"),
     [
         ({"opt_kwargs": {"method": "lr"}}, "method was lr_batch, now lr"),
-        ({"opt_kwargs": {"nu": 0.2}}, "nu was None, now 0.2"),
-        ({"epochs": 12}, "--epochs was 6, now 12"),
-        ({"lr": 0.2}, "--lr was 0.1, now 0.2"),
-        ({"opt": "igo_shb"}, "--opt was igo_qhm, now igo_shb"),
+        ({"opt_kwargs": {"nu": 0.2}}, "nu is 0.2, but the optimizer's is 0.7"),
+        ({"epochs": 12}, "epochs was 6, now 12. To go on, give --epochs 6. To"),
+        ({"lr": 0.2}, "give --lr 0.1"),
+        ({"opt": "igo_shb"}, "give --opt igo_qhm"),
     ],
 )
 def test_resuming_under_another_plan_is_refused(change, message):
@@ -152,7 +151,7 @@ def test_resuming_under_another_plan_is_refused(change, message):
 
 def test_resuming_with_the_checkpoints_grown_accumulation_is_refused():
     checkpoint = run_script().checkpoints[4]
-    with pytest.raises(IGOError, match=r"--grad-accum-steps.* was 8, now 20"):
+    with pytest.raises(IGOError, match=r"was 8, now 20.* --grad-accum-steps x processes 8"):
         run_script(resume=checkpoint, grad_accum_steps=load(checkpoint)["args"].grad_accum_steps)
 
 
@@ -163,9 +162,9 @@ def test_resuming_may_split_the_starting_batch_differently():
 
 def test_a_checkpoint_holds_its_plan_and_other_rounding_is_pointed_out():
     checkpoint = run_script().checkpoints[2]
-    stored = load(checkpoint)["optimizer"]["param_groups"][0]["igo_plan"]["plan"]
+    stored = load(checkpoint)["optimizer"]["param_groups"][0]["igo"]["plan"]
     assert Plan.from_dict(stored) == make_plan(**SHAPE)
-    with pytest.warns(UserWarning, match="batch_size from sample 96 was 8, now 10"):
+    with pytest.warns(UserWarning, match="batch_size in stage 1 was 8, now 10"):
         run_script(resume=checkpoint, micro_batches=48, batch_size=2, grad_accum_steps=4)
 
 
@@ -183,7 +182,7 @@ def test_a_resume_flag_that_restored_no_optimizer_does_not_warn():
 def test_resuming_into_or_out_of_a_plan_warns():
     with pytest.warns(UserWarning, match="not made under a plan"):
         run_script(resume=run_script(opt="shb").checkpoints[2])
-    with pytest.warns(UserWarning, match="this run follows none"):
+    with pytest.warns(UserWarning, match="goes on without it"):
         run_script(resume=run_script().checkpoints[2], opt="shb")
 
 
@@ -282,7 +281,7 @@ def test_a_fork_that_cannot_follow_the_trade_is_stopped():
         [(optimizer.step(), scheduler.step_update(done + 1, 1.0)) for done in range(24)]
     scheduler.step(0)
     optimizer.step()
-    with pytest.raises(IGOError, match=r"needs a call of scheduler\.step_update"):
+    with pytest.raises(IGOError, match=r"must call scheduler\.step_update"):
         optimizer.step()
 
 

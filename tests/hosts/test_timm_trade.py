@@ -67,7 +67,7 @@ def test_at_the_starting_batch_a_traded_run_is_the_stock_run(script, opt, flags,
         f"--opt {name} {flags} {on_updates} --opt-kwargs method=trade max_batch_size={stock.sizes[0]}",
         samples=48,
     )
-    assert "igo_trade" in traded.updates[0].groups[0]
+    assert "igo" in load(traded.folder / "last.pth.tar")["optimizer"]["param_groups"][0]
     assert (traded.sizes, traded.rates, traded.decays) == (stock.sizes, stock.rates, stock.decays)
     assert_same_weights(traded, stock)
 
@@ -105,7 +105,7 @@ def plain_loop(opt, samples, first, batches, on_updates):
         torch.optim.SGD(params, lr=0.02), 8 * unit, warmup_t=2 * unit, warmup_lr_init=1e-5
     )
     means, squares = ([torch.zeros_like(param) for param in params] for _ in range(2))
-    average, product, steps = [param.detach().clone() for param in params], 1.0, 0
+    average, steps = [param.detach().clone() for param in params], 0
     for epoch, batch in enumerate(batches):
         images, labels = epoch_data(epoch, samples)
         for start in range(0, samples, batch):
@@ -114,17 +114,20 @@ def plain_loop(opt, samples, first, batches, on_updates):
             growth = min(batch / first, stock_updates - start / first)
             lr = cosine._get_lr(epoch * per_epoch + start // first if on_updates else epoch)[0]
             loss = cross_entropy(model(images[start:end]), labels[start:end])
-            steps, product = steps + 1, product * 0.99**growth
+            steps, fresh = steps + 1, max(0, 1 - 1 / growth)
             done = epoch * per_epoch + math.ceil(stock_updates) - 1
             decay = min(0.95, 1 - (1 + done) ** (-2 / 3)) ** growth
             rows = zip(params, torch.autograd.grad(loss, params), means, squares, average, strict=True)
             for param, grad, mean, square, averaged in rows:
                 weights, weight_decay = param.data, 0.05 * (param.ndim > 1)
                 if opt == "momentum":
-                    weights -= lr * growth * mean.mul_(0.9).add_(grad + weight_decay * weights)
+                    grad = grad + weight_decay * weights
+                    weights -= lr * growth * 10 * mean.lerp_(grad, 0.1).lerp(grad, 0.15 * fresh)
                 else:
-                    mean.lerp_(grad, 0.1), square.lerp_(grad**2, 1 - 0.99**growth)
-                    step = mean / (1 - 0.9**steps) / ((square / (1 - product)).sqrt() + 1e-8)
+                    grad = grad * growth**0.5
+                    mean.lerp_(grad, 0.1), square.lerp_(grad**2, 0.01)
+                    step = (mean / (1 - 0.9**steps)).lerp(grad, 0.5 * fresh)
+                    step /= (square / (1 - 0.99**steps)).sqrt() + 1e-8
                     weights -= lr * growth * weight_decay * weights + lr * growth**0.5 * step
                 averaged.lerp_(weights, 1 - decay)
     return params, average
@@ -134,9 +137,9 @@ def plain_loop(opt, samples, first, batches, on_updates):
 @pytest.mark.parametrize(
     ("opt", "steps", "on_updates", "batches"),
     [
-        ("adamw", 1, False, [4, 4, 4, 4, 4, 8, 20, 28]),
-        ("adamw", 2, True, [8, 8, 8, 8, 12, 20, 44, 60]),
-        ("momentum", 2, False, [8, 8, 8, 8, 12, 20, 44, 60]),
+        ("adamw", 1, False, [4, 4, 4, 4, 4, 8, 16, 16]),
+        ("adamw", 2, True, [8, 8, 8, 8, 12, 20, 28, 28]),
+        ("momentum", 2, False, [8, 8, 8, 8, 12, 20, 28, 28]),
     ],
 )
 def test_a_growing_run_is_the_plain_loops(script, opt, steps, on_updates, batches, edits):
@@ -151,7 +154,7 @@ def test_a_growing_run_is_the_plain_loops(script, opt, steps, on_updates, batche
 
 def test_the_log_opens_with_the_headline_and_the_summary_holds_a_whole_batchs_rate(script, caplog):
     with caplog.at_level(logging.INFO):
-        run = script("--opt igo_sgd", samples=92)
+        run = script("--opt igo_sgd --opt-kwargs max_batch_size=32", samples=92)
     first, *growths = [record.message for record in caplog.records if record.name.startswith("igo_timm")]
     assert first.startswith(f"184 updates become {len(run.updates)}; the batch grows from 4 to 28\n")
     assert "The batch stays under 32" in first
@@ -160,9 +163,9 @@ def test_the_log_opens_with_the_headline_and_the_summary_holds_a_whole_batchs_ra
         assert float(list(csv.DictReader(file))[-1]["lr"]) == run.rates[-2][0] > run.rates[-1][0]
 
 
-def test_a_cosine_takes_at_most_65_percent_of_the_updates(script):
+def test_a_cosine_takes_at_most_70_percent_of_the_updates(script):
     run = script("--opt igo_adamw --epochs 30 --warmup-epochs 0 --val-interval 30", samples=96)
-    assert len(run.updates) <= 0.65 * 30 * 24
+    assert len(run.updates) <= 0.7 * 30 * 24
 
 
 def test_a_step_that_the_loss_scaler_skips_leaves_the_rest_in_place(script):
@@ -214,27 +217,72 @@ def test_a_run_may_be_lengthened_or_branched(script):
         assert_same_weights(script(f"{changed} {first.resume(3)}"), script(changed))
 
 
-def test_a_change_to_the_part_already_run_is_refused_by_name(script):
+@pytest.mark.parametrize(
+    ("change", "sizes", "said"),
+    [
+        ("--epochs 9", [16] * 12, "total_samples was 768, now 864"),
+        ("--grad-accum-steps 2", [32] * 3, "batch_size was 4, now 8"),
+        ("-b 2", [8] * 12, "batch_size was 4, now 2"),
+        ("--opt-kwargs max_batch_size=8", [8] * 12, "max_batch_size was None, now 8"),
+        ("--opt-kwargs batch_schedule=0:48", [48] * 2, "The batch goes from 16 to 48"),
+    ],
+)
+def test_what_lies_ahead_follows_todays_settings(script, caplog, change, sizes, said):
+    first = script("--opt igo_adamw")
+    resumed = script(f"--opt igo_adamw {first.resume(6)} {change}")
+    assert resumed.sizes == sizes
+    assert said in caplog.text
+    epochs = load(resumed.folder / "last.pth.tar")["optimizer"]["param_groups"][0]["igo"]["epochs"]
+    assert sum(row["updates"] for row in epochs[7:]) == len(resumed.sizes)
+    assert sum(row["updates"] for row in epochs[:7]) == len(first.sizes) - 6
+
+
+def test_a_written_schedule_equals_a_plain_loop_whole_and_resumed(script, caplog):
+    flags = "--opt igo_shb --lr 0.1 --weight-decay 0 --grad-accum-steps 2 --sched-on-updates --epochs 4"
+    flags += " --warmup-epochs 0 --opt-kwargs batch_schedule=0:4,0.5ep:24,75%:16"
+    with caplog.at_level(logging.INFO):
+        whole = script(flags)
+    assert "'0.5ep:24' moves to 1ep" in caplog.text
+    model = new_model()
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    for epoch, batch in enumerate([4, 24, 24, 16]):
+        images, labels = epoch_data(epoch, 96)
+        for start in range(0, 96, batch):
+            optimizer.param_groups[0]["lr"] = (
+                0.1 * math.cos(math.pi / 2 * (12 * epoch + start // 8) / 48) ** 2
+            )
+            optimizer.zero_grad()
+            cross_entropy(model(images[start : start + batch]), labels[start : start + batch]).backward()
+            optimizer.step()
+    for run in (whole, script(f"{flags} {whole.resume(1)}")):
+        torch.testing.assert_close(run.weights, model.state_dict(), rtol=0, atol=1e-12)
+
+
+@pytest.mark.filterwarnings("ignore:PlateauLRScheduler is deprecated")
+def test_a_written_schedule_follows_a_plateau(script):
+    flags = "--sched plateau --patience-epochs 0 --warmup-epochs 0 --lr 30"
+    plain, ours = script(f"--opt sgd {flags}"), script(f"--opt sgd {flags} --opt-kwargs batch_schedule=0:4")
+    assert ours.rates == plain.rates
+    assert ours.rates[-1][0] < 30
+
+
+def test_a_change_that_the_checkpoint_would_override_is_refused_with_what_to_type(script):
     resume = f"--opt igo_adamw {script('--opt igo_adamw').resume(6)}"
     for change, message in (
-        ("--epochs 12", "the stock lr at sample 209 was"),
-        ("--epochs 5", "the run's length in samples was at least 672, now 480"),
-        ("--lr 0.01", "--lr was 0.02, now 0.01"),
-        ("--weight-decay 0.1", "--weight-decay was 0.05, now 0.1"),
-        ("--grad-accum-steps 2", "the starting batch was 4, now 8"),
-        ("--opt-kwargs max_batch_size=8", "batch_size from sample 576 was 20, now 8"),
-        ("--opt-kwargs method=lr --sched igo", "made under the trade"),
+        ("--epochs 5", "has trained on 672 samples, and this run has only 480"),
+        ("--lr 0.01", "lr was 0.02, now 0.01. To go on, give --lr 0.02"),
+        ("--weight-decay 0.1", "give --weight-decay 0.05"),
+        ("--opt-kwargs method=lr --sched igo", "give --opt-kwargs method=trade"),
     ):
         with pytest.raises(IGOError, match=message):
             script(f"{resume} {change}")
     assert script(f"{resume} --epochs 12 --no-resume-opt").updates
-    with pytest.raises(IGOError, match="made under one of the paper's methods"):
+    with pytest.raises(IGOError, match="method was lr_batch, now trade"):
         script(f"--opt igo_adamw {script('--opt adamw --sched igo').resume(6)}")
 
 
-def test_a_traded_checkpoint_under_the_stock_name_gets_its_own_settings_back(script):
+def test_a_traded_checkpoint_holds_an_ordinary_optimizer(script):
     traded, stock = script("--opt igo_adamw"), script("--opt adamw")
-    assert traded.updates[-1].groups[1]["weight_decay"] > 0.1
     with pytest.warns(UserWarning, match="goes on without it"):
         left = script(f"--opt adamw {traded.resume(6)}")
     assert (left.sizes, left.rates) == (stock.sizes[-24:], stock.rates[-24:])
@@ -246,7 +294,12 @@ def test_a_traded_checkpoint_under_the_stock_name_gets_its_own_settings_back(scr
     ("flags", "message"),
     [
         ("--sched plateau", "its rates depend on how the run goes"),
-        ("--sched igo", "trades one of timm's schedules"),
+        ("--sched igo", "follows one of timm's schedules"),
+        (
+            "--opt-kwargs batch_schedule=0:4,1ep:10",
+            "'1ep:10' has a size that this loop cannot make.*Use 8 or 12",
+        ),
+        ("--opt-kwargs batch_schedule=0:4,1ep:56", "ends an epoch in one update. Use 48 or"),
         ("--opt-kwargs batch_multiple=6", "a multiple of 4"),
         ("--opt igo_shb --sched step --lr 0.1 --weight-decay 0", "add --opt-kwargs method=trade"),
     ],
@@ -270,10 +323,10 @@ def test_two_processes_make_the_run_of_one(script, tmp_path):
     alone = script(flags)
     assert done.stderr.count(f"96 updates become {len(alone.updates)};") == 1
     settings = {"opt": "igo_adamw", "batch_size": 2, "grad_accum_steps": 2, "sched_on_updates": True}
-    preview, _ = preview_script(settings | {"epochs": 8, "warmup_epochs": 2, "lr": 0.02}, 191, world_size=2)
+    preview = preview_script(settings | {"epochs": 8, "warmup_epochs": 2, "lr": 0.02}, 191, world_size=2)
     for rank in range(2):
         sizes, rates, decays, weights = torch.load(tmp_path / f"repeatable-{rank}.pt")
         assert ([2 * size for size in sizes], rates, decays) == (alone.sizes, alone.rates, alone.decays)
         torch.testing.assert_close(weights, alone.weights, rtol=0, atol=1e-12)
         sizes, *_ = torch.load(tmp_path / f"own-{rank}.pt")
-        assert [2 * size for size in sizes] == [update.size for update in preview.updates()]
+        assert [2 * size for size in sizes] == [update.size for update in preview.timeline.updates()]

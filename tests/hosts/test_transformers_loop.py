@@ -9,7 +9,6 @@ from timm.optim import create_optimizer_v2
 from transformers import Trainer, TrainerCallback
 
 from igo_timm import IGOConfig, IGOError, make_plan
-from igo_timm.plan._timeline import Timeline
 from tests.hosts import transformers_kit as kit
 
 
@@ -49,12 +48,15 @@ def test_each_stage_applies_the_values_of_make_plan(tmp_path, settings):
     name = settings.get("optimizer", "adamw")
     run = {"batch_size": 8, "batch_multiple": 4, "num_samples": 103, "epochs": 2}
     plan = make_plan(config, optimizer=name, lr=0.05, **run)
-    updates = list(Timeline(plan, 103).updates())
+    updates = list(trainer._igo_run.driver.course.timeline.updates())
     assert trainer.plan.stages == plan.stages
-    assert {update.stage for update in updates} == set(plan)
-    assert applied.rows == [pytest.approx((u.stage.lr, u.stage.momentum, u.size), rel=1e-14) for u in updates]
+    stages = [plan.stage_at(update.start) for update in updates]
+    assert set(stages) == set(plan)
+    assert applied.rows == [
+        pytest.approx((s.lr, s.momentum, u.size), rel=1e-14) for s, u in zip(stages, updates, strict=True)
+    ]
     for key in ("stage", "momentum", "batch_size", "delta"):
-        assert kit.logged(trainer, f"igo/{key}") == [getattr(update.stage, key) for update in updates]
+        assert kit.logged(trainer, f"igo/{key}") == [getattr(stage, key) for stage in stages]
 
 
 def test_layer_decay_is_kept(tmp_path):
@@ -115,7 +117,7 @@ def test_fractional_intervals_count_real_updates(tmp_path):
         load_best_model_at_end=True,
     )
     trainer.train()
-    updates = Timeline(trainer.plan, 103).total_updates
+    updates = trainer._igo_course().timeline.total_updates
     half, quarter, history = math.ceil(updates / 2), math.ceil(updates / 4), trainer.state.log_history
     assert trainer.state.max_steps == updates < 26
     assert [row["step"] for row in history if "loss" in row] == list(range(quarter, updates + 1, quarter))

@@ -136,7 +136,10 @@ def test_a_loss_is_weighted_by_the_unit_that_the_user_names(tmp_path, loss, unit
     trainer = with_loss(tmp_path, loss, unit, size)
     trainer.train()
     expected, _ = kit.plain_loop(
-        kit.llama(), kit.shuffled(SENTENCES, 1), trainer.plan, lambda model, rows: loss(model, kit.pad(rows))
+        kit.llama(),
+        kit.shuffled(SENTENCES, 1),
+        trainer.plan,
+        kit.by_batches(8, lambda model, rows: loss(model, kit.pad(rows))),
     )
     assert kit.distance(trainer.model, expected) < 1e-6
 
@@ -156,7 +159,7 @@ def test_a_unit_that_cannot_be_known_is_asked_for_once(tmp_path):
         with_loss(tmp_path, on_targets, "token", 4, renamed).train()
     with pytest.raises(IGOError, match="sample, token"):
         with_loss(tmp_path, per_sequence, "sequence")
-    with pytest.warns(UserWarning, match="no effect under the trade"):
+    with pytest.warns(UserWarning, match="no effect under your own schedule"):
         kit.make_traded(tmp_path, given={"loss_unit": "sample"})
 
 

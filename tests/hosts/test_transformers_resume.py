@@ -116,13 +116,13 @@ def checkpoint(tmp_path_factory):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"igo": IGOConfig(optimizer="shb", power=0.5)}, "power was 0.9 and is now 0.5"),
-        ({"igo": IGOConfig()}, "optimizer was shb and is now adamw"),
-        ({"learning_rate": 0.1}, "learning_rate was 0.05"),
-        ({"num_train_epochs": 3}, "length in samples was 86"),
-        ({"gradient_accumulation_steps": 1}, "batch_size was 8"),
-        ({"warmup_steps": 2}, "warm-up"),
-        ({"data": POINTS[:40]}, "num_samples was 43"),
+        ({"igo": IGOConfig(optimizer="shb", power=0.5)}, "power was 0.9, now 0.5. To go on, set power=0.9"),
+        ({"igo": IGOConfig()}, "use the optimizer shb"),
+        ({"learning_rate": 0.1}, "set learning_rate=0.05"),
+        ({"num_train_epochs": 3}, "total_samples was 86.*set max_steps and num_train_epochs as"),
+        ({"gradient_accumulation_steps": 1}, "gradient_accumulation_steps x processes 8"),
+        ({"warmup_steps": 2}, "set warmup_steps as it was"),
+        ({"data": POINTS[:40]}, "train_dataset of 43 samples"),
         ({"seed": 1}, "seed was 42"),
     ],
 )
@@ -135,10 +135,10 @@ def test_a_checkpoint_holds_its_plan_and_equal_settings_do_not_excuse_another(tm
     trainer = kit.make_trainer(tmp_path, data=POINTS)
     path = shutil.copytree(checkpoint, tmp_path / "copy") / "scheduler.pt"
     saved = torch.load(path, weights_only=True)
-    assert Plan.from_dict(saved["plan"]) == trainer.plan
-    saved["plan"]["stages"][0]["values"]["momentum"] = 0.5
+    assert Plan.from_dict(saved["igo"]["plan"]) == trainer.plan
+    saved["igo"]["plan"]["stages"][0]["values"]["momentum"] = 0.5
     torch.save(saved, path)
-    with pytest.raises(IGOError, match=r"momentum from sample 0 was 0\.5 and is now 0\.9"):
+    with pytest.raises(IGOError, match=r"momentum in stage 0 was 0\.5, now 0\.9"):
         trainer.train(str(path.parent))
 
 

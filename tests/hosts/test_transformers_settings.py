@@ -65,7 +65,7 @@ def test_the_optimizer(tmp_path, settings, changes, cls, group):
     assert type(trainer.optimizer.optimizer) is cls
     assert group.items() <= trainer.optimizer.param_groups[0].items()
     last = trainer.plan[kit.logged(trainer, "igo/stage")[-1]]
-    assert trainer.optimizer.param_groups[0]["lr"] == pytest.approx(last.lr) != 0.05
+    assert kit.logged(trainer, "learning_rate")[-1] == pytest.approx(last.lr) != 0.05
 
 
 @pytest.mark.parametrize(("given", "lr"), [({}, 0.05), ({"lr": 0.2}, 0.2)])
@@ -115,7 +115,7 @@ def test_the_plan_replaces_the_scheduler_and_says_so_once(tmp_path, caplog, sche
         trainer.train()
     rates = [trainer.plan[stage].lr for stage in kit.logged(trainer, "igo/stage")]
     assert kit.logged(trainer, "learning_rate") == pytest.approx(rates)
-    for words in (f"replaces lr_scheduler_type={scheduler}", "max_grad_norm=1", "ResNet18 constants"):
+    for words in (f"replaces lr_scheduler_type={scheduler}", "max_grad_norm=1", "values for ResNet18"):
         assert caplog.text.count(words) == 1
 
 
@@ -216,7 +216,7 @@ def test_the_model_card_names_the_plan_and_the_optimizer_that_ran(tmp_path, opti
     card = (tmp_path / "README.md").read_text().lower()
     assert named in card
     assert "lr_scheduler_type: igo_timm, method lr_batch" in card
-    assert f"the batch from 8 to {trainer.plan[-1].batch_size}" in card
+    assert f"batch {trainer.plan[0].batch_size}" in card
     assert trainer.args.lr_scheduler_type == "linear"
 
 
@@ -224,8 +224,8 @@ def test_a_paper_plan_is_printed_and_drawn_before_training(tmp_path, capsys):
     trainer = kit.make_trainer(tmp_path)
     trainer.print_plan(tmp_path / "plan.svg")
     lines = capsys.readouterr().out.splitlines()
-    assert lines[0].endswith(f"the batch from 8 to {trainer.plan[-1].batch_size}.")
-    assert sum(line.lstrip()[0].isdigit() for line in lines if line) == len(trainer.plan)
+    assert lines[0].endswith(f"the batch grows from 8 to {trainer.plan[-1].batch_size}")
+    assert sum(line.lstrip()[0].isdigit() for line in lines[1:] if line) == len(trainer.plan)
     assert (tmp_path / "plan.svg").stat().st_size > 1000
 
 

@@ -11,7 +11,7 @@ import shutil
 import pytest
 import torch
 from torch.optim import lr_scheduler
-from transformers import SchedulerType
+from transformers import SchedulerType, TrainerCallback
 
 from igo_timm import IGOError
 from tests.hosts import transformers_kit as kit
@@ -47,12 +47,23 @@ def assert_same_run(ours, stock):
     assert ours.state.global_step == ours.state.max_steps == stock.state.global_step
 
 
-def test_the_optimizer_gets_its_own_settings_back_for_whatever_trains_next(tmp_path):
-    trainer = kit.make_traded(tmp_path, weight_decay=0.1, max_steps=40, data=kit.points(320))
+def test_a_callback_that_sets_the_weight_decay_is_followed(tmp_path):
+    class Raise(TrainerCallback):
+        def on_step_begin(self, args, state, control, optimizer, **_):
+            if state.global_step == 10:
+                optimizer.param_groups[0]["weight_decay"] = 0.4
+            between.append((optimizer.param_groups[0]["weight_decay"], state.igo_growth))
+
+    between, within = [], []
+    trainer = kit.make_traded(tmp_path, weight_decay=0.1, data=POINTS, given={"callbacks": [Raise()]})
+    optimizer = trainer.create_optimizer()
+    trainer.print_plan()  # Now the next hook comes after ours.
+    optimizer.register_step_pre_hook(lambda *_: within.append(optimizer.param_groups[0]["weight_decay"]))
     trainer.train()
-    group = trainer.optimizer.param_groups[0]
-    assert kit.logged(trainer, "learning_rate")[-1] > group["lr"]
-    assert (group["weight_decay"], group["betas"]) == (0.1, (0.9, 0.999))
+    decays, growths = zip(*between, strict=True)
+    assert decays == (0.1,) * 10 + (0.4,) * (len(decays) - 10)
+    assert (sum(growths), max(growths)) == (24, 4)
+    assert within == pytest.approx([decay * growth**0.5 for decay, growth in between], rel=1e-12)
 
 
 def test_every_type_of_scheduler_is_tried():
@@ -107,7 +118,9 @@ def test_a_scheduler_of_ones_own_is_followed(tmp_path, build):
     ours.print_plan()
     assert_same_run(ours, kit.make_stock(tmp_path, **own_scheduler(build)))
     grown = kit.make_traded(tmp_path, **own_scheduler(build))
-    assert grown.train().global_step == grown.train().global_step < 26
+    assert grown.train().global_step < 26
+    with pytest.raises(IGOError, match="has already taken 26 steps"):
+        grown.train()
 
 
 @pytest.mark.parametrize("name", BY_METRIC)
@@ -124,10 +137,11 @@ def test_a_schedule_driven_by_a_metric_is_refused(tmp_path, name):
     [
         (kit.Classifier, POINTS, kit.classifier_loss, 1, {}),
         (kit.KwargsClassifier, POINTS, kit.classifier_loss, 2, {}),  # Trainer sums its two micro-batches.
-        (kit.llama, kit.sentences(96), kit.token_loss, 1, {"data_collator": kit.pad}),
+        (kit.llama, kit.sentences(96), kit.by_batches(8), 1, {"data_collator": kit.pad}),
     ],
 )
 def test_a_growing_run_equals_a_plain_loop(tmp_path, build, data, loss, scale, given, multiple, limit):
+    multiple = 8 if given and multiple == 1 else multiple  # Other micro-batches would group tokens otherwise.
     given = given | {"max_per_device_train_batch_size": limit}
     run = {"trade": {"batch_multiple": multiple}, "given": given, "optim": "sgd", "max_grad_norm": 0.7}
     ours = kit.make_traded(tmp_path, build(), data, **run)
@@ -146,7 +160,7 @@ def test_a_growing_run_equals_a_plain_loop(tmp_path, build, data, loss, scale, g
     assert kit.distance(ours.model, expected) < 1e-6 < 1e-3 < kit.distance(build(), expected)
 
 
-@pytest.mark.parametrize(("settings", "most"), [({}, 0.65), ({"batch_multiple": 1}, 0.55)])
+@pytest.mark.parametrize(("settings", "most"), [({}, 0.68), ({"batch_multiple": 1}, 0.59)])
 def test_the_preview_is_the_run_and_a_cosine_keeps_few_updates(tmp_path, capsys, caplog, settings, most):
     run = {"lr_scheduler_type": "cosine", "per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
     ours = kit.make_traded(tmp_path, data=kit.points(1600), trade=settings, num_train_epochs=1, **run)
@@ -156,7 +170,7 @@ def test_the_preview_is_the_run_and_a_cosine_keeps_few_updates(tmp_path, capsys,
     updates = ours.train().global_step
     assert updates <= most * 200
     assert printed.splitlines()[0] == caplog.messages[0]
-    assert caplog.messages[0] == f"200 updates become {updates}; the batch grows from 8 to 64"
+    assert caplog.messages[0] == f"200 updates become {updates}; the batch grows from 8 to 32"
     assert ("With batch_multiple=1 the run would take" in printed) == (not settings)
     assert (tmp_path / "plan.png").exists() == (set(sizes) == {8}) == (not settings)
 
@@ -173,7 +187,7 @@ def test_intervals_keep_their_length_in_samples(tmp_path, intervals):
     run |= intervals | {"eval_strategy": "steps", "save_strategy": "steps"}
     ours, stock = kit.make_traded(tmp_path / "ours", **run), kit.make_stock(tmp_path / "stock", **run)
     ours.train(), stock.train()
-    ends = [update.end for update in ours._igo_schedule.timeline.updates()]
+    ends = [update.end for update in ours._igo_course().timeline.updates()]
 
     def first_to_reach(steps):
         return sorted({min(end for end in ends if end >= 8 * step) for step in steps})
@@ -197,7 +211,7 @@ def test_resuming_is_exact(tmp_path, run):
     whole = kit.make_traded(tmp_path, kit.Classifier(0.3), **run | ADAM | SAVING)
     whole.train()
     last = torch.load(tmp_path / f"checkpoint-{whole.state.global_step}" / "optimizer.pt")
-    assert last["param_groups"][0]["betas"][1] < 0.999
+    assert last["param_groups"][0]["weight_decay"] == 0.1
     for checkpoint in list(tmp_path.glob("checkpoint-*")):
         again = kit.make_traded(tmp_path / "again", kit.Classifier(0.3), **run | ADAM)
         again.train(str(checkpoint))
@@ -236,10 +250,8 @@ def test_a_stock_checkpoint_goes_on_under_the_trade_and_resumes_again(tmp_path, 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"num_train_epochs": 3}, "the rate of step 4 was"),
-        ({"learning_rate": 0.1}, "the rate of step 2 was 0.025 and is now 0.05"),
-        ({"gradient_accumulation_steps": 1, "num_train_epochs": 1}, "the epoch at step 15"),
-        ({"max_steps": 10}, "length in steps was at least 15"),
+        ({"gradient_accumulation_steps": 1}, 'at about 8 samples a step.*batch_schedule="0:4"'),
+        ({"max_steps": 10}, "has trained on 119 samples, and this run has only 80"),
     ],
 )
 def test_a_stock_checkpoint_of_another_run_is_refused(tmp_path, stock, changes, message):
@@ -272,11 +284,9 @@ def checkpoint(tmp_path_factory):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"num_train_epochs": 3}, "the stock lr at sample"),
-        ({"trade": NO_GROWTH}, "batch_size from sample"),
-        ({"seed": 1}, "seed was 42"),
+        ({"seed": 1}, "seed was 42, now 1.*To go on, set"),
         ({"optim": "sgd"}, "optimizer was adamw"),
-        ({"data": POINTS}, "length was 103"),
+        ({"data": POINTS}, "give it the train_dataset of 103 samples"),
     ],
 )
 def test_a_change_to_the_part_already_run_is_refused(tmp_path, checkpoint, changes, message):

@@ -89,6 +89,14 @@ def script_names(*edits):
     return names
 
 
+def rates_used(optimizer):
+    """For a global hook, which runs before ours rescales."""
+    rescaling = vars(optimizer).get("_igo_rescaling")
+    return [
+        group["lr"] * (rescaling.rate_factor(group) if rescaling else 1) for group in optimizer.param_groups
+    ]
+
+
 def run_real(flags, output, samples=96, edits=(), **replaced):
     """Each update's samples and groups, each decay of the EMA, and the last checkpoint."""
     model, updates, decays = new_model(), [], []
@@ -100,7 +108,8 @@ def run_real(flags, output, samples=96, edits=(), **replaced):
 
     def record(optimizer, *_):
         if not isinstance(optimizer, Lookahead):  # The optimizer inside it comes here too.
-            groups = [dict(group, params=None) for group in optimizer.param_groups]
+            pairs = zip(optimizer.param_groups, rates_used(optimizer), strict=True)
+            groups = [dict(group, params=None, lr=lr) for group, lr in pairs]
             updates.append(SimpleNamespace(size=model.seen, groups=groups, optimizer=optimizer))
             model.seen = 0
 

@@ -87,6 +87,16 @@ def token_loss(model, samples):
     return F.cross_entropy(logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten())
 
 
+def by_batches(batch, loss=token_loss):
+    """The mean, by samples, of the loss of each baseline batch's worth."""
+
+    def mean(model, samples):
+        parts = [samples[start : start + batch] for start in range(0, len(samples), batch)]
+        return sum(loss(model, part) * len(part) for part in parts) / len(samples)
+
+    return mean
+
+
 class Stream(torch.utils.data.IterableDataset):
     def __init__(self, samples):
         self.samples = samples
@@ -187,7 +197,7 @@ def traded_loop(model, epochs, factor, loss=classifier_loss, *, batch=8, multipl
     for samples in epochs:
         while samples:
             stock = factor(done // batch)
-            size = min(int(batch / stock + 1e-6) // multiple * multiple, 8 * batch, len(samples))
+            size = min(int(batch / stock + 1e-6) // multiple * multiple, 4 * batch, len(samples))
             optimizer.param_groups[0]["lr"] = 0.05 * stock * size / batch
             optimizer.zero_grad()
             (scale * loss(model, samples[:size])).backward()
@@ -196,6 +206,19 @@ def traded_loop(model, epochs, factor, loss=classifier_loss, *, batch=8, multipl
             optimizer.step()
             samples, done, sizes = samples[size:], done + size, [*sizes, size]
     return model, sizes
+
+
+def loop_of_sizes(model, samples, sizes, factor, loss=classifier_loss):
+    """Plain SGD at 0.05 times `factor(samples done)`, on batches of these sizes."""
+    optimizer, done = torch.optim.SGD(model.parameters()), 0
+    for size in sizes:
+        optimizer.param_groups[0]["lr"] = 0.05 * factor(done)
+        optimizer.zero_grad()
+        loss(model, samples[done : done + size]).backward()
+        optimizer.step()
+        done += size
+    assert done == len(samples)
+    return model
 
 
 def run_on_two_processes(module, *arguments, **environment):

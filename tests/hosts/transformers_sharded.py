@@ -19,6 +19,7 @@ from tests.hosts import transformers_kit as kit
 CONFIGS = {
     "trade": IGOConfig(method="trade", batch_multiple=2),
     "paper": IGOConfig(batch_multiple=1, stages=3),
+    "written": IGOConfig(batch_schedule="0:2 8:8", rescale=True),
 }
 CONFIGS["frozen"] = CONFIGS["trade"]  # With the norms frozen, one parameter group is empty.
 SAVING = {"save_strategy": "steps", "save_steps": 9}
@@ -56,7 +57,7 @@ def fsdp_weights(trainer, checkpoint=None):
 
 
 def fsdp(folder):
-    for method in ("trade", "paper"):
+    for method in ("trade", "paper", "written"):
         sharding = DistributedConfig(fsdp_size=2)
         kit.arguments(folder)  # It starts the process group.
         model = LlamaForCausalLM.from_pretrained(folder / "model", distributed_config=sharding)
@@ -101,6 +102,7 @@ def zero(folder):
         yield f"paper {stage}", weights("paper", stage, folder)
         yield f"trade {stage}", weights("trade", stage, place, **SAVING)
         yield f"trade {stage} resumed", weights("trade", stage, folder, first(place))
+    yield "written", weights("written", 2, folder)
     yield "frozen", weights("frozen", 2, folder)
     with pytest.raises(IGOError, match="offloading"):
         weights("trade", 2, folder, other={"offload_optimizer": {"device": "cpu"}})

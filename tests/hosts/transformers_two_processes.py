@@ -42,15 +42,35 @@ def against_stock(folder, build, data, **changes):
 
 
 def traded_tokens(folder):
-    """Batches of 4 to 32 in steps of 1, so that a process is at times left with nothing."""
+    """Batches of 4 to 16 in steps of 1, so that a process is at times left with nothing."""
     data = kit.sentences(48)
     changes = {"per_device_train_batch_size": 1, "optim": "sgd", "given": {"data_collator": kit.pad}}
     ours = kit.make_traded(folder, kit.llama(), data, trade={"batch_multiple": 1}, **changes)
     ours.train()
     expected, _ = kit.traded_loop(
-        kit.llama(), kit.shuffled(data, 2), lambda step: 1 - step / 24, kit.token_loss, batch=4, multiple=1
+        kit.llama(), kit.shuffled(data, 2), lambda step: 1 - step / 24, kit.by_batches(4), batch=4, multiple=1
     )
     return kit.distance(ours.model, expected)
+
+
+def written(folder):
+    """From under one sample a process to a grown micro-batch; then the last part again, at another batch."""
+    data, config = kit.sentences(48), IGOConfig(batch_schedule="0:1 6:2 12:16 1ep:8")
+    given = {"data_collator": kit.pad, "max_per_device_train_batch_size": 2}
+    run = {"per_device_train_batch_size": 1, "optim": "sgd", "given": given, "igo": config}
+    whole = kit.make_trainer(
+        folder / "written", kit.llama(), data, save_strategy="steps", save_steps=2, **run
+    )
+    whole.train()
+    whole.accelerator.wait_for_everyone()
+    sizes = [1] * 6 + [2] * 3 + [16, 16, 4] + [8] * 6
+    samples = [sample for epoch in kit.shuffled(data, 2) for sample in epoch]
+    expected = kit.loop_of_sizes(
+        kit.llama(), samples, sizes, lambda done: 1 - done // 4 / 24, kit.by_batches(4)
+    )
+    again = kit.make_trainer(folder, kit.llama(), data, **run)
+    again.train(str(folder / "written" / "checkpoint-10"))
+    return max(kit.distance(each.model, expected) for each in (whole, again))
 
 
 def main(folder):
@@ -73,7 +93,7 @@ def main(folder):
             kit.language_model,
             sentences,
             kit.shuffled(sentences, 2),
-            kit.token_loss,
+            kit.by_batches(4),
             given={"data_collator": kit.pad},
             per_device_train_batch_size=1,
         ),
@@ -86,6 +106,7 @@ def main(folder):
             against_stock(folder, kit.KwargsClassifier, points, optim="sgd", dataloader_drop_last=True),
             against_stock(folder, kit.llama, sentences, optim="sgd", given={"data_collator": kit.pad}),
             traded_tokens(folder),
+            written(folder),
         ],
     }
     rank = kit.arguments(folder).process_index

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from igo_timm import make_plan
 from igo_timm.plan._cutting import micro_batches, process_share
-from igo_timm.plan._timeline import Timeline
+from igo_timm.plan._timeline import BatchSchedule, Timeline
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,12 @@ def test_each_place_is_used_once_an_epoch(samples, batch, epochs, stages, limit,
         plan = make_plan(batch_size=batch, epochs=epochs, num_samples=samples, stages=stages)
     for epoch in range(epochs):
         places = []
-        for update in Timeline(plan, samples).epoch(epoch):
+        for update in Timeline(
+            BatchSchedule.of(zip(plan.starts, (stage.batch_size for stage in plan), strict=True)),
+            samples,
+            plan.total_samples,
+            samples,
+        ).epoch(epoch):
             for rank in range(processes):
                 for part in micro_batches(process_share(update.start, update.size, rank, processes), limit):
                     assert 0 < len(part) <= limit

@@ -14,11 +14,11 @@ from igo_timm.theory import Plan
 EVEN = make_plan(
     method="lr", target_shape=[1, 0.5, 0.25], lr=1.0, batch_size=4, epochs=3, stages=3, num_samples=100
 )
-UNEVEN = replace(EVEN, uneven_starts=(0, 100, 250), extra=tuple({"decay": k} for k in (1.0, 2.0, 4.0)))
+UNEVEN = replace(EVEN, uneven_starts=(0, 100, 250))
 
 
-def named(saved, current, **options):
-    return [str(difference) for difference in plan_differences(saved, current, **options)]
+def named(saved, current):
+    return [str(difference) for difference in plan_differences(saved, current)]
 
 
 @pytest.mark.parametrize(
@@ -45,23 +45,14 @@ def test_starts_must_rise_within_the_run(starts):
 
 
 def test_each_value_is_named_where_it_first_differs():
-    found = named(EVEN, UNEVEN)
-    assert found[:2] == ["decay from sample 0 was None, now 1.0", "lr from sample 200 was 0.25, now 0.5"]
-    assert named(make_plan(epochs=3), make_plan(epochs=4)) == ["the number of stages was 3, now 4"]
+    assert named(make_plan(epochs=3), make_plan(epochs=4)) == ["stages was 3, now 4"]
     assert named(make_plan(), make_plan(lr=0.2))[0] == "lr in stage 0 was 0.1, now 0.2"
 
 
-def test_only_the_part_already_run_may_be_compared():
-    longer = replace(EVEN, total_samples=900, uneven_starts=(0, 100, 600))
-    assert named(EVEN, longer)[0] == "the run's length in samples was 300, now 900"
-    assert named(EVEN, longer, until=200) == []
-    assert named(EVEN, longer, until=201)[0] == "lr from sample 200 was 0.25, now 0.5"
-
-
-def test_settings_are_compared_as_json_holds_them_and_a_newer_one_is_no_difference():
+def test_settings_are_compared_as_json_holds_them_and_a_missing_one_is_a_difference():
     saved = {"shape": [1, 2], "lr": 0.1, "seed": 1}
     current = {"shape": (1, 2), "lr": 0.1 + 1e-17, "seed": 2, "newer": 3}
-    assert setting_differences(saved, current) == [("seed", 1, 2)]
+    assert setting_differences(saved, current) == [("seed", 1, 2), ("newer", None, 3)]
 
 
 @pytest.mark.parametrize("value", [make_plan(epochs=3, num_samples=1000), IGOConfig(power=0.5)])

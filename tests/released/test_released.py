@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 import timm
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import igo_timm
 from igo_timm.theory import Plan, Stage
-from tests.released import cases, surface
+from tests.released import cases, surface, traded
 
 RELEASE = Path(__file__).with_name("0.1.0")
 EXACT = 1e-9
@@ -75,8 +77,9 @@ def test_public_names_only_gain(name):
 
 def test_commands_only_gain_flags():
     now = surface.flags()
+    removed = {"report": {"--num-samples", "--world-size", "--file-times"}}  # See CHANGELOG.md.
     for command, flags in recorded("flags").items():
-        assert set(flags) <= set(now[command]), command
+        assert set(flags) - removed.get(command, set()) <= set(now[command]), command
 
 
 @pytest.mark.parametrize("settings", cases.PLANS, ids=lambda settings: "-".join(map(str, settings.values())))
@@ -93,7 +96,8 @@ def test_a_plan_built_by_hand_divides_its_samples_evenly():
     assert [plan.stage_at(samples).stage for samples in range(-1, 12)] == [0] * 5 + [1] * 3 + [2] * 5
 
 
-@pytest.mark.parametrize("name", cases.RUNS)
+# A new run holds out other images than a release did. A stored one may not.
+@pytest.mark.parametrize("name", [name for name, run in cases.RUNS.items() if "holdout" not in run])
 def test_train_gives_the_same_run(name):
     then = recorded("train")[name]
     then.pop("evaluate", None)
@@ -130,17 +134,23 @@ def test_a_stored_run_is_scored_loaded_and_reported():
     assert f"{then['metrics'][-1]['eval_top1']:.2f}" in cases.command("report run")
 
 
+def assert_script_kept(name, now, then):
+    if "--model-ema" in cases.SCRIPT_RUNS[name]:  # The average now counts a short last update as short.
+        assert_kept(now["eval_loss"], then.pop("eval_loss"), 1e-3)
+    assert_kept(now, then, FLOAT32)
+
+
 @needs_script
 @pytest.mark.parametrize("name", cases.SCRIPT_RUNS)
 def test_timms_script_gives_the_same_run(name):
-    assert_kept(cases.run_script(name), recorded("timm_script")[name]["whole"], FLOAT32)
+    assert_script_kept(name, cases.run_script(name), recorded("timm_script")[name]["whole"])
 
 
 @needs_script
 @pytest.mark.parametrize("name", cases.SCRIPT_RUNS)
 def test_a_stored_checkpoint_of_timms_script_resumes(name):
     now = cases.run_script(name, resume=RELEASE / "timm_script" / name)
-    assert_kept(now, recorded("timm_script")[name]["resumed"], FLOAT32)
+    assert_script_kept(name, now, recorded("timm_script")[name]["resumed"])
 
 
 # A new run with the default batch_multiple may round its batches in another way. A stored one may not.
@@ -170,3 +180,46 @@ def test_stored_optimizer_and_scheduler_states_resume(name):
     now = cases.run_loop(name, resume=RELEASE / "own_loop" / f"{name}.pt")
     then = recorded("own_loop")[name]
     assert_kept(now, {"updates": then["updates"][7:], "losses": then["losses"][7:], "model": then["model"]})
+
+
+@pytest.mark.parametrize(
+    "name", ["train", pytest.param("timm_script", marks=needs_script), "igo_trainer", "own_loop"]
+)
+def test_a_stored_trade_keeps_its_batch_sizes_and_gets_its_own_decay_and_betas_back(name):
+    groups = []
+    with register_optimizer_step_post_hook(
+        lambda optimizer, *_: groups.extend(map(dict, optimizer.param_groups))
+    ):
+        sizes = getattr(traded, name)(traded.FOLDER)
+    rest = json.loads((traded.FOLDER / "rest.json").read_text())[name]
+    assert sizes[1:] == rest[1:]  # The first count may hold trial passes.
+    assert {group["weight_decay"] for group in groups} - {0} == {traded.DECAY}
+    assert {tuple(group["betas"]) for group in groups} == {traded.BETAS}
+
+
+def test_a_stored_trade_goes_on_with_steps_of_the_size_that_it_had():
+    """The released rule's squares hold a grown batch's noise, and its own bias correction."""
+    saved = torch.load(traded.FOLDER / "own_loop.pt", weights_only=True)["optimizer"]
+    (steps, product), states = saved["param_groups"][0]["igo_beta2"], []
+
+    def note(optimizer, *_):
+        states.append({key: value.clone() for key, value in next(iter(optimizer.state.values())).items()})
+
+    with register_optimizer_step_pre_hook(note):
+        traded.own_loop(traded.FOLDER)
+    before, after = saved["state"][0], states[0]
+    torch.testing.assert_close(
+        after["exp_avg"] / (after["exp_avg_sq"] / (1 - traded.BETAS[1] ** steps)).sqrt(),
+        before["exp_avg"] / (before["exp_avg_sq"] / (1 - product)).sqrt(),
+    )
+    torch.testing.assert_close(after["exp_avg"], before["exp_avg"] * 7**0.5)
+
+
+@needs_script
+def test_a_stored_trade_goes_on_under_the_plain_optimizer_with_its_own_decay():
+    decays = set()
+    with register_optimizer_step_post_hook(
+        lambda optimizer, *_: decays.add(optimizer.param_groups[1]["weight_decay"])
+    ):
+        assert set(traded.timm_script(traded.FOLDER, "adamw")) == {2}
+    assert decays == {traded.DECAY}

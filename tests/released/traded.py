@@ -44,7 +44,8 @@ def train(stored=None, stop_after=None):
 def timm_script(stored=None, opt="igo_adamw"):
     cases.write_images()
     flags = f"{cases.SCRIPT_FLAGS} --opt {opt} --lr {LR} --weight-decay {DECAY} --opt-betas 0.9 0.99"
-    flags += " -b 2 --grad-accum-steps 1 --epochs 10 --warmup-epochs 1 --checkpoint-hist 20 --experiment timm_script"
+    flags += " -b 2 --grad-accum-steps 1 --epochs 10 --warmup-epochs 1"
+    flags += " --checkpoint-hist 20 --experiment timm_script"
     resume = ["--resume", str(stored / "timm_script/checkpoint-7.pth.tar")] if stored else []
     with (
         mock.patch.object(sys, "argv", [cases.SCRIPT, *flags.split(), *resume]),

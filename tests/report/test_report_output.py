@@ -8,10 +8,8 @@ import numpy as np
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-from igo_timm import IGOError, make_plan
-from igo_timm.plan._plan import stage_rows
 from igo_timm.report._comparison import for_reading, results_over_seeds, updates_panel
-from igo_timm.report._figures import draw_panels, plot_curves, plot_plan
+from igo_timm.report._figures import draw_panels, plot_curves
 from igo_timm.report._panels import curve_panels
 from igo_timm.report._tables import markdown_table, text_table, write_csv
 
@@ -103,14 +101,6 @@ def test_a_label_is_never_mathtext_and_never_hidden(tmp_path):
         plot_curves({label: metrics(1, math.nan), "empty": []}, tmp_path / "a.svg")
         assert matplotlib.rcParams["text.parse_math"]
     assert f">{label}</text>" in (tmp_path / "a.svg").read_text("utf-8")
-
-
-def test_the_format_follows_the_suffix(tmp_path):
-    rows = stage_rows(make_plan(epochs=5))
-    plot_plan(rows, tmp_path / "plan.PDF")
-    assert (tmp_path / "plan.PDF").read_bytes().startswith(b"%PDF")
-    with pytest.raises(IGOError, match=r"suffix must be one of \.png"):
-        plot_plan(rows, tmp_path / "plan")
 
 
 def test_the_commands_import_nothing_heavy():

@@ -14,7 +14,7 @@ from igo_timm.cli._recipe import _constants
 from igo_timm.plan._cutting import micro_batches, process_share
 from igo_timm.training._folder import read_config
 from igo_timm.training._passes import PassChooser, Passes, few_shapes_multiple, with_multiple
-from igo_timm.training._schedule import Schedule, create_optimizer
+from igo_timm.training._schedule import create_driver, create_optimizer
 from igo_timm.training._settings import check_run
 from igo_timm.training._trial import Trial
 from tests.training.test_resume import assert_same_run, stop_early
@@ -28,11 +28,13 @@ def passes_on_cifar(settings, device, processes=1, fits=2**20):
     """The sizes of the first process's passes, on a device that holds `fits` samples."""
     run = check_run(**settings)
     multiple = few_shapes_multiple(run, 256, device, None)
-    schedule = Schedule(create_optimizer(nn.Linear(2, 2), run), with_multiple(run, multiple), 50_000)
+    course = create_driver(
+        create_optimizer(nn.Linear(2, 2), run), with_multiple(run, multiple), 50_000
+    ).course
     trial = SimpleNamespace(largest_micro_batch=lambda size, _: min(size, fits))
     chooser = PassChooser(run.train, trial, SimpleNamespace(count=processes, largest=list), None)
-    passes = chooser.passes(chooser.size(256), schedule.plan, multiple is not None)
-    shares = (process_share(0, update.size, 0, processes) for update in schedule.timeline.updates())
+    passes = chooser.passes(chooser.size(256), course.plan, multiple is not None)
+    shares = (process_share(0, update.size, 0, processes) for update in course.timeline.updates())
     return [len(places) for share in shares for places in passes.cut(share)]
 
 

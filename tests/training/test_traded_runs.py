@@ -43,11 +43,13 @@ def test_a_growing_trade_equals_a_plain_loop(toy_images, tmp_path, caplog):
     caplog.set_level("INFO", "igo_timm")
     common = {"batch_size": 5, "lr": 0.01, "weight_decay": 0.1, "train_num_samples": 100}
     halving = {"sched": "step", "sched_kwargs": {"decay_epochs": 1, "decay_rate": 0.5}}
-    run = train_net(toy_images, tmp_path, opt="igo_sgdw", **common, **halving)
+    run = train_net(
+        toy_images, tmp_path, opt="igo_sgdw", momentum=0, opt_kwargs={"nesterov": False}, **common, **halving
+    )
     assert "60 updates become 35; the batch grows from 5 to 20" in caplog.text
 
     net = Net()
-    optimizer = create_optimizer_v2(net, "sgdw", lr=0.01, weight_decay=0.1)
+    optimizer = create_optimizer_v2(net, "sgdw", lr=0.01, momentum=0, nesterov=False, weight_decay=0.1)
     scheduler, _ = create_scheduler_v2(optimizer, "step", 3, decay_epochs=1, decay_rate=0.5)
     data = open_data(toy_images, DataSettings(train_num_samples=100), seed=0, device=torch.device("cpu"))
     for epoch, growth in enumerate([1, 2, 4]):
@@ -66,7 +68,7 @@ def test_a_growing_trade_equals_a_plain_loop(toy_images, tmp_path, caplog):
 def test_a_stopped_trade_resumes_exactly(toy_images, tmp_path):
     settings = {"stateful": True, "opt": "igo_adamw", "lr": 0.01, "weight_decay": 0.05, **EACH_UPDATE}
     whole = train_net(toy_images, tmp_path / "whole", **settings)
-    assert sum(row["updates"] for row in whole.metrics) < 0.7 * 3 * math.floor(TRAIN / 9)
+    assert sum(row["updates"] for row in whole.metrics) < 0.75 * 3 * math.floor(TRAIN / 9)
     with pytest.raises(Interrupted):  # Within the second epoch, where the batch has begun to grow.
         train_net(toy_images, tmp_path / "cut", signal=(20, signal.SIGTERM), **settings)
     resumed = train_net(toy_images, tmp_path / "cut", resume="auto", **settings)
@@ -74,13 +76,84 @@ def test_a_stopped_trade_resumes_exactly(toy_images, tmp_path):
     assert untimed(resumed.metrics) == untimed(whole.metrics)
 
 
+def plain_run(toy_images, sizes, lr_at):
+    net, done = Net(), 0
+    optimizer = torch.optim.SGD(net.parameters(), momentum=0.9)
+    data = open_data(toy_images, DataSettings(train_num_samples=100), seed=0, device=torch.device("cpu"))
+    for size in sizes:
+        epoch, place = divmod(done, 100)
+        indices = epoch_order(100, 0, epoch)[place : place + size]
+        ((pixels, labels),) = data.train.batches([indices], epoch=epoch, dtype=torch.float64)
+        optimizer.param_groups[0]["lr"] = lr_at(done)
+        optimizer.zero_grad()
+        cross_entropy(net(pixels), labels).backward()
+        optimizer.step()
+        done += size
+    return dict(net.state_dict())
+
+
+def cosine(done, batch=10, epochs=3):
+    return 0.05 * math.cos(math.pi / 2 * (done // batch) / (epochs * 100 // batch)) ** 2
+
+
+WRITTEN = {
+    "opt": "shb",
+    "sched": "cosine",
+    "lr": 0.05,
+    "batch_size": 10,
+    "train_num_samples": 100,
+    **EACH_UPDATE,
+}
+
+
+def test_a_written_schedule_equals_a_plain_loop(toy_images, tmp_path):
+    run = train_net(toy_images, tmp_path, **WRITTEN, batch_schedule={0: 4, 40: 30, "2ep": 25})
+    expected = plain_run(toy_images, [4] * 10 + [30, 30] + [30, 30, 30, 10] + [25] * 4, cosine)
+    torch.testing.assert_close(weights(run.output), expected, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("change", "rest", "lr_at"),
+    [
+        ({"batch_schedule": "0:35"}, [35, 35, 35, 35, 30], cosine),
+        ({"batch_size": 5}, [5] * 34, lambda done: cosine(done, batch=5)),
+        ({"epochs": 4}, [10] * 27, lambda done: cosine(done, epochs=4)),
+    ],
+)
+def test_a_plain_run_goes_on_from_the_same_sample_under_other_settings(
+    toy_images, tmp_path, caplog, change, rest, lr_at
+):
+    igo_timm.train(
+        Net(), toy_images, output=tmp_path, epochs=3, on_update=lambda at, _: at["updates"] == 13, **WRITTEN
+    )
+    run = igo_timm.train(Net(), toy_images, resume=tmp_path, **change)
+    assert "Resuming after 130 of" in caplog.text
+    assert [row["samples"] for row in run.metrics] == [100] * len(run.metrics)
+    assert sum(row["updates"] for row in run.metrics) == 13 + len(rest)
+    expected = plain_run(
+        toy_images, [10] * 13 + rest, lambda done: cosine(done) if done < 130 else lr_at(done)
+    )
+    torch.testing.assert_close(weights(run.output), expected, rtol=0, atol=1e-12)
+
+
+def test_a_finished_trade_goes_on_for_longer_under_another_cap_but_is_not_taken_for_another_run(
+    toy_images, tmp_path
+):
+    train_net(toy_images, tmp_path, **WRITTEN | {"opt": "igo_adamw", "lr": 0.01})
+    with pytest.raises(IGOError, match="max_batch_size was None"):
+        igo_timm.train(Net(), toy_images, resume=tmp_path, max_batch_size=15)
+    run = igo_timm.train(Net(), toy_images, resume=tmp_path, epochs=5, max_batch_size=15)
+    assert [row["batch_size"] for row in run.metrics[2:]] == [40, 15, 15]
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"opt": "igo_adamw", "sched": "plateau"}, "rates depend on how the run goes"),
+        ({"opt": "igo_madgrad", "lr": 0.01}, "MADGRAD is not an optimizer whose steps"),
+        ({"batch_schedule": "0:8", "method": "lr"}, "method=lr cannot go with batch_schedule"),
+        ({"batch_schedule": "0:8", "sched": "igo"}, "follows one of timm's schedules"),
         ({"opt": "igo_adamw", "sched": "none"}, "follows one of timm's schedules"),
         ({"opt": "igo_shb", "sched": "cosine"}, "--method trade"),
-        ({"opt": "igo_adamw", "max_batch_size": 8}, "at least the starting batch"),
         ({"opt": "igo_admaw"}, "did you mean igo_adamw"),
     ],
 )

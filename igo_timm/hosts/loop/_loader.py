@@ -1,6 +1,5 @@
 """`IGOLoader`: the timeline for a user's own loop."""
 
-import dataclasses
 import itertools
 import logging
 import warnings
@@ -14,26 +13,32 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from igo_timm._checks import check_choice, check_number, check_whole
 from igo_timm._errors import IGOError
 from igo_timm._seeding import own_randomness
 from igo_timm.hosts.loop._source import MODEL, READING, Source
-from igo_timm.optim._applier import Applier
-from igo_timm.optim._groups import starting_point
+from igo_timm.optim._baseline_rates import watches_metric
+from igo_timm.optim._driver import Driver, Loop
+from igo_timm.optim._groups import config_of
 from igo_timm.optim._link import innermost
-from igo_timm.optim._stock import Schedule, trade_schedule
+from igo_timm.optim._migration import planned_past, reading, traded_past
+from igo_timm.optim._rates import Rates
 from igo_timm.plan._config import IGOConfig, with_settings
 from igo_timm.plan._cutting import micro_batches, process_share
-from igo_timm.plan._make_plan import DEFAULT_BATCH_SIZE, make_plan
-from igo_timm.plan._plan import Plan, plan_differences, setting_differences
-from igo_timm.plan._timeline import Timeline, Update
-from igo_timm.plan._trade import StockRun, Trade, stock_timeline
+from igo_timm.plan._make_plan import DEFAULT_BATCH_SIZE
+from igo_timm.plan._past import Past
+from igo_timm.plan._plan import Plan, Stage
+from igo_timm.plan._timeline import Limits, Timeline, Update
+from igo_timm.plan._trade import Forecast
 
 _logger = logging.getLogger(__name__)
-_STATE_FORMAT = 1
-_STATE_KEYS = {"format_version", "position", "seed", "order_checksum", "settings", "plan"}
+_REMEDIES = {
+    "dataset_length": "give it the data of {value} samples that it had",
+    "total_samples": "set epochs as they were",
+    "warmup_samples": "set warmup_epochs as it was",
+    "anew": "load the model's state, and not the loader's",
+}
 
 
 class LoadedUpdate:
@@ -44,15 +49,15 @@ class LoadedUpdate:
         start: The samples that the run has seen before it.
         size: Its samples, over all processes.
         stage: The plan's stage, with `lr` (before warm-up), `momentum`, `batch_size` and `delta`.
-            Under the trade, `lr` and `delta` are this update's own.
+            Under your own schedule, `lr` and `delta` are this update's own.
         growth: The number of starting batches that it stands for. Raise an EMA's decay to this power.
     """
 
-    def __init__(self, update: Update, first_batch: int, pairs: Iterator[tuple[Any, float]]) -> None:
+    def __init__(
+        self, update: Update, stage: Stage, growth: float, pairs: Iterator[tuple[Any, float]]
+    ) -> None:
         self.number, self.start, self.size = update.number, update.start, update.size
-        own = {name: update.values[name] for name in ("lr", "delta") if name in update.values}
-        self.stage = dataclasses.replace(update.stage, **own)
-        self.growth: float = update.values.get("growth", update.size / first_batch)
+        self.stage, self.growth = stage, growth
         self._pairs = [pairs]
 
     def __iter__(self) -> Iterator[tuple[Any, float]]:
@@ -73,8 +78,9 @@ class IGOLoader:
         config: The plan's settings. Any of its fields may be given as a keyword instead. `batch_size` is
             the starting batch over all processes: by default the DataLoader's on each of them.
         epochs: The run's length.
-        schedule: Your own schedule, to trade: a torch or timm scheduler that has not stepped, or a function
-            from the part of the run that is done to a factor on lr. Do not step it yourself.
+        schedule: Your own learning-rate schedule, to trade or to follow beside a `batch_schedule`: a torch or
+            timm scheduler that has not stepped, or a function from the part of the run that is done to a
+            factor on lr. Step it yourself only if it watches a metric.
         schedule_steps: `"update"` or `"epoch"`: how often your loop stepped a torch scheduler.
         model: On several processes, the model as `accelerator.prepare` or DistributedDataParallel gave it.
         micro_batch_size: The most samples that a process holds at a time. By default the DataLoader's batch,
@@ -106,7 +112,7 @@ class IGOLoader:
         config: IGOConfig | None = None,
         *,
         epochs: int,
-        schedule: Schedule = None,
+        schedule: Any = None,
         schedule_steps: str | None = None,
         model: nn.Module | None = None,
         micro_batch_size: int | None = None,
@@ -126,43 +132,44 @@ class IGOLoader:
         self._source = source = Source(data, self._replicas.count)
         self.dataset = source.dataset
 
-        if schedule is not None and config is None:
-            settings.setdefault("method", "trade")
-        config, lr = starting_point(optimizer, config, **settings)
-        _check_schedule(config, schedule, schedule_steps, warmup_epochs)
+        config = config_of(optimizer, config, **settings)
+        if schedule is not None and config.sets_rates and config.method is None:
+            config = with_settings(config, method="trade")
         if config.num_samples not in (None, source.epoch_samples):
             raise IGOError(f"num_samples is {config.num_samples}, but an epoch has {source.epoch_samples}")
-        config = with_settings(
-            config, num_samples=source.epoch_samples, batch_size=config.batch_size or source.batch_size
-        )
-        self._timeline: Timeline
-        if schedule is None:
-            multiple = config.batch_multiple or (source.batch_size if source.drop_last else None)
-            plan = make_plan(config, lr=lr, epochs=epochs, batch_multiple=multiple)
-            warmup_samples = float(warmup_epochs * source.epoch_samples)
-            self._timeline = Timeline(plan, source.epoch_samples, warmup_samples=warmup_samples)
+        first, epoch = config.batch_size or source.batch_size or DEFAULT_BATCH_SIZE, source.epoch_samples
+        if config.sets_rates:
+            multiple = source.batch_size if source.drop_last else 1
         else:
-            first = config.batch_size or DEFAULT_BATCH_SIZE
             one_pass = micro_batch_size * self._replicas.count if micro_batch_size else source.batch_size
-            config = with_settings(
-                config, batch_multiple=config.batch_multiple or min(one_pass or first, first)
-            )
-            stock = stock_timeline(first, source.epoch_samples, epochs * source.epoch_samples, tail="keep")
-            trade = trade_schedule(optimizer, schedule, stock, config, per_epoch=schedule_steps == "epoch")
-            self._timeline = trade
-            _warn_of_another_length(schedule, trade.stock)
-            _logger.info("\n".join([trade.headline, *trade.plan.notes]))
-        self._applier = Applier(optimizer, self.plan)
-        share = -(-(source.batch_size or self.plan[0].batch_size) // self._replicas.count)
+            multiple = min(one_pass or first, first)
+        per_epoch = _steps_each_epoch(config, schedule, schedule_steps, warmup_epochs)
+        baseline = Timeline.fixed(first, epoch, epochs * epoch)
+        clock = Timeline.fixed(epoch, epoch, epochs * epoch) if per_epoch else None
+        loop = Loop(
+            baseline,
+            Limits(multiple or 1),
+            schedule,
+            clock,
+            (float(warmup_epochs * epoch), 0.0),
+            fixed={"dataset_length": source.sampled},
+            remedies=_REMEDIES,
+            logs=self._replicas.rank == 0,
+        )
+        self._driver = Driver(optimizer, config, loop)
+        _warn_of_another_length(schedule, self._driver.course.forecast, clock or baseline)
+        _logger.info("\n".join([self._driver.course.headline, *self.plan.notes]))
+        share = -(-(source.batch_size or self._driver.course.baseline.first_batch) // self._replicas.count)
         self._micro_batch_size = micro_batch_size or share
         self._seed = self._replicas.gather(source.default_seed() if seed is None else int(seed))[0]
         self._position = 0
         self._order_checksum: int | None = None
-        self._written: list[float] | None = None
+        self._written: float | None = None
+        self._begun = False
 
     @property
     def plan(self) -> Plan:
-        return self._timeline.plan
+        return self._driver.course.plan
 
     @property
     def epoch(self) -> int:
@@ -183,7 +190,7 @@ class IGOLoader:
             raise IGOError(
                 f"the plan's {self.epoch} epochs are over; loop over range(loader.epoch, {self.epoch})"
             )
-        if self._position == 0 and self._written is None and _has_stepped(self._optimizer):
+        if self._position == 0 and not self._begun and _has_stepped(self._optimizer):
             warnings.warn(
                 "The optimizer has stepped before, but IGOLoader starts from its first update. To resume a "
                 "run, also save loader.state_dict(), and give it to loader.load_state_dict().",
@@ -198,79 +205,80 @@ class IGOLoader:
         ]
         batches = self._source.read(jobs)
         for update, share in zip(updates, shares, strict=True):
-            self._apply(update)
+            self._check_rate()
+            self._driver.begin(update)
+            self._begun, self._written = True, self._own_rate()
             pairs = self._pairs(update, batches, [weight for _, weight in share])
-            yield LoadedUpdate(update, self.plan[0].batch_size, pairs)
+            try:
+                yield LoadedUpdate(
+                    update, self._driver.stage(update), self._driver.course.growth(update), pairs
+                )
+            finally:
+                self._driver.end()
             if self._position != update.end:
                 raise IGOError(
                     f"update {update.number} was left before its last micro-batch; "
                     f"read each to its end, with `for batch, weight in update`"
                 )
-            if update.end == self._timeline.total_samples:
-                self._applier.finish(update)
+            self._check_rate()
+            self._driver.end(update)
+            self._written = self._own_rate()
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last update that was read to its end, in JSON's primitives."""
-        timeline = self._timeline
-        planned = (
-            timeline.state_dict(self._position)
-            if isinstance(timeline, Trade)
-            else {"plan": self.plan.to_dict()}
-        )
-        return planned | {
-            "format_version": _STATE_FORMAT,
-            "position": self._position,
-            "seed": self._seed,
-            "order_checksum": self._order_checksum,
-            "settings": self._settings(),
-        }
+        own = {"position": self._position, "seed": self._seed, "order_checksum": self._order_checksum}
+        return self._driver.state_dict(self._position) | own
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go to a stored place, with that run's seed. The state of another plan is refused.
+        """Go to a stored place, with that run's seed. What lies ahead follows this loader's settings.
 
-        A traded run may differ in what lies ahead of that place.
+        Under one of the paper's methods, the state of another plan is refused.
         """
-        if not isinstance(state_dict, Mapping) or not state_dict.keys() >= _STATE_KEYS:
+        if not isinstance(state_dict, Mapping) or not state_dict.keys() >= {"format_version", "seed"}:
             raise IGOError("this is not the state of an IGOLoader, or it is damaged")
-        if (version := state_dict["format_version"]) != _STATE_FORMAT:
-            raise IGOError(
-                f"this state has format {version}, and IGOLoader reads {_STATE_FORMAT}; upgrade it"
-            )
-        differences = setting_differences(state_dict["settings"], self._settings())
-        if not isinstance(self._timeline, Trade):
-            differences += plan_differences(Plan.from_dict(state_dict["plan"]), self.plan)
-        elif not differences:
-            differences = self._timeline.differences(state_dict)
-        if differences:
-            raise IGOError(f"this state belongs to another plan: {'; '.join(map(str, differences))}")
-        position = state_dict["position"]
-        check_whole("the state's position", position, at_least=0, at_most=self._timeline.total_samples)
+        with reading():
+            past, position = self._past_of(state_dict), state_dict["position"]
+            seed, checksum = state_dict["seed"], state_dict["order_checksum"]
+        if not past.followed_a_plan:
+            past = past.on_epochs_of(self._timeline.epoch_samples)
+            position = past.position
+        self._driver.plan_from(past)
         if self._timeline.start_of(self._timeline.count_before(position)) != position:
             raise IGOError(f"no update starts at the state's position, sample {position}")
-        self._position, self._seed = position, state_dict["seed"]
-        self._order_checksum, self._written = state_dict["order_checksum"], None
+        self._position, self._seed, self._order_checksum = position, seed, checksum
+        self._written, self._begun = None, False
+
+    def _past_of(self, state: Mapping[str, Any]) -> Past:
+        if state["format_version"] != 1:
+            return Past.from_dict(state)
+        settings, source = dict(state["settings"]), self._source
+        # That format tells the data by its epoch, which a dropped last batch shortens.
+        settings["dataset_length"] = settings["epoch_samples"] + source.sampled - source.epoch_samples
+        return (
+            traded_past(state, settings) if settings.pop("traded") else planned_past(settings, state["plan"])
+        )
+
+    @property
+    def _timeline(self) -> Timeline:
+        return self._driver.course.timeline
 
     @property
     def _epoch_end(self) -> int:
         return (self.epoch + 1) * self._timeline.epoch_samples
 
-    def _settings(self) -> dict[str, Any]:
-        """What decides the updates besides the plan."""
-        cuts = {name: getattr(self._timeline, name) for name in ("epoch_samples", "warmup_samples")}
-        return cuts | {"traded": isinstance(self._timeline, Trade)}
-
     def _order(self) -> list[Any]:
         """With any other order than the one begun, some samples would be repeated and others left out."""
         order = self._source.order(self._seed, self.epoch)
-        checksum = zlib.crc32(np.asarray(order).tobytes())
-        own = (checksum, self._position, self._micro_batch_size)
-        others = self._replicas.gather((own, self.plan))
-        if any(other != own or plan_differences(plan, self.plan) for other, plan in others):
+        checksum, kept = (
+            zlib.crc32(np.asarray(each).tobytes()) for each in (order, order[: self._source.epoch_samples])
+        )
+        own = (checksum, self._position, self._micro_batch_size, self._timeline)
+        if any(other != own for other in self._replicas.gather(own)):
             raise IGOError(
                 "the processes differ in their sampler's order, their plan or their position; give each the "
                 "whole data, and the same sampler, settings and state"
             )
-        if self._position % self._timeline.epoch_samples and checksum != self._order_checksum:
+        if self._position % self._timeline.epoch_samples and self._order_checksum not in (checksum, kept):
             raise IGOError(
                 f"cannot go on within epoch {self.epoch}: the sampler's order is not the one that it began "
                 f"with. It must follow from set_epoch, its torch generator or the global generators"
@@ -294,24 +302,18 @@ class IGOLoader:
         weighted = [(places, count * len(places) / update.size) for places in own]
         return weighted + [(stand_in, 0.0) for stand_in in first[len(own) :]]
 
-    def _apply(self, update: Update) -> None:
-        if self._written not in (None, self._watched()):
-            changed = "lr or weight decay" if update.values else "lr"
+    def _check_rate(self) -> None:
+        if self._written not in (None, self._own_rate()):
             warnings.warn(
-                f"Something changed the optimizer's {changed}, and IGOLoader overwrites it. Remove the "
-                f"loop's own scheduler, or give it as schedule= and no longer step it.",
+                "Something changed the optimizer's lr, and IGOLoader overwrites it. Remove the loop's own "
+                "scheduler, or give it as schedule= and no longer step it.",
                 stacklevel=3,
             )
-        self._applier.set_up(update)
-        self._written = self._watched()
 
-    def _watched(self) -> list[float]:
-        """Only the first lr, so that adding a group is no change. A tensor would wait for its device."""
-        groups = self._optimizer.param_groups
-        values = [groups[0]["lr"]]
-        if isinstance(self._timeline, Trade):
-            values += [group.get("weight_decay", 0) for group in groups]
-        return [value for value in values if not isinstance(value, Tensor)]
+    def _own_rate(self) -> float | None:
+        """The first group's lr, if a scheduler of ours sets it. A tensor would wait for its device."""
+        lr = self._optimizer.param_groups[0]["lr"]
+        return lr if isinstance(self._driver.scheduler, Rates) and not isinstance(lr, Tensor) else None
 
     def _pairs(
         self, update: Update, batches: Iterator[Any], weights: Sequence[float]
@@ -356,39 +358,43 @@ class _Replicas:
         return nullcontext() if syncs or self._model is None else self._model.no_sync()
 
 
-def _check_schedule(config: IGOConfig, schedule: Schedule, steps: str | None, warmup_epochs: float) -> None:
+def _steps_each_epoch(config: IGOConfig, schedule: Any, steps: str | None, warmup_epochs: float) -> bool:
+    if warmup_epochs and not config.sets_rates:
+        raise IGOError("the warm-up is part of your schedule; leave warmup_epochs out")
     if schedule is None:
         if config.method == "trade" or steps is not None:
             raise IGOError("the trade needs schedule=: your scheduler, or a function of the run's fraction")
-        return
-    if config.method != "trade":
+        return False
+    if config.sets_rates:
         raise IGOError(
             f"method {config.method} brings its own schedule; leave yours out, or use method trade"
         )
-    if warmup_epochs:
-        raise IGOError("under the trade, the warm-up is part of your schedule; leave warmup_epochs out")
     if hasattr(schedule, "step_with_optimizer"):
         raise IGOError(
-            "a prepared scheduler steps once for each process; give the trade one that was not prepared, "
+            "a prepared scheduler steps once for each process; give IGOLoader one that was not prepared, "
             "with its length in the run's updates"
         )
-    if steps is not None:
-        check_choice("schedule_steps", steps, ("update", "epoch"))
-    elif isinstance(schedule, LRScheduler):  # A wrong guess would give another schedule, without a sign.
-        raise IGOError('say how often your loop stepped its scheduler: schedule_steps="update" or "epoch"')
-    if steps is not None and getattr(schedule, "t_in_epochs", steps == "epoch") != (steps == "epoch"):
+    if steps is None:
+        if hasattr(schedule, "step") and not (hasattr(schedule, "t_in_epochs") or watches_metric(schedule)):
+            # A wrong guess would give another schedule, without a sign.
+            raise IGOError(
+                'say how often your loop stepped its scheduler: schedule_steps="update" or "epoch"'
+            )
+        return getattr(schedule, "t_in_epochs", False)
+    check_choice("schedule_steps", steps, ("update", "epoch"))
+    if getattr(schedule, "t_in_epochs", steps == "epoch") != (steps == "epoch"):
         raise IGOError(f"schedule_steps={steps} contradicts the scheduler's t_in_epochs")
+    return steps == "epoch"
 
 
-def _warn_of_another_length(schedule: Schedule, stock: StockRun) -> None:
-    """A scheduler that was sized for an accumulating loop, or for other processes, is traded all the same."""
-    steps = len(stock.rates)
-    moving = int(np.flatnonzero(stock.rates.any(axis=1))[-1]) + 1
+def _warn_of_another_length(schedule: Any, forecast: Forecast | None, clock: Timeline) -> None:
+    """A scheduler that was sized for another loop would be followed all the same."""
+    steps = clock.total_updates
+    moving = steps if forecast is None else int(forecast.steps[forecast.rates.any(axis=1)][-1]) + 1
     length = getattr(schedule, "T_max", None) or getattr(schedule, "total_steps", None) or moving
     if max(length, steps) > 1.5 * min(length, steps):
-        unit = "epochs" if stock.per_epoch else f"updates at a batch of {stock.batch_size:,}"
         warnings.warn(
-            f"The schedule is {length:,} steps long, but the stock run has {steps:,} {unit}. Check epochs, "
+            f"The schedule is {length:,} steps long, but the run steps it {steps:,} times. Check epochs, "
             f"schedule_steps, and that batch_size holds all of an update's samples, over all processes.",
             stacklevel=3,
         )

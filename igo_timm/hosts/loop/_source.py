@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch.utils.data import (
-    BatchSampler,
     DataLoader,
     DistributedSampler,
     IterableDataset,
@@ -16,7 +15,7 @@ from torch.utils.data import (
 from igo_timm._errors import IGOError
 from igo_timm._seeding import own_randomness
 from igo_timm.data._order import epoch_order
-from igo_timm.hosts._reader import Job, Reader
+from igo_timm.hosts._reader import Job, Reader, is_plain
 
 ORDER, READING, MODEL = range(3)  # Keeps the random streams apart. Stored states depend on these values.
 _KEPT_OPTIONS = (
@@ -37,7 +36,8 @@ class Source:
     Attributes:
         batch_size: The loader's batch over all processes; None for a data set.
         drop_last: Whether the loader asks for full batches only.
-        epoch_samples: The samples of one epoch, over all processes.
+        sampled: The samples of one epoch, over all processes.
+        epoch_samples: Those that are not dropped.
     """
 
     def __init__(self, data: Any, processes: int) -> None:
@@ -52,7 +52,7 @@ class Source:
             self._take_over(data, processes)
         generator = getattr(self._sampler, "generator", None)
         self._generator = generator if isinstance(generator, torch.Generator) else None
-        self.epoch_samples = self._sampled = len(self.dataset if self._sampler is None else self._sampler)
+        self.epoch_samples = self.sampled = len(self.dataset if self._sampler is None else self._sampler)
         if self.drop_last and self.batch_size:
             self.epoch_samples -= self.epoch_samples % self.batch_size
         if not self.epoch_samples:
@@ -65,7 +65,7 @@ class Source:
         return (self._generator or torch.default_generator).initial_seed()
 
     def order(self, seed: int, epoch: int) -> list[Any]:
-        """The epoch's indices. A random sampler draws from the seed and the epoch, not from its past."""
+        """The epoch's indices, dropped or not. A random sampler draws from the seed and the epoch alone."""
         for part in (self.dataset, self._sampler):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
@@ -77,12 +77,12 @@ class Source:
                 stack.callback(generator.set_state, generator.get_state())
                 generator.manual_seed(drawn)
             order = list(self._sampler)
-        if len(order) != self._sampled:
+        if len(order) != self.sampled:
             raise IGOError(
                 f"the sampler gave {len(order)} samples in epoch {epoch}, but the plan was made for "
-                f"{self._sampled} in every epoch"
+                f"{self.sampled} in every epoch"
             )
-        return order[: self.epoch_samples]
+        return order
 
     def read(self, jobs: Sequence[Job]) -> Iterator[Any]:
         """Each job's collated batch, on the device if Accelerate prepared the loader."""
@@ -106,12 +106,13 @@ class Source:
             if isinstance(batches, BatchSamplerShard):
                 batches = batches.batch_sampler
             loader = loader.base_dataloader
-        if type(loader).__iter__ is not DataLoader.__iter__:
+        # torchdata's iterates in its own way only to keep its place, which our state does too.
+        if type(loader).__iter__.__qualname__ not in ("DataLoader.__iter__", "StatefulDataLoader.__iter__"):
             raise IGOError(
                 f"{type(loader).__name__} iterates in its own way, which IGOLoader cannot keep; "
                 f"pass a plain DataLoader"
             )
-        if type(batches) is not BatchSampler:
+        if not is_plain(batches):
             raise IGOError(
                 "the plan decides the batches, so IGOLoader cannot keep a batch_sampler or batch_size=None; "
                 "give the DataLoader a batch_size, and a sampler if you need one"

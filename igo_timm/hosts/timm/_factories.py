@@ -136,7 +136,7 @@ def _wrap_scheduler_kwargs(convert: Callable[..., Any]) -> Callable[..., Any]:
     def scheduler_kwargs(cfg: Any, *args: Any, **kwargs: Any) -> Any:
         options = convert(cfg, *args, **kwargs)
         ours = options["sched"] in SCHEDULER_NAMES or "igo_" in str(getattr(cfg, "opt", "")).lower()
-        ours = ours or "method" in (getattr(cfg, "opt_kwargs", None) or {})
+        ours = ours or not {"method", "batch_schedule"}.isdisjoint(getattr(cfg, "opt_kwargs", None) or ())
         if ours and has_live_batch(cfg):
             options["sched"] = ScriptSchedule(options["sched"], cfg)
         return options
@@ -152,38 +152,45 @@ def _wrap_create_scheduler(create: Callable[..., Any]) -> Callable[..., Any]:
         call = signature.bind(*args, **kwargs)
         call.apply_defaults()
         options = dict(call.arguments)
-        if _trades(options["optimizer"], options["sched"]):
-            return _trade_in_script(*create(*args, **kwargs), **options)
-        if not follows_plan(options["optimizer"], options["sched"]):
-            leave_stored_plan(options["optimizer"])
+        optimizer, sched, epochs = options["optimizer"], options["sched"], options["num_epochs"]
+        users = None
+        if keeps_schedule := _keeps_schedule(optimizer, sched):
+            users, epochs = create(*args, **kwargs)
+            check_created(users, sched)
+        elif follows_plan(optimizer, sched):
+            check_plan_options(options)
+        else:
+            leave_stored_plan(optimizer)
             return create(*args, **kwargs)
-        return _create_plan_scheduler(**options), options["num_epochs"]
+        if isinstance(sched, ScriptSchedule) and options["updates_per_epoch"]:
+            from igo_timm.hosts.timm._script_scheduler import ScriptScheduler
+
+            run = _script_run(sched.args, options["updates_per_epoch"], exact=keeps_schedule)
+            return ScriptScheduler(optimizer, users, run, epochs, options), epochs
+        # Any other caller gets timm's scheduler, and the optimizer refuses to step until IGOLoader has it.
+        return users if keeps_schedule else _own_scheduler(options), epochs
 
     return create_scheduler_v2
 
 
-def _trades(optimizer: Any, sched: str | None) -> bool:
+def check_created(scheduler: Any, sched: str | None) -> None:
+    """Before 1.0.31, timm takes a name that it does not know for no schedule."""
+    if scheduler is None and sched not in (None, "", "none"):
+        raise IGOError(f"this version of timm has no schedule {sched}")
+
+
+def _keeps_schedule(optimizer: Any, sched: str | None) -> bool:
     from igo_timm.optim._link import plan_request
 
     request = plan_request(optimizer)
-    if request is None or request.config().method != "trade":
+    if request is None or request.config().sets_rates:
         return False
     if sched in SCHEDULER_NAMES:
         raise IGOError(
-            f"{request.name} trades one of timm's schedules, such as --sched cosine, and {sched} is none; "
-            f"for the paper's plan, add --opt-kwargs method=lr_batch"
+            f"{request.name} as set follows one of timm's schedules, such as --sched cosine, and {sched} is "
+            f"none; for the paper's plan, give --opt-kwargs method=lr_batch"
         )
     return True
-
-
-def _trade_in_script(stock: Any, epochs: int, *, optimizer: Any, sched: str, **options: Any) -> Any:
-    """Any other caller gets timm's scheduler, and the optimizer refuses to step until a host trades it."""
-    if not isinstance(sched, ScriptSchedule) or not options["updates_per_epoch"]:
-        return stock, epochs
-    from igo_timm.hosts.timm._script_trade import TradeScheduler
-
-    run = _script_run(sched.args, options["updates_per_epoch"], exact=True)
-    return TradeScheduler(optimizer, stock, run, epochs), epochs
 
 
 def _script_run(args: Any, updates_per_epoch: int, *, exact: bool) -> ScriptRun:
@@ -196,7 +203,7 @@ def _script_run(args: Any, updates_per_epoch: int, *, exact: bool) -> ScriptRun:
         length = len(loader)
     elif exact and steps > 1:
         raise IGOError(
-            f"under --grad-accum-steps the trade needs the length of the script's loader_train, which was "
+            f"under --grad-accum-steps igo_timm needs the length of the script's loader_train, which was "
             f"not found, or does not give its updates_per_epoch; {SUPPORTED}"
         )
     else:
@@ -241,19 +248,10 @@ def check_plan_options(options: Mapping[str, Any]) -> None:
         )
 
 
-def _create_plan_scheduler(optimizer: Any, sched: str, **options: Any) -> Any:
-    from igo_timm.hosts.timm._script_scheduler import ScriptScheduler
+def _own_scheduler(options: Mapping[str, Any]) -> Any:
     from igo_timm.optim._scheduler import IGOScheduler
 
-    check_plan_options(options)
-    timing = {
-        "epochs": options["num_epochs"],
-        "warmup_epochs": options["warmup_epochs"],
-        "warmup_lr": options["warmup_lr"],
-        "t_in_epochs": options["step_on_epochs"],
-        "updates_per_epoch": options["updates_per_epoch"],
-    }
-    if isinstance(sched, ScriptSchedule) and options["updates_per_epoch"]:
-        run = _script_run(sched.args, options["updates_per_epoch"], exact=False)
-        return ScriptScheduler(optimizer, run, **timing)
-    return IGOScheduler(optimizer, **timing)
+    shared = {name: options[name] for name in ("warmup_epochs", "warmup_lr", "updates_per_epoch")}
+    return IGOScheduler(
+        options["optimizer"], epochs=options["num_epochs"], t_in_epochs=options["step_on_epochs"], **shared
+    )

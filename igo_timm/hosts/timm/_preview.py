@@ -1,7 +1,4 @@
-"""The updates that timm's train.py would make, from its settings alone.
-
-The paper's own optimizers need no torch for that. Any other is built on a toy model, by timm's factories.
-"""
+"""The course that timm's train.py would take, from its settings alone, on a toy model."""
 
 import argparse
 import dataclasses
@@ -12,12 +9,11 @@ from typing import Any
 
 from igo_timm._checks import check_number, check_whole
 from igo_timm._errors import IGOError
-from igo_timm.hosts.timm._factories import REFUSED_OPTIONS, SCHEDULER_NAMES, check_plan_options
-from igo_timm.hosts.timm._script_run import CUTTING, ScriptRun, flag_of
-from igo_timm.plan._config import MAX_STAGES, SETTING_NAMES, with_settings
-from igo_timm.plan._make_plan import make_plan
-from igo_timm.plan._noise import PLANNED_OPTIMIZERS, split_optimizer_name
-from igo_timm.plan._timeline import Timeline
+from igo_timm.hosts.timm._factories import SCHEDULER_NAMES
+from igo_timm.hosts.timm._script_run import ScriptRun
+from igo_timm.plan._config import MAX_STAGES
+from igo_timm.plan._course import Course
+from igo_timm.plan._noise import split_optimizer_name, with_igo
 
 # The script's flags that shape its updates: the type of a value or of a list's items, and the default.
 SCRIPT_FLAGS: dict[str, tuple[Any, Any]] = {
@@ -61,32 +57,25 @@ _ONLY_CHECKED = ("naflex_loader", "train_img_sizes", "torchcompile", "torchcompi
 _STREAMS = ("hfids/", "tfds/", "wds/")
 
 
-def preview_script(
-    settings: Mapping[str, Any], num_samples: int, world_size: int = 1
-) -> tuple[Timeline, ScriptRun]:
-    """The run that these `args` of train.py give on `num_samples` images. Its timeline may be a `Trade`."""
+def preview_script(settings: Mapping[str, Any], num_samples: int, world_size: int = 1) -> Course:
+    """The run that these `args` of train.py give on `num_samples` images."""
     check_whole("num_samples", num_samples)
     check_whole("world_size", world_size)
     args = script_args(settings, world_size)
     run = ScriptRun.of(args, world_size, _loader_length(args, num_samples))
-    method = args.opt_kwargs.get("method")
-    if not split_optimizer_name(args.opt)[1] and args.sched not in SCHEDULER_NAMES and method != "trade":
-        *wrapper, rule = args.opt.split("_")
+    asks = args.opt_kwargs.get("method") == "trade" or "batch_schedule" in args.opt_kwargs
+    if not split_optimizer_name(args.opt)[1] and args.sched not in SCHEDULER_NAMES and not asks:
         raise IGOError(
             f"{args.opt} under --sched {args.sched} follows no plan; to trade that schedule, add "
-            f"--opt {'_'.join([*wrapper, 'igo', rule])}"
+            f"--opt {with_igo(args.opt)}"
         )
-    plain = args.opt in PLANNED_OPTIMIZERS and args.sched in ("cosine", "igo") and method != "trade"
-    if plain and args.opt_kwargs.keys() <= {*SETTING_NAMES} - {"optimizer", "momentum"}:
-        timeline = _paper_timeline(run)
-    else:
-        timeline = _timeline_by_factories(run)
-    notes = list(timeline.plan.notes)
+    course = _course_by_factories(run)
+    notes = [*course.plan.notes, *run.notes(course)]
     if str(settings.get("dataset")).lower().startswith(_STREAMS):
         notes.append("The data is a stream, whose reader may round an epoch's length otherwise.")
     if settings.get("resume"):
         notes.append("This is the run from its first epoch, whatever --resume has done of it.")
-    return dataclasses.replace(timeline, plan=dataclasses.replace(timeline.plan, notes=tuple(notes))), run
+    return dataclasses.replace(course, plan=dataclasses.replace(course.plan, notes=tuple(notes)))
 
 
 def script_args(settings: Mapping[str, Any], world_size: int) -> argparse.Namespace:
@@ -145,26 +134,7 @@ def _loader_length(args: argparse.Namespace, num_samples: int) -> int:
     return share // args.batch_size
 
 
-def _paper_timeline(run: ScriptRun) -> Timeline:
-    args = run.args
-    flags = {flag_of(name): value for name, value in vars(args).items()}
-    check_plan_options({option: flags[flag] for option, (flag, _) in REFUSED_OPTIONS.items()})
-    config = with_settings(None, **args.opt_kwargs)
-    run.check_settings(config, args.epochs)
-    plan = make_plan(
-        config,
-        lr=args.lr,
-        epochs=args.epochs,
-        optimizer=args.opt,
-        momentum=args.momentum,
-        stages=config.stages or args.epochs,
-        **run.plan_settings(config),
-    )
-    run.check_compiling(plan)
-    return Timeline(plan, run.epoch_samples, **CUTTING)
-
-
-def _timeline_by_factories(run: ScriptRun) -> Timeline:
+def _course_by_factories(run: ScriptRun) -> Course:
     import timm.optim
     import timm.scheduler
     from torch import nn
@@ -192,4 +162,4 @@ def _timeline_by_factories(run: ScriptRun) -> Timeline:
         RuntimeError,
     ) as error:
         raise IGOError(f"timm cannot create {args.opt} under --sched {args.sched}: {error}") from error
-    return getattr(scheduler, "trade", None) or Timeline(scheduler.plan, run.epoch_samples, **CUTTING)
+    return scheduler.driver.course

@@ -1,19 +1,22 @@
 """What we know of timm's train.py: how to find its `args`, loader and EMA, and what its checkpoints hold.
 
-The script saves no scheduler, so the plan travels in the optimizer's first group, as primitives.
+The script saves no scheduler, so our state travels in the optimizer's first group, as primitives.
 """
 
 import inspect
 import warnings
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from igo_timm._errors import IGOError
-from igo_timm.plan._plan import Plan, plan_differences, primitives, setting_differences
+from igo_timm.plan._noise import with_igo
+
+if TYPE_CHECKING:
+    from igo_timm.plan._past import Past
 
 SUPPORTED = "igo_timm supports timm's train.py of version 1.0.29"
-STORED_PLAN, STORED_TRADE = "igo_plan", "igo_trade"
+STORED = "igo"
 # Flags by which we know the script and its forks. None is one that we use, so a renamed one hides nothing.
 _SIGNATURE_FLAGS = ("lr_base_size", "recovery_interval", "device_modules")
 
@@ -74,55 +77,37 @@ def refusal_in_script(name: str) -> str | None:
     )
 
 
-def check_resume(optimizer: Any, inputs: dict[str, Any], *, resumed: bool) -> None:
-    """Refuse `inputs`, what a plan is made from, where they differ from a restored optimizer's."""
-    if STORED_TRADE in optimizer.param_groups[0]:
-        raise IGOError(
-            "the checkpoint was made under the trade, not under one of the paper's methods. Resume with the "
-            "settings in the run's args.yaml, or add --no-resume-opt to change plans with a fresh optimizer"
-        )
-    saved = optimizer.param_groups[0].get(STORED_PLAN)
-    if saved is None and resumed:
-        warnings.warn(
-            "The checkpoint was not made under a plan, so the run joins this plan part of the way through. "
-            "To run all of it from those weights, use --initial-checkpoint in place of --resume.",
-            stacklevel=2,
-        )
-    if changes := setting_differences(saved or {}, inputs):
-        raise IGOError(
-            f"the checkpoint was made under another plan: {'; '.join(map(str, changes))}. Resume with the "
-            f"settings in the run's args.yaml, or add --no-resume-opt to change plans with a fresh optimizer"
-        )
+def take_stored(optimizer: Any) -> tuple["Past | None", list[dict[str, int]]]:
+    """What a restored optimizer holds of ours, and the record of its epochs. It is left an ordinary one."""
+    from igo_timm.optim._migration import planned_past, reading, traded_past
+    from igo_timm.plan._past import Past
 
-
-def store_plan(optimizer: Any, inputs: dict[str, Any], plan: Plan) -> None:
-    """Leave the plan for the next checkpoint. Equal inputs give another on other processes or data."""
-    group = optimizer.param_groups[0]
-    saved = group.get(STORED_PLAN, {}).get("plan")  # Version 0.1.0 stored the inputs alone.
-    if saved and (changes := plan_differences(Plan.from_dict(saved), plan)):
-        warnings.warn(
-            f"The micro-batch or the data set is not the checkpoint's, so the run goes on under a plan that "
-            f"differs: {'; '.join(map(str, changes))}.",
-            stacklevel=2,
-        )
-    group[STORED_PLAN] = primitives(inputs) | {"plan": plan.to_dict()}
+    stored, planned, traded = (
+        optimizer.param_groups[0].pop(key, None) for key in (STORED, "igo_plan", "igo_trade")
+    )
+    with reading():
+        if stored:
+            return Past.from_dict(stored), stored["epochs"]
+        if planned:
+            return planned_past(planned, planned.get("plan")), []
+        if traded:
+            return traded_past(
+                traded, traded["inputs"] | {"the optimizer": with_igo(traded["inputs"]["the optimizer"])}
+            ), []
+    return None, []
 
 
 def leave_stored_plan(optimizer: Any) -> None:
-    """For a run that follows timm's schedule, and may have restored an optimizer that did not."""
+    """For a run that follows timm's schedule alone, and may have restored an optimizer that did not."""
     groups = getattr(optimizer, "param_groups", None)
-    if groups and groups[0].pop(STORED_TRADE, None) is not None:
-        from igo_timm.optim._applier import leave_trade
+    if groups and any(key.startswith(STORED) for key in groups[0]) and (past := take_stored(optimizer)[0]):
+        from igo_timm.optim._migration import restore_groups
 
-        leave_trade(optimizer)
+        if past.rescaled_groups is not None:
+            restore_groups(optimizer, past.rescaled_groups, groups)
+        momentum = " Momentum stays where the plan left it." if past.followed_a_plan else ""
         warnings.warn(
-            "The checkpoint was made under the trade, and this run goes on without it: at the starting "
-            "batch, with the optimizer's own weight decay and betas.",
-            stacklevel=3,
-        )
-    if groups and groups[0].pop(STORED_PLAN, None) is not None:
-        warnings.warn(
-            "The checkpoint was made under a plan, and this run follows none: the batch no longer grows, and "
-            "momentum stays where the plan left it.",
+            f"The checkpoint was made under igo_timm, and this run goes on without it, at a fixed "
+            f"batch.{momentum}",
             stacklevel=3,
         )

@@ -3,17 +3,19 @@
 import logging
 import math
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from igo_timm._errors import IGOError
 from igo_timm.hosts.timm._script import SUPPORTED
-from igo_timm.plan._config import IGOConfig
-from igo_timm.plan._plan import Plan
-from igo_timm.plan._timeline import Timeline
+from igo_timm.plan._config import IGOConfig, with_settings
+from igo_timm.plan._timeline import BatchSchedule, Limits, Timeline
+
+if TYPE_CHECKING:
+    from igo_timm.plan._course import Course
 
 _logger = logging.getLogger(__name__)
-CUTTING: dict[str, Any] = {"tail": "keep", "whole_epochs": True}
 _GRAPH_MODES = ("reduce-overhead", "max-autotune")
 # What shapes only timm's own schedules, with the script's defaults.
 _IDLE_UNDER_A_PLAN = {
@@ -58,13 +60,12 @@ class ScriptRun:
         """An epoch's updates at the starting batch."""
         return math.ceil(self.loader_length / self.first_steps)
 
-    def plan_settings(self, config: IGOConfig) -> dict[str, Any]:
-        """The settings that the script decides."""
-        return {
-            "batch_size": self.first_batch,
-            "batch_multiple": config.batch_multiple or self.micro_batch,
-            "num_samples": self.epoch_samples,
-        }
+    @property
+    def limits(self) -> Limits:
+        def impossible(batch_size: int) -> bool:
+            return batch_size != self.first_batch and self.splits_last_window(batch_size)
+
+        return Limits(self.micro_batch, whole_epochs=True, impossible=impossible)
 
     def splits_last_window(self, batch_size: int) -> bool:
         """Whether the script of 1.0.29 makes two updates of an epoch's short last window.
@@ -77,10 +78,28 @@ class ScriptRun:
         short = self.loader_length % (batch_size // self.micro_batch)
         return short > 0 and 0 < self.loader_length % short < short - 1
 
-    def extra_updates(self, timeline: Timeline) -> int:
-        """The updates that such a script makes beyond the timeline's."""
-        starts = range(0, timeline.total_samples, self.epoch_samples)
-        return sum(self.splits_last_window(timeline.stage_at(start).batch_size) for start in starts)
+    def notes(self, course: "Course") -> Iterator[str]:
+        """What the script adds to a course."""
+        own, baseline = (
+            timeline.total_updates
+            + sum(
+                self.splits_last_window(timeline.batches.at(start))
+                for start in range(0, timeline.total_samples, self.epoch_samples)
+            )
+            for timeline in (course.timeline, course.baseline)
+        )
+        if (own, baseline) != (course.timeline.total_updates, course.baseline.total_updates):
+            yield (
+                f"At some batch sizes, train.py 1.0.29 splits an epoch's last update in two: there, "
+                f"{baseline:,} updates become {own:,}."
+            )
+        if course.sets_rates and (warmup := getattr(self.args, "warmup_epochs", 0)):
+            yield f"Warm-up scales the plan's lr for {warmup:g} epochs; --warmup-epochs 0 turns it off."
+            if warmup * self.epoch_samples >= course.timeline.total_samples:
+                warnings.warn(
+                    f"--warmup-epochs {warmup:g} covers the whole run, so lr never reaches the plan's.",
+                    stacklevel=2,
+                )
 
     def log(self, message: str) -> None:
         if getattr(self.args, "rank", 0) == 0:
@@ -97,7 +116,8 @@ class ScriptRun:
                 f"{SUPPORTED}"
             )
 
-    def check_settings(self, config: IGOConfig, epochs: int) -> None:
+    def checked(self, config: IGOConfig, epochs: int) -> IGOConfig:
+        """The config as the script can follow it."""
         for flag in ("naflex_loader", "train_img_sizes"):
             if getattr(self.args, flag, None):
                 raise IGOError(
@@ -122,18 +142,19 @@ class ScriptRun:
             for name, default in _IDLE_UNDER_A_PLAN.items()
             if getattr(self.args, name, None) not in (None, default)
         ]
-        if idle and config.method != "trade":
+        if idle and config.sets_rates:
             warnings.warn(
-                f"The method {config.method} replaces timm's schedule, so {', '.join(idle)} will have no "
-                f"effect. To keep a schedule of timm's, use --opt-kwargs method=trade.",
+                f"The paper's method replaces timm's schedule, so {', '.join(idle)} will have no effect. To "
+                f"keep a schedule of timm's, use --opt-kwargs method=trade.",
                 stacklevel=2,
             )
+        return with_settings(config, stages=config.stages or epochs) if config.sets_rates else config
 
-    def check_compiling(self, plan: Plan) -> None:
+    def check_compiling(self, batches: BatchSchedule) -> None:
         """A replayed graph overwrites the gradients that the micro-batch before it left."""
         backend, mode = (getattr(self.args, name, None) for name in ("torchcompile", "torchcompile_mode"))
         graphs = backend == "cudagraphs" or (backend and mode in _GRAPH_MODES)
-        if not graphs or self.first_steps > 1 or plan[-1].batch_size == self.first_batch:
+        if not graphs or batches.sizes[0] > self.micro_batch or max(batches.sizes) == self.micro_batch:
             return
         flag = "--torchcompile cudagraphs" if backend == "cudagraphs" else f"--torchcompile-mode {mode}"
         fault = (

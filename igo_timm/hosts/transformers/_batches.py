@@ -15,18 +15,22 @@ from transformers import TrainingArguments
 from igo_timm._errors import IGOError
 from igo_timm._seeding import reseed
 from igo_timm.hosts._reader import Collator, Job, Reader, unchanged
-from igo_timm.hosts.transformers._schedule import Schedule
+from igo_timm.hosts.transformers._baseline import Baseline
 from igo_timm.plan._cutting import process_share
-from igo_timm.plan._timeline import Update
+from igo_timm.plan._timeline import Timeline, Update
 
 ORDER, READING, COLLATING, CALLBACKS, DROPOUT = range(5)
 
 
 class MicroBatch(NamedTuple):
-    """`samples` is 0 for a stand-in, run without weight by a process that has nothing left to do."""
+    """`samples` is 0 for a stand-in, run without weight by a process that has nothing left to do.
+
+    `whole` counts the samples of this pass over all processes.
+    """
 
     inputs: Any
     samples: int
+    whole: int
 
 
 class MicroBatchSize(NamedTuple):
@@ -43,12 +47,14 @@ class StreamEnded(Exception):
 class Batches:
     """Deals each update out in rounds, of one micro-batch for every process."""
 
-    def __init__(self, schedule: Schedule, args: TrainingArguments, micro: MicroBatchSize) -> None:
-        self._schedule = schedule
-        self._timeline = schedule.timeline
+    def __init__(
+        self, baseline: Baseline, timeline: Timeline, args: TrainingArguments, micro: MicroBatchSize
+    ) -> None:
+        self._baseline = baseline
+        self._timeline = timeline
         self._args = args
-        self._micro = micro
-        self._step = math.gcd(micro.first, *(stage.batch_size for stage in schedule.plan))
+        self.micro = micro
+        self._step = math.gcd(micro.first, *timeline.batches.sizes)
         self._workers: dict[str, Any] = {
             "num_workers": args.dataloader_num_workers,
             "prefetch_factor": args.dataloader_prefetch_factor,
@@ -59,15 +65,15 @@ class Batches:
         return -(-update.size // self._round_size(update))
 
     def _round_size(self, update: Update) -> int:
-        growth = min(self._micro.most_growth, -(-update.stage.batch_size // self._schedule.batch_size))
-        return self._micro.first * growth * self._args.world_size
+        growth = min(self.micro.most_growth, -(-update.batch_size // self._baseline.batch_size))
+        return self.micro.first * growth * self._args.world_size
 
     def _rounds(self, update: Update) -> Iterator[tuple[range, range, int]]:
         """The places in the run of each round's samples and of this process's, and how many of its count."""
         rank, processes = self._args.process_index, self._args.world_size
-        stock_round, rounds = self._micro.first * processes, self.count_rounds(update)
+        usual, rounds = self.micro.first * processes, self.count_rounds(update)
         place = update.start % self._timeline.epoch_samples
-        if update.stage.batch_size % stock_round == 0 and place % stock_round == 0:
+        if update.batch_size % usual == 0 and place % usual == 0:
             # Trainer's own micro-batches: full ones, and what is left of the epoch.
             size = self._round_size(update)
             wholes = [
@@ -90,7 +96,7 @@ class Batches:
         raise NotImplementedError
 
     def close(self) -> None:
-        """Drop what refers back to this object, so that the workers end with it."""
+        """Let the workers end."""
 
     def epoch_after(self, update: Update) -> float:
         """Trainer's `state.epoch`, once `update` has been read."""
@@ -102,14 +108,15 @@ class IndexedBatches(Batches):
 
     def __init__(
         self,
-        schedule: Schedule,
+        baseline: Baseline,
+        timeline: Timeline,
         args: TrainingArguments,
         micro: MicroBatchSize,
         dataset: Any,
         collate: Collator,
         sampler: Any,
     ) -> None:
-        super().__init__(schedule, args, micro)
+        super().__init__(baseline, timeline, args, micro)
         self._dataset = dataset
         self._sampler = sampler
         self._reader = Reader(
@@ -121,22 +128,27 @@ class IndexedBatches(Batches):
         )
 
     def open_epoch(self, first: Update) -> Iterator[MicroBatch]:
-        length, seed = self._timeline.epoch_samples, self._schedule.data_seed
+        length, seed = self._timeline.epoch_samples, self._baseline.data_seed
         epoch = first.start // length
         order = self._order(epoch)
         jobs: list[Job] = []
-        samples = []
+        counts = []
         for update in self._timeline.updates(first.start, (epoch + 1) * length):
-            for _, own, count in self._rounds(update):
+            for whole, own, count in self._rounds(update):
                 indices = [order[place % length % len(order)] for place in own]  # A padded epoch wraps.
                 jobs.append((indices, (seed, COLLATING, own.start)))
-                samples.append(count)
-        return map(MicroBatch, self._reader.read(jobs), samples)
+                counts.append((count, len(whole)))
+        return (
+            MicroBatch(inputs, *count) for inputs, count in zip(self._reader.read(jobs), counts, strict=True)
+        )
+
+    def close(self) -> None:
+        del self._reader
 
     def _order(self, epoch: int) -> list[Any]:
-        reseed(self._schedule.data_seed, ORDER, epoch)
-        if hasattr(self._sampler, "generator"):  # Accelerate's seed, so the order is that of stock Trainer.
-            self._sampler.generator = torch.Generator().manual_seed(self._schedule.data_seed + epoch)
+        reseed(self._baseline.data_seed, ORDER, epoch)
+        if hasattr(self._sampler, "generator"):  # Accelerate's seed, so the order is Trainer's.
+            self._sampler.generator = torch.Generator().manual_seed(self._baseline.data_seed + epoch)
         for source in (self._sampler, self._dataset):
             if hasattr(source, "set_epoch"):
                 source.set_epoch(epoch)
@@ -148,13 +160,14 @@ class StreamedBatches(Batches):
 
     def __init__(
         self,
-        schedule: Schedule,
+        baseline: Baseline,
+        timeline: Timeline,
         args: TrainingArguments,
         micro: MicroBatchSize,
         stream: Any,
         collate: Collator,
     ) -> None:
-        super().__init__(schedule, args, micro)
+        super().__init__(baseline, timeline, args, micro)
         self._stream = stream
         self._collate = collate
         self._micro_batches: Iterator[MicroBatch] | None = None
@@ -171,7 +184,7 @@ class StreamedBatches(Batches):
         self._micro_batches = None
 
     def epoch_after(self, update: Update) -> float:
-        if self._schedule.num_samples:
+        if self._baseline.num_samples:
             return super().epoch_after(update)
         return self._passes + self._read_in_pass / self._timeline.total_samples
 
@@ -181,14 +194,16 @@ class StreamedBatches(Batches):
         for update in self._timeline.updates(first.start):
             for whole, own, count in self._rounds(update):
                 read = list(itertools.islice(samples, len(whole)))
-                reseed(self._schedule.data_seed, COLLATING, own.start)
-                yield MicroBatch(self._collate([read[place - whole.start] for place in own]), count)
+                reseed(self._baseline.data_seed, COLLATING, own.start)
+                yield MicroBatch(
+                    self._collate([read[place - whole.start] for place in own]), count, len(whole)
+                )
 
     def _samples(self) -> Iterator[Any]:
         end = object()
         while True:
             passes = self._passes
-            one_pass = itertools.islice(self._one_pass(passes), self._schedule.num_samples)
+            one_pass = itertools.islice(self._one_pass(passes), self._baseline.num_samples)
             for sample, following in itertools.pairwise(itertools.chain(one_pass, [end])):
                 self._read_in_pass += 1
                 if following is end:
@@ -200,12 +215,12 @@ class StreamedBatches(Batches):
     def _one_pass(self, number: int) -> Iterable[Any]:
         if hasattr(self._stream, "set_epoch"):
             self._stream.set_epoch(number)
-        reseed(self._schedule.data_seed, ORDER, number)
+        reseed(self._baseline.data_seed, ORDER, number)
         chunk_size = self._args.train_batch_size
         chunks = iter(DataLoader(self._stream, chunk_size, collate_fn=unchanged, **self._workers))
         for index in itertools.count():
             # A stream that draws random numbers must draw the same ones in every process.
-            reseed(self._schedule.data_seed, READING, number, index)
+            reseed(self._baseline.data_seed, READING, number, index)
             chunk = next(chunks, None)
             if chunk is None:
                 return

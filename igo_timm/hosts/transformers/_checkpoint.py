@@ -1,18 +1,18 @@
-"""Reading a checkpoint before it is resumed, ours or stock Trainer's; and keeping stock Trainer off ours."""
+"""Reading a checkpoint before it is resumed, ours or plain Trainer's; and keeping plain Trainer off ours."""
 
-from collections.abc import Sequence
+import json
+import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import TrainerState, TrainingArguments
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from igo_timm._errors import IGOError
-from igo_timm.plan._plan import Difference
+from igo_timm.optim._migration import planned_past, reading, traded_past
+from igo_timm.plan._past import Past
 from igo_timm.plan._timeline import Timeline
-from igo_timm.plan._trade import StockRun
 
 _REASON = (
     "[IGOTrainer saved this checkpoint. Its updates differ in size, so Trainer would resume at the wrong "
@@ -20,11 +20,10 @@ _REASON = (
 )
 # In the scheduler's state. Trainer gets past it to the message in the generators' file, and if that file
 # is gone, any torch scheduler fails at its first step.
-STOCK_GUARD: dict[str, Any] = {"lr_lambdas": [], "last_epoch": _REASON}
-_SAME_RATE = 1e-6  # A rate may have been held as a float32 tensor.
+GUARD: dict[str, Any] = {"lr_lambdas": [], "last_epoch": _REASON}
 
 
-def save_stock_guard(folder: str, args: TrainingArguments) -> None:
+def save_guard(folder: str, args: TrainingArguments) -> None:
     """Take the place of the generators' states, which a run seeded by counters does not need.
 
     Of all that Trainer reads on resuming, only `random.setstate` quotes plain data in its error.
@@ -33,6 +32,20 @@ def save_stock_guard(folder: str, args: TrainingArguments) -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)
         for name in ("rng_state.pth", "rng_state_0.pth"):  # For one process, and for several.
             torch.save({"python": (_REASON,)}, Path(folder, name))
+
+
+def last_whole_checkpoint(output_dir: str) -> str:
+    """Trainer writes its state last, so a folder without all of that was cut off."""
+    folders = [
+        path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)
+    ]
+    for folder in sorted(folders, key=lambda path: -int(path.name.rpartition("-")[2])):
+        try:
+            json.loads((folder / TRAINER_STATE_NAME).read_bytes())
+        except (OSError, ValueError):
+            continue
+        return str(folder)
+    raise IGOError(f"No valid checkpoint found in output directory ({output_dir})")
 
 
 class Checkpoint:
@@ -49,37 +62,49 @@ class Checkpoint:
         self.scheduler: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
         self.state = TrainerState.load_from_json(str(Path(folder, TRAINER_STATE_NAME)))
 
-    def refuse(self, changes: Sequence[Difference], rule: str) -> None:
-        if changes:
-            named = "; ".join(f"{name} was {before} and is now {now}" for name, before, now in changes)
-            raise IGOError(f"{self.folder} {rule}, but {named}")
+    def steps(self) -> dict[str, Any] | None:
+        """What the steps in its arguments were, if it followed a schedule of the user's under IGOTrainer."""
+        past = self._ours()
+        if past is None or past.followed_a_plan:
+            return None
+        sizes = {name: past.settings[name] for name in ("batch_size", "total_samples")}
+        with reading():
+            return sizes | (
+                {"step_size": sizes["batch_size"], "warmup_steps": None}
+                if past.migrated
+                else self.scheduler["steps"]
+            )
 
-    def stock_samples(self, stock: Timeline) -> int:
-        """The samples that stock Trainer ran, before any trade."""
-        if "igo" in self.scheduler:
-            return self.scheduler.get("trade", {}).get("begin", 0)
-        return stock.start_of(self.state.global_step)
+    def past(self, steps: Timeline, num_samples: int | None, sets_rates: bool) -> Past:
+        """`steps` are those that Trainer makes of today's arguments, which must be a plain checkpoint's."""
+        if (past := self._ours()) is not None:
+            return past
+        if sets_rates:
+            raise IGOError(
+                f"{self.folder} holds no plan, as another trainer saved it; resume it with "
+                f'IGOConfig(method="trade") or a batch_schedule, or load its model and start a new run'
+            )
+        done, batch = self.state.global_step, steps.first_batch
+        epochs, rest = divmod(done, -(-num_samples // batch)) if num_samples else (0, done)
+        position = epochs * (num_samples or 0) + rest * batch
+        # Trainer stores no batch size, and counts an epoch in micro-batches, of which the last may be short.
+        if num_samples and abs(self.state.epoch * num_samples - position) >= batch:
+            raise IGOError(
+                f"{self.folder} was saved by Trainer at about {self.state.epoch * num_samples / done:.0f} "
+                f"samples a step, or on other data. Give it the same data, and make "
+                f"per_device_train_batch_size x gradient_accumulation_steps x processes what it was. To go "
+                f"on at {batch}, then add "
+                f'IGOConfig(batch_schedule="0:{batch}")'
+            )
+        rates = [float(lr) for lr in self.scheduler.get("_last_lr", ())]
+        stored = {"step": done, "lr": rates, "first_lr": None, "identity": None, "watched": self.scheduler}
+        return Past.of_baseline(steps, position, rates=stored if rates else None)
 
-    def stock_differences(self, stock: StockRun, num_samples: int | None) -> list[Difference]:
-        """How the run that stock Trainer saved differs from `stock`, as far as it left traces."""
-        done, timeline = self.state.global_step, stock.timeline
-        if done > timeline.total_updates:
-            return [Difference("the run's length in steps", f"at least {done}", timeline.total_updates)]
-        # Trainer counts an epoch in micro-batches, of which the last may be short.
-        samples = timeline.start_of(done)
-        if num_samples and abs(self.state.epoch * num_samples - samples) >= stock.batch_size:
-            epochs = (round(self.state.epoch, 3), round(samples / num_samples, 3))
-            return [Difference(f"the epoch at step {done}, which the batch and the data decide,", *epochs)]
-        stepped = self.scheduler.get("last_epoch", done)  # fp16 skips updates, and their steps with them.
-        rates = {
-            row["step"] - 1: [row["learning_rate"]]
-            for row in self.state.log_history
-            if "learning_rate" in row and stepped == done
-        }
-        if "_last_lr" in self.scheduler and stepped < timeline.total_updates:
-            rates[stepped] = [float(lr) for lr in self.scheduler["_last_lr"]]
-        for step, before in rates.items():
-            for was, now in zip(before, stock.rates[step].tolist(), strict=False):
-                if not np.isclose(was, now, rtol=_SAME_RATE, atol=0):
-                    return [Difference(f"the rate of step {step + 1}", was, now)]
-        return []
+    def _ours(self) -> Past | None:
+        saved = self.scheduler
+        with reading():
+            if "igo" not in saved or "format_version" in saved["igo"]:
+                return saved.get("igo") and Past.from_dict(saved["igo"])
+            if "trade" in saved:
+                return traded_past(saved["trade"], saved["igo"], saved["groups"])
+            return planned_past(saved["igo"], saved.get("plan"))

@@ -1,6 +1,7 @@
 """What IGOTrainer needs of Transformers, of the classes it is combined with, and of the settings."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import transformers
@@ -23,6 +24,7 @@ PRIVATE_METHODS = {
         "trial",
     ),
     "_inner_training_loop": ("batch_size", "resume_from_checkpoint"),
+    "_load_optimizer_and_scheduler": ("checkpoint",),
     "_maybe_log_save_evaluate": (
         "tr_loss",
         "grad_norm",
@@ -34,16 +36,18 @@ PRIVATE_METHODS = {
         "learning_rate",
     ),
     "_run_epoch": ("model", "epoch", "trial", "ignore_keys_for_eval", "start_time"),
+    "_save_optimizer_and_scheduler": ("output_dir",),
     "_save_rng_state": ("output_dir",),
     "_track_num_input_tokens": ("inputs",),
 }
 PRIVATE_ATTRIBUTES = (
-    "_created_lr_scheduler",
     "_defer_fsdp_gradient_reduction",
     "_globalstep_last_logged",
     "_loss_shifts_labels",
     "_tr_loss",
 )
+# Those that a Trainer has from the start.
+_FIRST_ATTRIBUTES = ("_created_lr_scheduler", "is_distributed_loading_by_transformers")
 # The plan decides what these would, so another class's version of one would be ignored.
 _REPLACED_METHODS = (
     "_inner_training_loop",
@@ -69,8 +73,8 @@ def check_private_methods() -> None:
             raise unsupported_version(f"{name}({', '.join(needed)})")
 
 
-def check_private_attributes(trainer: Trainer) -> None:
-    for name in PRIVATE_ATTRIBUTES:
+def check_private_attributes(trainer: Trainer, names: Sequence[str] = PRIVATE_ATTRIBUTES) -> None:
+    for name in names:
         if not hasattr(trainer, name):
             raise unsupported_version(name)
 
@@ -84,15 +88,18 @@ def check_bases(combined: type, ours: type) -> None:
         if issubclass(base, Trainer) and not issubclass(base, ours) and order.index(base) < order.index(ours):
             raise IGOError(f"list IGOTrainer first: class {combined.__name__}(IGOTrainer, {base.__name__})")
         for name in _REPLACED_METHODS:
-            if name in vars(base):
+            # Sentence Transformers' loader differs only by a batch sampler, which `check_settings` looks at.
+            known = name == "get_train_dataloader" and base.__module__.startswith("sentence_transformers.")
+            if name in vars(base) and not known:
                 raise IGOError(
                     f"{base.__name__} overrides {name}, but under IGOTrainer the plan sets the batches and "
                     f"rates; override _get_train_sampler, create_optimizer, compute_loss or training_step, "
-                    f"and give the trade your scheduler in optimizers="
+                    f"and give your scheduler in optimizers="
                 )
 
 
 def check_settings(trainer: Any) -> None:
+    check_private_attributes(trainer, _FIRST_ATTRIBUTES)
     args, accelerator = trainer.args, trainer.accelerator
     optim = args.optim.value if hasattr(args.optim, "value") else args.optim
     refusals = engine_refusals(trainer) | {
@@ -108,6 +115,10 @@ def check_settings(trainer: Any) -> None:
         "split_batches; give one process's share as per_device_train_batch_size": accelerator.split_batches,
         "train_sampling_strategy=batch_rebalance, which fixes the batch; use group_by_length": (
             args.train_sampling_strategy == "batch_rebalance"
+        ),
+        "a batch_sampler other than the default, or several training sets, which fix each batch's samples": (
+            getattr(args, "batch_sampler", "batch_sampler") != "batch_sampler"
+            or (hasattr(args, "batch_sampler") and isinstance(trainer.train_dataset, dict))
         ),
         "dataloader_in_order=False, which moves samples between updates; leave it True": (
             not args.dataloader_in_order

@@ -1,4 +1,4 @@
-"""Under the trade, logging_steps, eval_steps, eval_delay and save_steps count the stock run's updates."""
+"""The callbacks of Transformers and TRL that count steps, which must keep their span in samples."""
 
 import contextlib
 import dataclasses
@@ -6,35 +6,39 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from transformers import DefaultFlowCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from igo_timm.hosts.transformers._gradient import replaced
 from igo_timm.plan._timeline import Timeline, Update
-from igo_timm.plan._trade import Trade
+
+# By the name of a class or of one of its bases, so that TRL need not be imported.
+AVERAGES = frozenset({"BEMACallback", "PEFTAdapterEMACallback", "SyncRefModelCallback"})
+INTERVALS = frozenset({"DefaultFlowCallback", "LogCompletionsCallback", "StepIntervalCallback"})
 
 
 @contextlib.contextmanager
-def stock_intervals(callbacks: Sequence[Any], timeline: Timeline, update: Update) -> Iterator[None]:
-    """Trainer's own flow decides, and is asked once for each stock update that ends within `update`."""
+def counting_baseline_steps(
+    callbacks: Sequence[Any], names: frozenset[str], steps: Timeline, update: Update
+) -> Iterator[None]:
+    """The named callbacks hear of each baseline step that ends within `update`, and of no other."""
     with contextlib.ExitStack() as stack:
-        for flow in callbacks:
-            if isinstance(timeline, Trade) and isinstance(flow, DefaultFlowCallback):
-                asked = functools.partial(_ask, flow.on_step_end, timeline, update)
-                stack.enter_context(replaced(flow, on_step_end=asked))
+        for callback in callbacks:
+            if any(kind.__name__ in names for kind in type(callback).__mro__):
+                asked = functools.partial(_ask, callback.on_step_end, steps, update)
+                stack.enter_context(replaced(callback, on_step_end=asked))
         yield
 
 
 def _ask(
     on_step_end: Callable[..., Any],
-    trade: Trade,
+    steps: Timeline,
     update: Update,
     args: TrainingArguments,
     state: TrainerState,
     control: TrainerControl,
     **kwargs: Any,
 ) -> TrainerControl:
-    before, after = (int(trade.stock.updates_by(position)) for position in (update.start, update.end))
-    for step in range(before + 1, after + 1):
-        stock = dataclasses.replace(state, global_step=step, max_steps=trade.stock.timeline.total_updates)
-        control = on_step_end(args, stock, control, **kwargs) or control
+    for step in range(steps.number_at(update.start) + 1, steps.number_at(update.end) + 1):
+        counted = dataclasses.replace(state, global_step=step, max_steps=steps.total_updates)
+        control = on_step_end(args, counted, control, **kwargs) or control
     return control

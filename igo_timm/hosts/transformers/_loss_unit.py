@@ -26,7 +26,7 @@ def check_loss_unit(unit: LossUnit) -> LossUnit:
 
 
 class LossCounter:
-    """Counts each micro-batch, and warns where the unit is a guess or stock Trainer would scale otherwise."""
+    """Counts each micro-batch, and warns where the unit is a guess or plain Trainer would scale otherwise."""
 
     def __init__(self, trainer: Trainer, model: nn.Module, unit: LossUnit) -> None:
         self._trainer: Any = trainer
@@ -56,7 +56,7 @@ class LossCounter:
         labels, items = self._count_labels(inputs), None
         if labels is not None:
             items = torch.tensor(max(labels, 1), device=self._trainer.args.device)
-            if self._watching and (self._guessing or self._stock_factor() > 1):
+            if self._watching and (self._guessing or self._trainers_factor() > 1):
                 items = items.float().requires_grad_()  # It gets a gradient only if the loss uses it.
         if not samples:
             return 0, items
@@ -76,9 +76,9 @@ class LossCounter:
     def review(self, items: Tensor | None) -> None:
         if self._watching and items is not None and items.requires_grad:
             self._divides_by_count = items.grad is not None
-            if not self._divides_by_count and (factor := self._stock_factor()) > 1:
+            if not self._divides_by_count and (factor := self._trainers_factor()) > 1:
                 warnings.warn(
-                    f"The loss of {self._name} ignores num_items_in_batch, so stock Trainer sums it over "
+                    f"The loss of {self._name} ignores num_items_in_batch, so plain Trainer sums it over "
                     f"micro-batches and processes, and its gradient is {factor} times the mean that "
                     f"IGOTrainer takes. To match a run tuned there, divide max_grad_norm by {factor} and "
                     f'multiply an SGD rate by {factor}; or use method="trade", which keeps Trainer\'s scale.',
@@ -103,8 +103,8 @@ class LossCounter:
         self._labels_per_sample.add((labels or 0) / samples)
         self._guessing = not self._divides_by_count
 
-    def _stock_factor(self) -> int:
-        """How many means stock Trainer adds up, if the loss ignores the count that it is handed."""
+    def _trainers_factor(self) -> int:
+        """How many means plain Trainer adds up, if the loss ignores the count that it is handed."""
         trainer, args = self._trainer, self._trainer.args
         if not trainer.model_accepts_loss_kwargs and trainer.compute_loss_func is None:
             return 1

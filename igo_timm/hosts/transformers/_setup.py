@@ -1,6 +1,5 @@
 """Fitting an IGOConfig to Trainer: its optimizer, and what the user is told about the two together."""
 
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,17 +8,14 @@ from transformers import Trainer, TrainingArguments
 
 from igo_timm._checks import check_choice
 from igo_timm._errors import IGOError
-from igo_timm.hosts.transformers._schedule import Schedule, TradedSchedule
-from igo_timm.optim._groups import check_has_lr
 from igo_timm.optim._link import innermost
 from igo_timm.optim._qhm import QHM
 from igo_timm.optim._shb import SHB
 from igo_timm.plan._config import IGOConfig, with_settings
+from igo_timm.plan._course import Course
 from igo_timm.plan._make_plan import DEFAULT_MOMENTUM
 from igo_timm.plan._noise import DEFAULT_NU
-from igo_timm.plan._plan import Plan, stage_rows
-from igo_timm.report._plan import plan_excerpt, plot_trade, trade_text
-from igo_timm.report._tables import text_table
+from igo_timm.report._plan import plan_summary
 
 _OPTIMIZERS: dict[str, type[Optimizer]] = {"shb": SHB, "qhm": QHM, "nshb": QHM}
 
@@ -60,9 +56,8 @@ def choose_optimizer(config: IGOConfig, trainer: Trainer) -> tuple[Any, dict[str
 
 
 def check_optimizer(config: IGOConfig, optimizer: Any) -> Optimizer:
-    """Refuse an optimizer that has no lr, or is not the one that the config names."""
+    """Refuse an optimizer that is not the one that the config names."""
     inner = innermost(optimizer)
-    check_has_lr(inner)
     if config.optimizer is not None and (
         not isinstance(inner, _OPTIMIZERS[config.optimizer])
         or (config.optimizer == "nshb" and inner.param_groups[0]["nu"] != 1)
@@ -74,15 +69,13 @@ def check_optimizer(config: IGOConfig, optimizer: Any) -> Optimizer:
     return optimizer
 
 
-def remarks(args: TrainingArguments, schedule: Schedule) -> list[str]:
-    """What the user should hear once: the plan in brief, and the settings that bear on the method."""
-    plan = schedule.plan
-    if isinstance(schedule, TradedSchedule):
-        return [schedule.timeline.headline, *plan.notes, *schedule.advice()]
-    warmup = ", and keeps its warm-up" if args.warmup_steps else ""
+def remarks(args: TrainingArguments, course: Course) -> list[str]:
+    """The settings that bear on the paper's method, which the user should hear of once."""
+    if not course.sets_rates:
+        return []
+    plan, warmup = course.plan, ", and keeps its warm-up" if args.warmup_steps else ""
     said = [
-        f"The plan replaces lr_scheduler_type={_scheduler_type(args)}{warmup}. {_summary(plan)}",
-        *plan.notes,
+        f"The plan replaces lr_scheduler_type={_scheduler_type(args)}{warmup}. It has {plan_summary(plan)}."
     ]
     if plan[0].lr != args.learning_rate:
         said.append(
@@ -100,30 +93,15 @@ def remarks(args: TrainingArguments, schedule: Schedule) -> list[str]:
     return said
 
 
-def preview(args: TrainingArguments, schedule: Schedule, figure: str | Path | None) -> str:
-    """The plan as text. Its figure is written too, if it has a path."""
-    if isinstance(schedule, TradedSchedule):
-        if figure is not None:
-            plot_trade(schedule.timeline, figure)
-        return "\n".join([trade_text(schedule.timeline), *schedule.advice()])
-    rows = stage_rows(schedule.plan)
-    if figure is not None:
-        from igo_timm.report._figures import plot_plan
-
-        plot_plan(rows, figure)
-    first, *others = remarks(args, schedule)
-    return "\n".join([first, text_table(plan_excerpt(rows)), *others])
-
-
-def card_settings(config: IGOConfig, args: TrainingArguments, schedule: Schedule) -> dict[str, Any]:
-    """The `TrainingArguments` that Trainer's model card prints, as they really were under the plan."""
-    if isinstance(schedule, TradedSchedule):
-        lr = schedule.timeline.stock.rates.max()
-        ran = f"{_scheduler_type(args)}, traded by igo_timm: {schedule.timeline.headline}"
+def card_settings(config: IGOConfig, args: TrainingArguments, course: Course, lr: float) -> dict[str, Any]:
+    """The `TrainingArguments` that Trainer's model card prints, as they really were."""
+    if course.sets_rates:
+        ran = f"igo_timm, method {config.resolved().method} in {plan_summary(course.plan)}"
     else:
-        lr, ran = schedule.plan[0].lr, f"igo_timm, method {config.method}. {_summary(schedule.plan)}"
+        how = f"with the batch schedule {config.batch_schedule}" if config.batch_schedule else "traded"
+        ran = f"{_scheduler_type(args)}, {how} by igo_timm: {course.headline}"
     return {
-        "learning_rate": float(lr),
+        "learning_rate": lr,
         "lr_scheduler_type": SimpleNamespace(value=ran),
         "optim": config.optimizer or args.optim,
     }
@@ -131,12 +109,3 @@ def card_settings(config: IGOConfig, args: TrainingArguments, schedule: Schedule
 
 def _scheduler_type(args: TrainingArguments) -> str:
     return getattr(args.lr_scheduler_type, "value", args.lr_scheduler_type)
-
-
-def _summary(plan: Plan) -> str:
-    first, last = plan[0], plan[-1]
-    return (
-        f"Over {len(plan)} stages, lr goes from {first.lr:.3g} to {last.lr:.3g}, momentum from "
-        f"{first.momentum:.3g} to {last.momentum:.3g}, and the batch from {first.batch_size} to "
-        f"{last.batch_size}."
-    )

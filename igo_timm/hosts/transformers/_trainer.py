@@ -1,17 +1,20 @@
-"""Transformers' Trainer, following a plan."""
+"""Transformers' Trainer, with a batch size that changes during the run."""
 
+import contextlib
 import logging
 import math
 import sys
 import time
 import warnings
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils.deepspeed import DeepSpeedOptimizerWrapper
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import TrainOutput, has_length
@@ -21,6 +24,7 @@ from igo_timm._errors import IGOError
 from igo_timm._seeding import generators_kept, reseed
 from igo_timm.hosts.transformers import _checks as checks
 from igo_timm.hosts.transformers import _engines as engines
+from igo_timm.hosts.transformers._baseline import Baseline, Source
 from igo_timm.hosts.transformers._batches import (
     CALLBACKS,
     Batches,
@@ -29,43 +33,46 @@ from igo_timm.hosts.transformers._batches import (
     StreamedBatches,
     StreamEnded,
 )
-from igo_timm.hosts.transformers._checkpoint import Checkpoint, save_stock_guard
-from igo_timm.hosts.transformers._gradient import Gradient, MeanGradient, StockGradient, replaced
-from igo_timm.hosts.transformers._intervals import stock_intervals
+from igo_timm.hosts.transformers._checkpoint import GUARD, Checkpoint, last_whole_checkpoint, save_guard
+from igo_timm.hosts.transformers._gradient import BaselineGradient, Gradient, MeanGradient, replaced
+from igo_timm.hosts.transformers._intervals import AVERAGES, INTERVALS, counting_baseline_steps
 from igo_timm.hosts.transformers._loss_unit import LossCounter, LossUnit, check_loss_unit
-from igo_timm.hosts.transformers._schedule import (
-    PaperSchedule,
-    PlanScheduler,
-    Schedule,
-    Source,
-    TradedSchedule,
-)
 from igo_timm.hosts.transformers._setup import (
     card_settings,
     check_config,
     check_optimizer,
     choose_optimizer,
-    preview,
     remarks,
 )
-from igo_timm.optim._link import warn_of_adam_settings
+from igo_timm.optim._baseline_rates import groups_kept
+from igo_timm.optim._driver import Driver
+from igo_timm.optim._groups import config_of, starting_point
+from igo_timm.optim._link import innermost, warn_of_adam_settings
 from igo_timm.plan._config import IGOConfig
-from igo_timm.plan._plan import Plan
+from igo_timm.plan._course import Course
+from igo_timm.plan._plan import Plan, Stage
 from igo_timm.plan._timeline import Update
+from igo_timm.report._plan import course_text, plot_course
 
 logger = logging.getLogger(__name__)
 
 
+class _Run(NamedTuple):
+    baseline: Baseline
+    driver: Driver
+    batches: Batches
+
+
 class IGOTrainer(Trainer):
-    """A `Trainer` whose learning rate, momentum and batch size follow a plan. See docs/transformers.md.
+    """A `Trainer` whose batch size changes during the run. See docs/transformers.md.
 
     The starting batch, the starting rate, the warm-up and the run's length come from `TrainingArguments`.
     To combine it with another trainer, list it first: `class IGOSFTTrainer(IGOTrainer, SFTTrainer)`.
 
     Args:
-        igo: The plan's settings. Every argument not named here is the base trainer's.
+        igo: Which batch sizes to take. Every argument not named here is the base trainer's.
         loss_unit: What a loss of your own is the mean over: `"token"` (labels other than -100), `"sample"`,
-            or a function from a micro-batch's inputs to its count. The trade does not need it.
+            or a function from a micro-batch's inputs to its count. Only the paper's methods need it.
         max_per_device_train_batch_size: The micro-batch grows with the batch, up to this size.
     """
 
@@ -87,40 +94,49 @@ class IGOTrainer(Trainer):
         self._igo_micro_batch_limit = max_per_device_train_batch_size
         self._igo_given_scheduler: Any = None
         self._igo_checkpoint: Checkpoint | None = None
-        self._igo_batches: Batches | None = None
-        self._igo_schedule: Schedule | None = None
+        self._igo_run: _Run | None = None
         self._igo_gradient: Gradient | None = None
-        self._igo_last_update: Update | None = None
+        self._igo_stage: Stage | None = None
         self._igo_samples_run = 0
         self._igo_clock_start: float | None = None
         self._igo_remarks: set[str] = set()
         super().__init__(*args, **kwargs)
         self._igo_check()
-        if loss_unit is not None and self._igo_config.method == "trade":
+        if loss_unit is not None and not self._igo_config.sets_rates:
             warnings.warn(
-                "loss_unit has no effect under the trade, which weights a loss as Trainer does.", stacklevel=2
+                "loss_unit has no effect under your own schedule: Trainer weights the loss.", stacklevel=2
             )
 
     @property
     def plan(self) -> Plan:
         """The stages of the current or last run. Before any run, those that `train()` would follow."""
-        return (self._igo_schedule or self._igo_preview()).plan
+        return self._igo_course().plan
 
     def print_plan(self, figure: str | Path | None = None) -> None:
         """Show the plan, before training or after. With a path such as plan.png, draw it there too."""
-        schedule = self._igo_schedule or self._igo_preview()
+        course = self._igo_course()
         if self.is_world_process_zero():
-            print(preview(self.args, schedule, figure))
+            print(course_text(course), *remarks(self.args, course), sep="\n")
+            if figure is not None:
+                plot_course(course, figure)
+
+    def train(
+        self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
+    ) -> TrainOutput:
+        """With True, the run resumes from the last checkpoint that was saved whole."""
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = last_whole_checkpoint(str(self.args.output_dir))
+        return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
         with replaced(self, optimizer_cls_and_kwargs=choose_optimizer(self._igo_config, self)):
             return super().create_optimizer(*args, **kwargs)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> Any:
-        """The plan's scheduler. The run's length comes from `args`, not from `num_training_steps`."""
-        schedule = self._igo_schedule or self._igo_prepare(self.get_train_dataloader())[0]
-        optimizer = optimizer or self._igo_optimizer()
-        self.lr_scheduler: Any = PlanScheduler(optimizer, schedule, self._igo_progress)
+        """The baseline's scheduler, or the plan's. The run's length comes from `args` alone."""
+        run = self._igo_run if self.is_in_train else None
+        self.lr_scheduler: Any = (run or self._igo_prepare(self.get_train_dataloader())).driver.scheduler
+        self._created_lr_scheduler = self._igo_given_scheduler is None
         return self.lr_scheduler
 
     def set_initial_training_values(
@@ -130,37 +146,41 @@ class IGOTrainer(Trainer):
         self._igo_check()
         if self.is_deepspeed_enabled:  # Each run gets a new one.
             self.optimizer = None
-        schedule, self._igo_batches = self._igo_prepare(dataloader)
-        kinds = map(schedule.timeline.at, schedule.timeline.stretch_starts())
-        engines.check_cuda_graphs(self, map(self._igo_batches.count_rounds, kinds))
-        self._igo_schedule, self._igo_last_update, self._igo_samples_run = schedule, None, 0
-        self._igo_gradient = self._igo_clock_start = None
+        self._igo_run = baseline, driver, batches = self._igo_prepare(dataloader)
+        course, timeline = driver.course, driver.course.timeline
+        engines.check_cuda_graphs(self, map(batches.count_rounds, timeline.kinds()))
+        self._igo_stage = self._igo_gradient = self._igo_clock_start = None
+        self._igo_samples_run = 0
         if self.is_world_process_zero():
             warn_of_adam_settings(self._igo_optimizer(), "leave optimizer out of IGOConfig")
-            for remark in remarks(args, schedule):
+            for remark in (course.headline, *course.plan.notes, *remarks(args, course)):
                 if remark not in self._igo_remarks:
                     self._igo_remarks.add(remark)
                     logger.warning(remark)
-        timeline, first_batch = schedule.timeline, schedule.plan[0].batch_size
-        total, epoch_size = timeline.total_samples, timeline.epoch_samples
-        epochs = math.ceil(total / epoch_size) if schedule.num_samples else sys.maxsize
+        total, epoch_size, first_batch = (
+            timeline.total_samples,
+            timeline.epoch_samples,
+            course.baseline.first_batch,
+        )
+        epochs = math.ceil(total / epoch_size) if baseline.num_samples else sys.maxsize
         first_epoch = math.ceil(epoch_size / first_batch)
         return epochs, first_epoch, epoch_size, total, first_batch, None, timeline.total_updates
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Add the progress to a run's logs, and the last update's stage to those of the training loss."""
-        if "loss" in logs and (update := self._igo_last_update) is not None:
+        if "loss" in logs and self._igo_stage is not None:
             for name in ("stage", "momentum", "batch_size", "delta"):
-                logs[f"igo/{name}"] = update.values.get(name, getattr(update.stage, name))
+                logs[f"igo/{name}"] = getattr(self._igo_stage, name)
         if logs.get("train_runtime"):  # Trainer's figure takes all updates to be of one size.
             logs["train_samples_per_second"] = round(self._igo_samples_run / logs["train_runtime"], 3)
-        elif self.is_in_train and self._igo_schedule is not None:
+        elif self.is_in_train and self._igo_run is not None:
             logs["igo/samples"], logs["igo/seconds"] = self._igo_progress()
         super().log(logs, start_time)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """Trainer's card would name the schedule and optimizer in `args`, which did not run."""
-        ran = card_settings(self._igo_config, self.args, self._igo_schedule) if self._igo_schedule else {}
+        driver = self._igo_run and self._igo_run.driver
+        ran = card_settings(self._igo_config, self.args, driver.course, driver.lr) if driver else {}
         with replaced(self.args, **ran):
             super().create_model_card(*args, **kwargs)
 
@@ -169,11 +189,11 @@ class IGOTrainer(Trainer):
         if self._igo_micro_batch_limit is not None:
             least = self.args.per_device_train_batch_size
             check_whole("max_per_device_train_batch_size", self._igo_micro_batch_limit, at_least=least)
-        if not isinstance(self.lr_scheduler, PlanScheduler):
-            if self.lr_scheduler is not None and self._igo_config.method != "trade":
+        if not self._created_lr_scheduler:
+            if self.lr_scheduler is not None and self._igo_config.sets_rates:
                 raise IGOError(
                     "the plan replaces the scheduler; give optimizers=(optimizer, None), or keep yours with "
-                    'IGOConfig(method="trade")'
+                    'IGOConfig(method="trade") or a batch_schedule'
                 )
             self._igo_given_scheduler = self.lr_scheduler
 
@@ -187,16 +207,15 @@ class IGOTrainer(Trainer):
             return engines.zero_optimizer(self.optimizer)
         return check_optimizer(self._igo_config, self.optimizer)
 
-    def _igo_stock_scheduler(self, updates: int) -> Any:
-        with replaced(self, lr_scheduler=self._igo_given_scheduler, _created_lr_scheduler=False):
-            return super().create_scheduler(updates)
-
-    def _igo_preview(self) -> Schedule:
+    def _igo_course(self) -> Course:
+        if self._igo_run is not None:
+            return self._igo_run.driver.course
         self._igo_check()
-        with replaced(self, optimizer=self.optimizer, _igo_checkpoint=None):
-            return self._igo_prepare(self.get_train_dataloader())[0]
+        kept = contextlib.nullcontext() if self.optimizer is None else groups_kept(self.optimizer)
+        with replaced(self, optimizer=self.optimizer, _igo_checkpoint=None), kept:
+            return self._igo_prepare(self.get_train_dataloader(), preview=True).driver.course
 
-    def _igo_prepare(self, loader: DataLoader) -> tuple[Schedule, Batches]:
+    def _igo_prepare(self, loader: DataLoader, preview: bool = False) -> _Run:
         """Trainer's loader is never run. It lends its data set and collator, less the unused columns."""
         args, dataset = self.args, self.train_dataset
         micro = MicroBatchSize(
@@ -206,24 +225,36 @@ class IGOTrainer(Trainer):
         )
         if isinstance(dataset, IterableDataset):
             length = len(dataset) if has_length(dataset) else None
-            schedule = self._igo_make_schedule(Source(length, drop_last=False, padded=False))
-            return schedule, StreamedBatches(schedule, args, micro, dataset, loader.collate_fn)
+            baseline, driver = self._igo_plan(Source(length, drop_last=False, padded=False), preview)
+            run = (baseline, driver.course.timeline, args, micro)
+            return _Run(baseline, driver, StreamedBatches(*run, dataset, loader.collate_fn))
         sampler: Any = self._get_train_sampler(loader.dataset)
         if sampler is None:
             sampler = range(self.num_examples(loader))
         padded = args.world_size > 1 and self.accelerator.even_batches
-        schedule = self._igo_make_schedule(Source(len(sampler), args.dataloader_drop_last, padded))
-        return schedule, IndexedBatches(schedule, args, micro, loader.dataset, loader.collate_fn, sampler)
+        baseline, driver = self._igo_plan(Source(len(sampler), args.dataloader_drop_last, padded), preview)
+        run = (baseline, driver.course.timeline, args, micro)
+        return _Run(baseline, driver, IndexedBatches(*run, loader.dataset, loader.collate_fn, sampler))
 
-    def _igo_make_schedule(self, source: Source) -> Schedule:
-        run, optimizer = (self._igo_config, self.args, source, self._igo_checkpoint), self._igo_optimizer()
-        if self._igo_config.method != "trade":
-            return PaperSchedule(*run, optimizer=optimizer)
-        return TradedSchedule(*run, optimizer=optimizer, make_scheduler=self._igo_stock_scheduler)
+    def _igo_plan(self, source: Source, preview: bool) -> tuple[Baseline, Driver]:
+        optimizer, checkpoint, scheduler = (
+            self._igo_optimizer(),
+            self._igo_checkpoint,
+            self._igo_given_scheduler,
+        )
+        config, lr = starting_point(optimizer, config_of(optimizer, self._igo_config))
+        baseline = Baseline(config, self.args, source, checkpoint, given=scheduler is not None)
+        if not config.sets_rates:
+            with replaced(self, lr_scheduler=scheduler, _created_lr_scheduler=False):
+                scheduler = super().create_scheduler(baseline.steps.total_updates)
+        past = (
+            checkpoint.past(baseline.steps, baseline.num_samples, config.sets_rates) if checkpoint else None
+        )
+        return baseline, Driver(optimizer, *baseline.loop(scheduler, lr), past, preview=preview)
 
     def _igo_progress(self) -> tuple[int, float]:
         """The samples and seconds of the run so far, with those before a resume."""
-        samples = self._igo_schedule.timeline.start_of(self.state.global_step) if self._igo_schedule else 0
+        samples = self._igo_course().timeline.start_of(self.state.global_step)
         before = self._igo_checkpoint.scheduler.get("seconds", 0.0) if self._igo_checkpoint else 0.0
         since = 0.0 if self._igo_clock_start is None else time.monotonic() - self._igo_clock_start
         return samples, round(before + since, 3)
@@ -233,8 +264,13 @@ class IGOTrainer(Trainer):
     ) -> TrainOutput:
         """The plan depends on the checkpoint, which Trainer names only after it has asked for the length."""
         self._igo_checkpoint = None if resume_from_checkpoint is None else Checkpoint(resume_from_checkpoint)
+
+        def check_own_loop(optimizer: Optimizer, *_: Any) -> None:
+            if self._igo_gradient is None and optimizer is innermost(self.optimizer):
+                raise checks.unsupported_version("a training loop that calls _run_epoch")
+
         # Another Trainer in this process takes its order from torch's last seed.
-        with generators_kept(torch.device("cpu")):
+        with generators_kept(torch.device("cpu")), register_optimizer_step_pre_hook(check_own_loop):
             return super()._inner_training_loop(
                 batch_size, resume_from_checkpoint=resume_from_checkpoint, **kwargs
             )
@@ -250,13 +286,27 @@ class IGOTrainer(Trainer):
         super()._init_training_state(
             max_steps, num_update_steps_per_epoch, num_train_epochs, resume_from_checkpoint, trial
         )
-        if isinstance(self._igo_schedule, TradedSchedule) and resume_from_checkpoint is None:
-            self.state.compute_steps(self.args, self._igo_schedule.timeline.stock.timeline.total_updates)
+        assert self._igo_run is not None
+        baseline, driver, _ = self._igo_run
+        if not driver.course.sets_rates and resume_from_checkpoint is None:
+            self.state.compute_steps(self.args, baseline.steps.total_updates)
         # Trainer divides the updates done by an epoch's updates, and those differ from epoch to epoch.
         return int(self.state.epoch), 0
 
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        assert self._igo_run is not None
+        (baseline, driver, _), (samples, seconds) = self._igo_run, self._igo_progress()
+        state = {"igo": driver.state_dict(samples), "seconds": seconds} | baseline.state_dict() | GUARD
+        with replaced(self, lr_scheduler=SimpleNamespace(state_dict=lambda: state)):
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """The driver has read the scheduler's file, and brings the scheduler to its place."""
+        with replaced(self, lr_scheduler=SimpleNamespace(load_state_dict=lambda _: None)):
+            super()._load_optimizer_and_scheduler(checkpoint)
+
     def _save_rng_state(self, output_dir: str) -> None:
-        save_stock_guard(output_dir, self.args)
+        save_guard(output_dir, self.args)
 
     def _run_epoch(  # type: ignore[override]
         self,
@@ -270,12 +320,19 @@ class IGOTrainer(Trainer):
     ) -> None:
         """Trainer's own loop ends an update by a fixed count of micro-batches, so it cannot be reused."""
         checks.check_private_attributes(self)
-        schedule, batches = self._igo_schedule, self._igo_batches
-        assert schedule is not None
-        assert batches is not None
+        assert self._igo_run is not None
+        baseline, driver, batches = self._igo_run
+        course = driver.course
         if self._igo_gradient is None:
-            self._igo_gradient, self._igo_clock_start = self._igo_make_gradient(model), time.monotonic()
-        gradient, micro_batches, grad_norm = self._igo_gradient, None, None
+            self._igo_gradient, self._igo_clock_start = (
+                self._igo_make_gradient(model, course, batches),
+                time.monotonic(),
+            )
+        gradient, micro_batches, grad_norm, lr = self._igo_gradient, None, None, None
+        # Under the paper's methods there is no baseline to keep the intervals of.
+        counting = (
+            (AVERAGES, course.baseline) if course.sets_rates else (AVERAGES | INTERVALS, baseline.steps)
+        )
 
         def log_save_evaluate() -> None:
             self._maybe_log_save_evaluate(
@@ -286,28 +343,29 @@ class IGOTrainer(Trainer):
                 epoch=epoch,
                 ignore_keys_for_eval=ignore_keys_for_eval,
                 start_time=start_time,
-                learning_rate=self.lr_scheduler.get_last_lr()[0],
+                learning_rate=lr,
             )
 
-        for update in schedule.timeline.updates(schedule.timeline.start_of(self.state.global_step)):
+        for update in course.timeline.updates(course.timeline.start_of(self.state.global_step)):
             if micro_batches is None:
                 micro_batches = batches.open_epoch(update)
-            self._igo_begin(update)
+            self._igo_begin(driver, update)
             try:
                 loss = gradient.accumulate(update, micro_batches, batches.count_rounds(update))
             except StreamEnded:
                 warnings.warn(
-                    f"The stream ended for good, so training stops in stage {update.stage.stage} of "
-                    f"{len(schedule.plan)}. To finish the plan, lower max_steps to the stream's length.",
+                    f"The stream ended for good, so training stops after {update.start:,} of "
+                    f"{course.timeline.total_samples:,} samples. To finish the schedule, lower max_steps to "
+                    f"the stream's length.",
                     stacklevel=2,
                 )
                 model.zero_grad()
                 self.control.should_training_stop = True
                 break
-            grad_norm = self._igo_finish(model, update, loss)
+            grad_norm, lr = self._igo_finish(model, driver, update, loss)
             epochs_done = int(self.state.epoch)
             self.state.epoch = batches.epoch_after(update)
-            with stock_intervals(self.callback_handler.callbacks, schedule.timeline, update):
+            with counting_baseline_steps(self.callback_handler.callbacks, *counting, update):
                 self._igo_call("on_step_end")
             log_save_evaluate()
             if self.control.should_training_stop or int(self.state.epoch) > epochs_done:
@@ -320,24 +378,25 @@ class IGOTrainer(Trainer):
         log_save_evaluate()
         if self.control.should_training_stop:
             batches.close()
-            if self._igo_last_update is not None:
-                self.lr_scheduler.finish(self._igo_last_update)
-            self._igo_batches = self._igo_gradient = None
+            driver.end()
+            self._igo_gradient = None
 
-    def _igo_make_gradient(self, model: nn.Module) -> Gradient:
-        if isinstance(self._igo_schedule, TradedSchedule):
-            return StockGradient(self, model, self._igo_schedule.timeline.stock.timeline)
-        return MeanGradient(self, model, LossCounter(self, model, self._igo_loss_unit))
+    def _igo_make_gradient(self, model: nn.Module, course: Course, batches: Batches) -> Gradient:
+        shared = (self, model, course.baseline, batches.micro)
+        if course.sets_rates:
+            return MeanGradient(*shared, LossCounter(self, model, self._igo_loss_unit))
+        return BaselineGradient(*shared)
 
-    def _igo_begin(self, update: Update) -> None:
-        if self._igo_last_update is None or self._igo_last_update.stage != update.stage:
-            logger.info("Update %d begins %s", update.number, update.stage)
-        self.lr_scheduler.apply(update)
+    def _igo_begin(self, driver: Driver, update: Update) -> None:
+        driver.begin(update)
+        vars(self.state)["igo_growth"] = driver.course.growth(update)
         reseed(self.args.seed, CALLBACKS, update.number, self.args.process_index, device=self.args.device)
         self._igo_call("on_step_begin")
 
-    def _igo_finish(self, model: nn.Module, update: Update, loss: Tensor) -> Tensor:
-        """Clip, step and count the update. Returns the gradient's norm before clipping."""
+    def _igo_finish(
+        self, model: nn.Module, driver: Driver, update: Update, loss: Tensor
+    ) -> tuple[Tensor, float]:
+        """Clip, step and count the update. Returns the gradient's norm before clipping, and the rate used."""
         if self.args.logging_nan_inf_filter and not torch.isfinite(loss):
             loss = self._tr_loss / max(1, self.state.global_step - self._globalstep_last_logged)
         self._tr_loss += loss
@@ -346,11 +405,12 @@ class IGOTrainer(Trainer):
         self._igo_call("on_pre_optimizer_step")
         self.optimizer.step()  # type: ignore[union-attr]
         self._igo_call("on_optimizer_step")
+        self._igo_stage, lr = driver.stage(update), driver.rates_used()[0]
+        driver.end(update)
         model.zero_grad()
         self.state.global_step += 1
-        self._igo_last_update = update
         self._igo_samples_run += update.size
-        return grad_norm
+        return grad_norm, lr
 
     def _igo_call(self, event: str) -> None:
         self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control)

@@ -1,0 +1,270 @@
+"""The user's own scheduler, stepped as often as the baseline run would have by each sample."""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from igo_timm._errors import IGOError
+from igo_timm._seeding import generators_kept
+from igo_timm.optim._link import innermost
+from igo_timm.optim._rates import Rates, current_rates, write_rates
+from igo_timm.plan._plan import primitives
+from igo_timm.plan._timeline import Timeline
+from igo_timm.plan._trade import Forecast
+
+MAX_SCHEDULE_STEPS = 20_000_000
+_PROBES = 100_000
+_STEPS_IN_A_ROW = 8  # Past this, a scheduler without memory is sent straight to its step.
+_INSTEAD = "To change the batch under it, write a batch_schedule, with rescale=True for the trade's rule"
+
+
+class BaselineRates:
+    """`clock` cuts the run into the scheduler's steps: the baseline's updates, or its epochs.
+
+    `scheduler` is torch's kind or timm's, a function from the part of the run that is done to a factor on
+    each rate, or None. One that watches a metric is left to whoever has the metric.
+    """
+
+    def __init__(self, optimizer: Optimizer, scheduler: Any, clock: Timeline) -> None:
+        if scheduler is not None and not hasattr(scheduler, "step"):
+            if not callable(scheduler):
+                raise IGOError(
+                    f"a schedule is a torch or timm scheduler, or a function of the run's fraction, not "
+                    f"{type(scheduler).__name__}"
+                )
+            factor = scheduler
+            scheduler = Rates(
+                optimizer, lambda step, lr: lr * factor(clock.start_of(step) / clock.total_samples)
+            )
+            scheduler.move_to(0)
+        if innermost(getattr(scheduler, "optimizer", optimizer)) is not innermost(optimizer):
+            raise IGOError("the scheduler belongs to another optimizer")
+        self.optimizer, self.scheduler, self._clock = optimizer, scheduler, clock
+        self.watches_metric = watches_metric(scheduler)
+        self._counts_steps = not (self.watches_metric or scheduler is None or _is_told(scheduler))
+        if self._counts_steps and (taken := getattr(scheduler, "last_epoch", 0)) > 0:
+            raise IGOError(
+                f"the scheduler has already taken {taken} steps; give a new one, which a resumed run moves "
+                f"to its place"
+            )
+        self._step, self._count = 0, self._own_count()
+        self._first_groups = _settings(optimizer)
+        self._first_rates = current_rates(optimizer)
+        self._first_state = _attributes(scheduler) if self._counts_steps else []
+        self._identity = [
+            clock.first_batch,
+            clock.total_samples,
+            float(self._first_groups[0].get("initial_lr", 0)),
+        ]
+
+    def move_to(self, position: int) -> None:
+        if self._count != self._own_count():
+            raise IGOError(
+                "the scheduler is stepped for you, as the batch requires; take your own step() out"
+            )
+        step = self._clock.number_at(position)
+        # Ours is told the last step again at the run's end, and after a group was added.
+        if isinstance(self.scheduler, Rates):
+            self.scheduler.move_to(min(step, self._clock.total_updates - 1))
+        elif not self.watches_metric:
+            _advance(self.scheduler, self._step, step)
+        self._step, self._count = step, self._own_count()
+
+    def forecast(self) -> Forecast:
+        """Play a copy of the scheduler through the run. The groups are as they were afterwards."""
+        name, total = type(self.scheduler).__name__, self._clock.total_updates
+        if self.watches_metric:
+            raise IGOError(
+                f"the trade cannot follow {name}: its rates depend on how the run goes, and the batch may "
+                f"grow only where they will not rise again. {_INSTEAD}"
+            )
+        if total > MAX_SCHEDULE_STEPS and not _jumps(self.scheduler):
+            raise IGOError(f"the trade takes a {name} of up to {MAX_SCHEDULE_STEPS:,} steps, not {total:,}")
+        steps = np.unique(np.linspace(0, total - 1, min(total, _PROBES)).round().astype(np.int64))
+        rates = self._play(steps)
+        if not np.array_equal(self._play(steps[:3]), rates[:3], equal_nan=True):
+            raise IGOError(f"the trade cannot foresee {name}: asked twice, it gives other rates. {_INSTEAD}")
+        return Forecast(self._clock, steps, rates)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "step": self._step,
+            "lr": current_rates(self.optimizer),
+            "first_lr": self._first_rates,
+            "identity": self._identity,
+            "watched": primitives(self.scheduler.state_dict()) if self.watches_metric else None,
+        }
+
+    def recall_start(self, saved: Mapping[str, Any] | None) -> None:
+        """A scheduler that was built on a loaded optimizer starts from decayed rates: take the stored."""
+        if saved and saved["first_lr"] and saved["identity"][2] == self._identity[2]:
+            self._first_rates = saved["first_lr"]
+
+    def resume(self, saved: Mapping[str, Any] | None, position: int, *, same_kind: bool) -> None:
+        """Bring the scheduler to its place by today's settings, once the optimizer's state is loaded.
+
+        If those are the checkpoint's, the stored rates stand, with whatever else has changed them.
+        """
+        groups, loaded = self.optimizer.param_groups, _settings(self.optimizer)
+        unchanged = saved is not None and (
+            (same_kind and saved["identity"] == self._identity) or self.watches_metric
+        )
+        if self.watches_metric and same_kind and saved and saved["watched"]:
+            self.scheduler.load_state_dict(copy.deepcopy(saved["watched"]))
+        if self.scheduler is not None and not self.watches_metric:
+            self._rewind()
+            self._step = saved["step"] if saved and unchanged else self._clock.number_at(position)
+            with warnings.catch_warnings(action="ignore"):  # torch expects the optimizer to step in between.
+                _advance(self.scheduler, 0, self._step)
+            for group, own in zip(groups, loaded, strict=True):
+                group.update(
+                    {key: value for key, value in own.items() if unchanged or not key.endswith("lr")}
+                )
+        if saved and unchanged:
+            write_rates(self.optimizer, saved["lr"])
+        self._count = self._own_count()
+
+    def _own_count(self) -> Any:
+        return getattr(self.scheduler, "last_epoch", None) if self._counts_steps else None
+
+    def _rewind(self) -> None:
+        _restore(self._first_state)
+        for group, first in zip(self.optimizer.param_groups, self._first_groups, strict=False):
+            group.update({key: value for key, value in first.items() if key != "lr"})
+        write_rates(self.optimizer, self._first_rates)
+
+    def _play(self, steps: np.ndarray) -> np.ndarray:
+        rates, done = np.empty((len(steps), len(self.optimizer.param_groups))), 0
+        with (
+            groups_kept(self.optimizer),
+            generators_kept(torch.device("cpu")),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            now = _attributes(self.scheduler) if self._counts_steps else []
+            try:
+                self._rewind()
+                scheduler = _copied(self.scheduler, self.optimizer)
+            finally:
+                _restore(now)
+            for row, step in enumerate(steps.tolist()):
+                try:
+                    _advance(scheduler, done, step)
+                except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+                    raise IGOError(
+                        f"the schedule fails by step {step} of {steps[-1] + 1}: {error}"
+                    ) from error
+                rates[row], done = current_rates(self.optimizer), step
+        return rates
+
+
+def _is_told(scheduler: Any) -> bool:
+    """Whether it is told its place, as timm's are, and counts nothing itself."""
+    return isinstance(scheduler, Rates) or hasattr(scheduler, "step_update")
+
+
+def _jumps(scheduler: Any) -> bool:
+    return scheduler is None or _is_told(scheduler) or type(scheduler) is LambdaLR
+
+
+def _advance(scheduler: Any, done: int, step: int) -> None:
+    if scheduler is None or step == done:
+        return
+    if isinstance(scheduler, Rates):
+        scheduler.move_to(step)
+    elif _is_told(scheduler):
+        (scheduler.step if scheduler.t_in_epochs else scheduler.step_update)(step)
+    else:
+        if step - done > _STEPS_IN_A_ROW and _jumps(scheduler):
+            scheduler.last_epoch, done = step - 1, step - 1
+        for _ in range(step - done):
+            scheduler.step()
+
+
+def watches_metric(scheduler: Any) -> bool:
+    step: Callable[..., Any] | None = getattr(scheduler, "step", None)
+    if step is None:
+        return False
+    needs = [each.name for each in inspect.signature(step).parameters.values() if each.default is each.empty]
+    names = [kind.__name__ for each in _parts(scheduler) for kind in type(each).__mro__]
+    return any("metric" in name or "loss" in name for name in needs) or any(
+        "Plateau" in name for name in names
+    )
+
+
+def _parts(scheduler: Any) -> list[Any]:
+    """The scheduler, and those that it wraps."""
+    parts = [scheduler]
+    for part in parts:
+        for value in getattr(part, "__dict__", {}).values():
+            for item in value if isinstance(value, list | tuple) else [value]:
+                wraps = hasattr(type(item), "step") or (
+                    hasattr(type(item), "__getattr__") and hasattr(item, "optimizer")
+                )
+                if wraps and not isinstance(item, Optimizer) and all(item is not known for known in parts):
+                    parts.append(item)
+    return parts
+
+
+def _attributes(scheduler: Any) -> list[tuple[Any, dict[str, Any]]]:
+    """Its state, without a call of `state_dict`, which the baseline run may never make."""
+    return [(part, dict(vars(part))) for part in _parts(scheduler)]
+
+
+def _restore(attributes: list[tuple[Any, dict[str, Any]]]) -> None:
+    for part, own in attributes:
+        vars(part).clear()
+        vars(part).update(own)
+
+
+def _copied(scheduler: Any, optimizer: Optimizer) -> Any:
+    """A deep copy that drives the same optimizer. `deepcopy` alone recurses for ever on a `__getattr__`."""
+    if scheduler is None or isinstance(scheduler, Rates):
+        return copy.copy(scheduler)
+    parts, groups = _parts(scheduler), optimizer.param_groups
+    shared = [
+        optimizer,
+        innermost(optimizer),
+        groups,
+        *groups,
+        *(each for group in groups for each in group["params"]),
+    ]
+    shared += [value for part in parts for value in vars(part).values() if isinstance(value, Optimizer)]
+    memo = {id(each): each for each in shared} | {id(part): object.__new__(type(part)) for part in parts}
+    try:
+        for part in parts:
+            vars(memo[id(part)]).update(copy.deepcopy(vars(part), memo))
+    except (TypeError, RuntimeError, copy.Error) as error:
+        raise IGOError(
+            f"the trade foresees the rates on a copy of {type(scheduler).__name__}, which cannot be copied "
+            f"({error}). {_INSTEAD}"
+        ) from error
+    return memo[id(scheduler)]
+
+
+def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [
+        {key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups
+    ]
+
+
+@contextmanager
+def groups_kept(optimizer: Optimizer) -> Iterator[None]:
+    before = _settings(optimizer)
+    try:
+        for group in optimizer.param_groups:
+            if isinstance(group["lr"], torch.Tensor):  # It would be filled in place.
+                group["lr"] = group["lr"].item()
+        yield
+    finally:
+        for group, own in zip(optimizer.param_groups, before, strict=True):
+            for key in group.keys() - own.keys() - {"params"}:
+                del group[key]
+            group.update(own)

@@ -1,0 +1,116 @@
+"""Opening what earlier releases stored of a run: format 1, with or without stored plans and the trade."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch.optim import Optimizer
+
+from igo_timm._errors import IGOError
+from igo_timm.optim._link import innermost
+from igo_timm.plan._past import Past
+from igo_timm.plan._plan import Plan
+from igo_timm.plan._timeline import BatchSchedule, Timeline
+
+_DEFAULT_GROWTH = 8
+_RESCALED_KEYS = ("weight_decay", "betas", "alpha", "rho")
+_BETA2_HISTORY = "igo_beta2"
+_RENAMED = {
+    "learning_rate": "lr",
+    "the run's length in samples": "total_samples",
+    "the warm-up in samples": "warmup_samples",
+    "the data's length": "dataset_length",
+    "the optimizer": "opt",
+    "the starting batch (--batch-size x --grad-accum-steps x processes)": "batch_size",
+}
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError) as error:
+        raise IGOError(f"the stored state is damaged: {error!r}") from error
+
+
+def renamed(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Under today's keys, less those that are worked out from the others."""
+    named = {
+        _RENAMED.get(name, name.removeprefix("--").replace("-", "_")): value
+        for name, value in settings.items()
+    }
+    return {name: value for name, value in named.items() if name not in ("num_samples", "plan")}
+
+
+def planned_past(settings: Mapping[str, Any], plan: Mapping[str, Any] | None) -> Past:
+    """Of one of the paper's methods. Its updates follow from today's plan, which must be the same."""
+    return Past(
+        0,
+        0,
+        BatchSchedule((0,), (1,)),
+        renamed(settings),
+        Plan.from_dict(plan) if plan else None,
+        migrated=True,
+    )
+
+
+def traded_past(
+    trade: Mapping[str, Any], settings: Mapping[str, Any], groups: Sequence[dict[str, Any]] = ()
+) -> Past:
+    """Of a trade. It keeps its batch sizes, and its cap of eight starting batches."""
+    plan, done = Plan.from_dict(trade["plan"]), trade["past"]
+    batches = BatchSchedule.of(zip(plan.starts, (stage.batch_size for stage in plan), strict=True))
+    known = {"method": "trade", "batch_size": done["the starting batch"], "total_samples": plan.total_samples}
+    known["epoch_samples"] = done["an epoch's samples"]
+    return Past(
+        trade["position"],
+        done["the updates so far"],
+        batches,
+        known | renamed(settings),
+        default_growth=_DEFAULT_GROWTH,
+        migrated=True,
+        rescaled_groups=list(groups),
+    )
+
+
+def run_folder_past(checkpoint: Mapping[str, Any], config: Mapping[str, Any]) -> Past:
+    """Of our trainer. The first release kept a plan in config.json alone."""
+    settings, samples = config["settings"], config["data"]["train_samples"]
+    total = settings["epochs"] * samples
+    with reading():
+        if checkpoint.get("trade"):
+            return traded_past(checkpoint["trade"], {})
+        if config["plan"]:
+            rows = [
+                {"start": -(-index * total // len(config["plan"])), "values": row}
+                for index, row in enumerate(config["plan"])
+            ]
+            kept = {"total_samples": total, "lr_takes_over": None, "notes": [], "stages": rows}
+            return planned_past({"method": settings["method"]}, checkpoint.get("plan") or kept)
+        history, within = checkpoint["history"], (checkpoint["unfinished_epoch"] or {"done": 0})["done"]
+        first = (
+            checkpoint["plan"]["stages"][0]["values"] if "plan" in checkpoint else (history or [settings])[0]
+        )
+        batch = min(first["batch_size"], samples)
+        known = {"batch_schedule": f"0:{batch}", "total_samples": total}
+        baseline = Timeline.fixed(batch, samples, total, joins=True)
+        return Past.of_baseline(baseline, len(history) * samples + within * batch, settings=known)
+
+
+def restore_groups(
+    optimizer: Optimizer, stored: Sequence[dict[str, Any]], built: Sequence[dict[str, Any]]
+) -> None:
+    """Undo that format's rule, which rescaled weight decay and β₂, and corrected Adam's bias to match.
+
+    A sharded checkpoint gives back only the keys that a new optimizer has, so the others come from `stored`,
+    and from the groups as they were `built`.
+    """
+    state = innermost(optimizer).state
+    for index, group in enumerate(optimizer.param_groups):
+        for key in group.keys() & _RESCALED_KEYS:
+            group[key] = group.pop(f"initial_{key}", built[index].get(key, group[key]))
+        history = group.pop(_BETA2_HISTORY, None) or (stored[index].get(_BETA2_HISTORY) if stored else None)
+        steps, product = history or (0, 1)
+        for parameter in group["params"] if steps else ():
+            for name in state.get(parameter, {}).keys() & {"exp_avg_sq", "max_exp_avg_sq"}:
+                state[parameter][name].mul_((1 - group["betas"][1] ** steps) / (1 - product))

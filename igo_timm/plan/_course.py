@@ -1,0 +1,166 @@
+"""The course of a run: its batch sizes, from whichever of their three sources the settings name."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from igo_timm._errors import IGOError
+from igo_timm.plan._config import DEFAULT_GROWTH, IGOConfig
+from igo_timm.plan._make_plan import choose_noise, make_plan
+from igo_timm.plan._past import Past
+from igo_timm.plan._plan import Plan, Stage
+from igo_timm.plan._timeline import BatchSchedule, Limits, Timeline, Update
+from igo_timm.plan._written import written_batches
+
+if TYPE_CHECKING:
+    from igo_timm.plan._trade import Forecast
+
+
+@dataclass(frozen=True)
+class Course:
+    """What is decided before a run.
+
+    Attributes:
+        timeline: Its updates.
+        baseline: Those of the same run at its starting batch.
+        plan: Its stages. Under the user's scheduler a stage is a batch size, with the rate forecast for its
+            first update, or NaN.
+        sets_rates: Whether the plan also sets the rates, as under the paper's methods.
+        rate_power: Each rate is multiplied by the batch's growth to this power; None for no rescaling.
+        forecast: A sketch of the user's rates, where they are known ahead.
+        peaks: For each parameter group, the rate that no rescaling may pass.
+    """
+
+    timeline: Timeline
+    baseline: Timeline
+    plan: Plan
+    sets_rates: bool
+    rate_power: float | None = None
+    forecast: "Forecast | None" = None
+    peaks: tuple[float, ...] = ()
+
+    @property
+    def headline(self) -> str:
+        sizes = list(self.timeline.batches.sizes)
+        batch = f"stays at {sizes[0]:,}"
+        if len(sizes) > 1:
+            moves = "grows from {:,} to {:,}" if sizes == sorted(sizes) else "moves between {:,} and {:,}"
+            batch = moves.format(min(sizes), max(sizes))
+        before, after = self.baseline.total_updates, self.timeline.total_updates
+        return f"{before:,} updates become {after:,}; the batch {batch}"
+
+    def growth(self, update: Update) -> float:
+        """k: the number of the baseline's updates that this one stands for."""
+        baseline = self.baseline
+        growth = update.batch_size / min(baseline.first_batch, max(baseline.epoch_samples, update.batch_size))
+        if update.end % baseline.epoch_samples and update.end < baseline.total_samples:
+            return growth
+        # A short last update stands for less. A long one must not lift the rate over its peak.
+        return min(growth, baseline.updates_by(update.end) - baseline.updates_by(update.start))
+
+    def lr_at(self, position: int) -> float:
+        """The rate of a whole batch, as far as it is known ahead."""
+        if self.forecast is None:
+            return self.plan.stage_at(position).lr
+        growth = self.timeline.batches.at(position) / self.baseline.first_batch
+        return self.forecast.lr_at(position) * growth ** (self.rate_power or 0)
+
+
+def plan_course(
+    config: IGOConfig,
+    baseline: Timeline,
+    limits: Limits,
+    *,
+    lr: float,
+    rate_power: float | None = None,
+    forecast: Callable[[], "Forecast"] | None = None,
+    past: Past | None = None,
+) -> Course:
+    """The sources of batch sizes part here, and nowhere else. What is `past` stays as it was run.
+
+    >>> baseline = Timeline.fixed(16, 640, 640)
+    >>> plan_course(IGOConfig(batch_schedule="0:8 50%:32"), baseline, Limits(), lr=1).headline
+    '40 updates become 50; the batch grows from 8 to 32'
+    """
+    multiple, total = config.batch_multiple or limits.multiple, baseline.total_samples
+
+    if config.sets_rates:
+        sizes = {"batch_size": baseline.first_batch, "num_samples": baseline.epoch_samples}
+        plan = make_plan(config, lr=lr, total_samples=total, batch_multiple=multiple, **sizes)
+        batches = BatchSchedule.of(zip(plan.starts, (stage.batch_size for stage in plan), strict=True))
+        baseline = Timeline.fixed(
+            batches.sizes[0], baseline.epoch_samples, total, joins=not limits.whole_epochs
+        )
+        timeline = Timeline(batches, baseline.epoch_samples, total, 0 if limits.whole_epochs else total)
+        return Course(timeline, baseline, plan, sets_rates=True)  # It can only resume under the same plan.
+
+    def cut(batches: BatchSchedule) -> Timeline:
+        if past is None:
+            return dataclasses.replace(baseline, batches=batches)
+        batches = past.batches.then(batches, past.position) if past.position < total else past.batches
+        return dataclasses.replace(baseline, batches=batches, origin=(past.updates, past.position))
+
+    rates, peaks = forecast and forecast(), ()
+    if config.batch_schedule is not None:
+        batches, notes = written_batches(
+            str(config.batch_schedule), baseline, limits, multiple, config.tokens_per_sample
+        )
+        timeline = cut(batches)
+    elif rates is None:
+        raise IGOError("method trade follows a schedule of your own, and none was given here")
+    else:
+        from igo_timm.plan._trade import trade_notes, traded_batches  # The commands start without NumPy.
+
+        cap = (
+            config.max_batch_size or (past.default_growth if past else DEFAULT_GROWTH) * baseline.first_batch
+        )
+        timeline = cut(traded_batches(rates, baseline, cap, multiple, limits))
+        limits = limits._replace(multiple=multiple, finest=None) if config.batch_multiple else limits
+        notes, peaks = (
+            list(trade_notes(timeline, rates, baseline, cap, limits)),
+            tuple(rates.rates.max(axis=0).tolist()),
+        )
+    if rate_power is not None:
+        rule = {1.0: "k", 0.5: "sqrt(k)"}.get(rate_power, "1")
+        notes.insert(0, f"At k times the baseline's batch, the learning rate is the baseline's times {rule}.")
+
+    timeline = _as_run(timeline)
+    starts = timeline.batches.starts
+    course = Course(
+        timeline,
+        baseline,
+        Plan((), None, None, ()),
+        False,
+        rate_power,
+        rates and rates.sketch(*starts),
+        peaks,
+    )
+    stages = [
+        user_stage(config, rate_power, index, course.lr_at(start) if rates else math.nan, size)
+        for index, (start, size) in enumerate(timeline.batches.entries)
+    ]
+    return dataclasses.replace(
+        course, plan=Plan(tuple(stages), total, None, tuple(notes), uneven_starts=starts)
+    )
+
+
+def user_stage(
+    config: IGOConfig, rate_power: float | None, index: int, lr: float, batch_size: float
+) -> Stage:
+    """A stage under the user's scheduler. Its δ is the noise that a rescaling keeps, or else the paper's."""
+    momentum = config.momentum or 0.0
+    if rate_power is None:
+        delta = choose_noise(config, momentum)[0](lr, momentum, batch_size)
+    else:
+        delta = lr / batch_size**rate_power
+    return Stage(index, lr, momentum, round(batch_size), delta, delta)
+
+
+def _as_run(timeline: Timeline) -> Timeline:
+    """The same updates, under a schedule that lists only the sizes that run, each from its first update."""
+    if not timeline.kinds():
+        return timeline
+    ahead = BatchSchedule.of((update.start, update.batch_size) for update in timeline.kinds())
+    return dataclasses.replace(timeline, batches=timeline.batches.then(ahead, timeline.origin[1]))

@@ -1,0 +1,140 @@
+"""What a checkpoint holds of a run's course, and which changes of settings it can go on under."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from igo_timm._checks import check_whole
+from igo_timm._errors import IGOError
+from igo_timm.plan._config import DEFAULT_GROWTH
+from igo_timm.plan._plan import Difference, Plan, plan_differences, primitives, setting_differences
+from igo_timm.plan._timeline import BatchSchedule, Timeline
+
+FORMAT_VERSION = 2
+_STORED = (
+    "position",
+    "updates",
+    "settings",
+    "default_growth",
+    "rescaled",
+    "rates",
+    "migrated",
+    "rescaled_groups",
+)
+# Under the user's scheduler, the settings whose change is worth a line in the log.
+_NOTED = (
+    "method",
+    "batch_schedule",
+    "max_batch_size",
+    "rescale",
+    "noise_model",
+    "batch_size",
+    "total_samples",
+    "lr",
+    "sched",
+)
+
+
+@dataclass(frozen=True)
+class Past:
+    """The part of a run that is done.
+
+    Attributes:
+        position: Its samples.
+        updates: Its updates.
+        batches: The batch sizes that it had.
+        settings: Those of `IGOConfig`, the baseline's sizes, and what else the loop depends on.
+        plan: The stages, if one of the paper's methods set the rates.
+        default_growth: The cap that a trade without `max_batch_size` began under, and keeps.
+        rescaled: Whether the optimizer saw gradients that were rescaled to the baseline's noise.
+        rates: Where the user's scheduler stood.
+        migrated: It comes from another format, which held only some of the settings.
+        rescaled_groups: For the released rule, which left its values in the parameter groups: what else
+            each of them held. None for any other run.
+    """
+
+    position: int
+    updates: int
+    batches: BatchSchedule
+    settings: Mapping[str, Any]
+    plan: Plan | None = None
+    default_growth: int = DEFAULT_GROWTH
+    rescaled: bool = False
+    rates: Mapping[str, Any] | None = None
+    migrated: bool = False
+    rescaled_groups: list[dict[str, Any]] | None = field(default=None, repr=False)
+
+    @classmethod
+    def of_baseline(cls, baseline: Timeline, position: int, **known: Any) -> Self:
+        """That of a run which a loop made without us."""
+        settings = {"method": None, "batch_schedule": None, "batch_size": baseline.first_batch}
+        done = baseline.count_before(position)
+        return cls(
+            position, done, baseline.batches, settings | known.pop("settings", {}), migrated=True, **known
+        )
+
+    @property
+    def followed_a_plan(self) -> bool:
+        return self.plan is not None or self.settings["method"] not in (None, "trade")
+
+    def to_dict(self) -> dict[str, Any]:
+        """In JSON's primitives, which `torch.load(weights_only=True)` accepts too."""
+        stored = {name: getattr(self, name) for name in _STORED} | {"batches": self.batches.entries}
+        return primitives(stored) | {
+            "format_version": FORMAT_VERSION,
+            "plan": self.plan and self.plan.to_dict(),
+        }
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        try:
+            if (version := stored["format_version"]) != FORMAT_VERSION:
+                raise IGOError(
+                    f"this state has format {version}, and igo_timm reads {FORMAT_VERSION}; upgrade it"
+                )
+            plan = None if stored["plan"] is None else Plan.from_dict(stored["plan"])
+            past = cls(
+                batches=BatchSchedule.of(stored["batches"]),
+                plan=plan,
+                **{name: stored[name] for name in _STORED},
+            )
+            check_whole(
+                "the state's position", past.position, at_least=0, at_most=past.settings["total_samples"]
+            )
+        except (KeyError, TypeError) as error:
+            raise IGOError(f"the stored state is damaged: {error!r}") from error
+        return past
+
+    def on_epochs_of(self, samples: int) -> Self:
+        """The same epoch and place in it, where dropping a last short batch now leaves another length."""
+        before = self.settings["epoch_samples"]
+
+        def moved(position: int) -> int:
+            return position // before * samples + min(position % before, samples)
+
+        batches = BatchSchedule.of((moved(start), size) for start, size in self.batches.entries)
+        return dataclasses.replace(self, position=moved(self.position), batches=batches)
+
+    def changes(self, settings: Mapping[str, Any]) -> list[Difference]:
+        names = self.settings.keys() if self.migrated else self.settings.keys() | settings.keys()
+        return setting_differences(self.settings, {name: settings.get(name) for name in names})
+
+    def refused_changes(
+        self, settings: Mapping[str, Any], plan: Plan | None, fixed: Collection[str]
+    ) -> list[Difference]:
+        """The changes that a run cannot go on under. `plan` is today's, if it sets the rates."""
+        changes = self.changes(settings)
+        if self.followed_a_plan != (plan is not None):
+            named = [change for change in changes if change.name in ("method", "batch_schedule")]
+            return named or [Difference("the schedule", "one of the paper's", "your own")]
+        if plan is None:
+            return [change for change in changes if change.name in fixed]
+        if self.plan is None:
+            return changes
+        if stages := plan_differences(self.plan, plan):
+            return changes or stages
+        return [change for change in changes if change.name in fixed or change.name.startswith("warmup")]
+
+    def noted_changes(self, settings: Mapping[str, Any]) -> list[Difference]:
+        return [change for change in self.changes(settings) if change.name in _NOTED]

@@ -1,0 +1,162 @@
+"""A batch schedule that the user wrote, such as "0:64 5%:128 2B:512"."""
+
+import itertools
+import math
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from igo_timm._errors import IGOError
+from igo_timm.plan._timeline import BatchSchedule, Limits, Timeline
+
+_COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+_EPOCHS = ("ep", "epoch", "epochs")
+_ENTRY = re.compile(
+    r"(?P<amount>\d+(_\d+)*(\.\d+)?(e\+?\d\d?)?|\.\d+(?:e\+?\d\d?)?)(?P<unit>[a-z%]*)"
+    r":(?P<ramp>\.\.)?(?P<size>\d{1,12}(_\d{3})*)",
+    re.ASCII | re.IGNORECASE,
+)
+_LONGEST_ENTRY = 60
+_RAMP_STEPS = 1000
+
+
+class Entry(NamedTuple):
+    text: str
+    amount: Fraction
+    unit: str
+    ramps: bool
+    size: int
+
+
+def schedule_text(value: Any) -> str:
+    """One spelling of a schedule that came as text, as a mapping, or as a list of either.
+
+    >>> schedule_text("0: 64, 10 %:128,"), schedule_text({0: 64, 1e9: "..256"})
+    ('0:64 10%:128', '0:64 1000000000:..256')
+    """
+    text = " ".join(_pieces(value))
+    text = re.sub(r"\s*:\s*", ":", re.sub(r"(?<=\d)\s+(?=[%a-zA-Z]+\s*:)", "", text))
+    text = " ".join(text.replace(",", " ").split())
+    read_entries(text)
+    return text
+
+
+def _pieces(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping):
+        for position, size in value.items():
+            if size is None:  # YAML's reading of {0:64}.
+                yield from _pieces(position)
+            else:
+                whole = isinstance(position, float) and position.is_integer()
+                yield f"{int(position) if whole else position}:{size}"
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _pieces(
+                {item[0]: item[1]} if isinstance(item, list | tuple) and len(item) == 2 else item
+            )
+    else:
+        raise IGOError(
+            f'batch_schedule takes entries such as "0:64 10%:128", and {value!r} is none. In YAML, put the '
+            f"schedule in quotes: without them, an entry such as 100:48 is read as a number"
+        )
+
+
+def read_entries(text: str) -> list[Entry]:
+    entries = []
+    for word in text.split():
+        match = len(word) <= _LONGEST_ENTRY and _ENTRY.fullmatch(word)
+        if not match or not int(match["size"]):
+            raise _refusal(word, "is not position:size with a whole size over 0, as in 1_000:64 or 10%:..256")
+        unit = match["unit"].lower()
+        if unit not in (*_COUNTS, *_EPOCHS, "%"):
+            raise _refusal(word, f"has the unknown unit {match['unit']!r}; use K, M, B, T, % or ep, or none")
+        entries.append(Entry(word, Fraction(match["amount"]), unit, bool(match["ramp"]), int(match["size"])))
+    if not entries:
+        raise IGOError('batch_schedule is empty; give entries such as "0:64 10%:128"')
+    if entries[0].amount or entries[0].ramps:
+        raise _refusal(entries[0].text, "comes first, so it must give the size at position 0, as in 0:64")
+    for before, entry in itertools.pairwise(entries):  # Other units need the run's length.
+        if not entry.amount or (entry.unit == before.unit and entry.amount <= before.amount):
+            raise _refusal(entry.text, f"must come later than {before.text!r}")
+    return entries
+
+
+def written_batches(
+    text: str, baseline: Timeline, limits: Limits, multiple: int, tokens_per_sample: float | None
+) -> tuple[BatchSchedule, list[str]]:
+    """The schedule in samples, and notes on where the run departs from it. A ramp moves by `multiple`.
+
+    >>> batches, _ = written_batches("0:2 50%:..8 3ep:4", Timeline.fixed(4, 30, 120), Limits(), 2, None)
+    >>> batches.entries
+    [(0, 2), (20, 4), (40, 6), (60, 8), (90, 4)]
+    """
+    epoch, total = baseline.epoch_samples, baseline.total_samples
+    units = {name: count / Fraction(tokens_per_sample or 1) for name, count in _COUNTS.items()}
+    units |= dict.fromkeys(_EPOCHS, Fraction(epoch)) | {"%": Fraction(total, 100)}
+    placed = [(entry.amount * units[entry.unit], entry) for entry in read_entries(text)]
+    changes: list[tuple[Fraction, int]] = []
+    notes = []
+    for (begin, before), (start, entry) in zip([placed[0], *placed], placed, strict=False):
+        if changes and start <= begin:
+            where = f"at sample {math.ceil(start):,}, must come later than {before.text!r}"
+            raise _refusal(entry.text, f"{where}, at {math.ceil(begin):,}")
+        if entry.ramps:
+            steps = _ramp(before.size, entry.size, multiple)
+            changes += [
+                (begin + (start - begin) * part, size) for part, size in steps if limits.can_make(size)
+            ]
+        changes.append((start, entry.size))
+        moved = limits.first_chance(math.ceil(start), epoch)
+        if moved >= total:
+            if start != total or not entry.ramps:
+                notes.append(f"The run ends at sample {total:,}, before batch_schedule's {entry.text!r}.")
+                warnings.warn(notes[-1], stacklevel=2)
+            continue
+        _check_size(entry, limits, epoch)
+        if moved > math.ceil(start):
+            notes.append(
+                f"The batch changes only between epochs, so {entry.text!r} moves to {moved // epoch}ep."
+            )
+        if entry.size > epoch:
+            notes.append(f"An update is no longer than an epoch, so {entry.text!r} gives {epoch:,} samples.")
+    starts = ((limits.first_chance(math.ceil(start), epoch), min(size, epoch)) for start, size in changes)
+    return BatchSchedule.of(entry for entry in starts if entry[0] < total), notes
+
+
+def _ramp(first: int, last: int, multiple: int) -> list[tuple[Fraction, int]]:
+    """Each multiple between two sizes, after the part of the way at which a straight line reaches it."""
+    low, high = sorted((first, last))
+    sizes = range((low // multiple + 1) * multiple, high, multiple)
+    sizes = sizes[:: len(sizes) // _RAMP_STEPS + 1]
+    return sorted((Fraction(size - first, last - first), size) for size in sizes)
+
+
+def _check_size(entry: Entry, limits: Limits, epoch_samples: int) -> None:
+    size, step = min(entry.size, epoch_samples), limits.multiple
+    if not limits.can_make(size):
+        below, above = (
+            range(size // step * step, 0, -step),
+            range(-(-size // step) * step, epoch_samples + 1, step),
+        )
+        nearest = [
+            str(each)
+            for side in (below, above)
+            for each in itertools.islice(filter(limits.can_make, side), 1)
+        ]
+        reason = (
+            f"a multiple of the micro-batch, {step}"
+            if size % step
+            else "one that ends an epoch in one update"
+        )
+        raise _refusal(
+            entry.text,
+            f"has a size that this loop cannot make: it needs {reason}. Use {' or '.join(nearest)}",
+        )
+
+
+def _refusal(entry: str, fault: str) -> IGOError:
+    return IGOError(f"batch_schedule's entry {entry[:_LONGEST_ENTRY]!r} {fault}")

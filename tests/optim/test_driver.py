@@ -1,0 +1,266 @@
+"""The driver under the user's scheduler: the trade's batch sizes, and schedulers of every kind."""
+
+import math
+import threading
+
+import numpy as np
+import pytest
+import timm.scheduler
+import torch
+from torch.optim import lr_scheduler
+
+from igo_timm import SHB, IGOConfig, IGOError
+from igo_timm.optim._driver import Driver, Loop
+from igo_timm.plan._past import Past
+from igo_timm.plan._timeline import Limits, Timeline
+
+pytestmark = pytest.mark.filterwarnings("ignore:The traded run has only", "ignore:Detected call of")
+TRADE = IGOConfig(method="trade")
+
+
+def weights(seed=0):
+    return torch.nn.Parameter(torch.randn(4, 4, dtype=torch.float64, generator=torch.manual_seed(seed)))
+
+
+def drive(optimizer, scheduler, config=TRADE, steps=40, batch=4, past=None):
+    baseline = Timeline.fixed(batch, batch * steps, batch * steps)
+    return Driver(optimizer, config, Loop(baseline, scheduler=scheduler), past)
+
+
+def run(driver, between=lambda update: None, stop=None):
+    """Each update's first sample, and the rates that the groups hold at it."""
+    seen = {}
+    for update in driver.course.timeline.updates(stop=stop):
+        between(update)
+        driver.begin(update)
+        seen[update.start] = [float(group["lr"]) for group in driver.optimizer.param_groups]
+        for group in driver.optimizer.param_groups:
+            group["params"][0].grad = group["params"][0].detach().sin()
+        driver.optimizer.step()
+        driver.end(update)
+    return seen
+
+
+def usual_loop(optimizer, scheduler, between=lambda step: None):
+    rates = []
+    for step in range(40):
+        between(step)
+        rates.append([float(group["lr"]) for group in optimizer.param_groups])
+        for group in optimizer.param_groups:
+            group["params"][0].grad = group["params"][0].detach().sin()
+        optimizer.step()
+        scheduler.step()
+    return rates
+
+
+class SetsTheRateItself(lr_scheduler.LRScheduler):
+    def step(self, epoch=None, metrics=None):
+        self.last_epoch += 1
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["initial_lr"] * 0.9**self.last_epoch
+
+
+class Wrapper:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+class ReadsTheOptimizer(lr_scheduler.LRScheduler):
+    def get_lr(self):
+        assert isinstance(self.optimizer, torch.optim.Optimizer)
+        return [group["lr"] * (1 - 1 / group["params"][0].numel()) for group in self.optimizer.param_groups]
+
+
+SCHEDULES = {
+    "cosine": lambda o: lr_scheduler.CosineAnnealingLR(o, 40, eta_min=1e-4),
+    "restarts": lambda o: lr_scheduler.CosineAnnealingWarmRestarts(o, 20),
+    "one cycle": lambda o: lr_scheduler.OneCycleLR(o, [0.05, 0.02], total_steps=40),
+    "sequential": lambda o: lr_scheduler.SequentialLR(
+        o, [lr_scheduler.LinearLR(o, 0.1, total_iters=5), lr_scheduler.ExponentialLR(o, 0.9)], [5]
+    ),
+    "chained": lambda o: lr_scheduler.ChainedScheduler(
+        [lr_scheduler.StepLR(o, 7), lr_scheduler.ConstantLR(o)]
+    ),
+    "milestones": lambda o: lr_scheduler.MultiStepLR(o, [9, 30]),
+    "lambda": lambda o: lr_scheduler.LambdaLR(o, [lambda step: 1 / (1 + step), lambda step: 0.9**step]),
+    "own step": SetsTheRateItself,
+    "wrapper": lambda o: Wrapper(lr_scheduler.ExponentialLR(o, 0.9)),
+    "reads the optimizer": ReadsTheOptimizer,
+}
+
+
+def build(name, kind=torch.optim.AdamW):
+    optimizer = kind(
+        [{"params": [weights(0)]}, {"params": [weights(1)], "lr": 0.02}], lr=0.05, weight_decay=0.01
+    )
+    return optimizer, SCHEDULES[name](optimizer)
+
+
+def weights_of(optimizer):
+    return [group["params"][0] for group in optimizer.param_groups]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, SHB])
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_the_groups_hold_the_usual_loops_rates_and_without_growth_its_weights(name, kind):
+    usual = build(name, kind)
+    rates = usual_loop(*usual)
+    grown = run(drive(*build(name, kind)))
+    assert grown == {start: rates[start // 4] for start in grown}
+    assert len(grown) < 40
+    same = drive(*build(name, kind), IGOConfig(method="trade", max_batch_size=4))
+    run(same)
+    torch.testing.assert_close(weights_of(same.optimizer), weights_of(usual[0]), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("loaded_first", [False, True])
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_resuming_is_exact_in_either_order_of_loading(name, loaded_first):
+    whole, first = drive(*build(name)), drive(*build(name))
+    rates, stop = run(whole), whole.course.timeline.start_of(whole.course.timeline.total_updates - 4)
+    run(first, stop=stop)
+    optimizer = torch.optim.AdamW([{"params": [each]} for each in weights_of(first.optimizer)], lr=0.05)
+    optimizer.param_groups[1]["lr"] = 0.02
+    if loaded_first:
+        optimizer.load_state_dict(first.optimizer.state_dict())
+    second = drive(optimizer, SCHEDULES[name](optimizer), past=Past.from_dict(first.state_dict(stop)))
+    optimizer.load_state_dict(first.optimizer.state_dict())
+    assert run(second) == {start: rates[start] for start in rates if start >= stop}
+    torch.testing.assert_close(weights_of(optimizer), weights_of(whole.optimizer), rtol=0, atol=0)
+
+
+def test_a_rate_that_the_user_changed_survives_a_resume():
+    first = drive(*build("milestones"))
+    run(first, lambda update: update.number == 2 and first.optimizer.param_groups[0].update(lr=0.01), stop=20)
+    second = drive(*build("milestones"), past=Past.from_dict(first.state_dict(20)))
+    assert run(second)[36] == pytest.approx([0.001, 0.002])
+
+
+def test_a_group_added_in_mid_run_gets_what_the_usual_loop_gives_it():
+    def add(optimizer):
+        optimizer.add_param_group({"params": [weights(2)], "lr": optimizer.param_groups[0]["lr"] / 10})
+
+    usual, ours = build("milestones"), drive(*build("milestones"))
+    rates = usual_loop(*usual, lambda step: step == 5 and add(usual[0]))
+    seen = run(ours, lambda update: update.number == 5 and add(ours.optimizer))
+    assert seen == {start: rates[start // 4] for start in seen}
+
+
+@pytest.mark.parametrize(("config", "scheduler"), [(IGOConfig(), None), (TRADE, lambda done: 1 - done)])
+def test_under_our_schedulers_an_added_group_runs_at_its_rate_and_follows_from_there(config, scheduler):
+    optimizer = SHB([weights()])
+
+    def add(update):
+        if update.number == 20:
+            optimizer.add_param_group({"params": [weights(2)], "lr": optimizer.param_groups[0]["lr"] / 10})
+
+    later = list(run(drive(optimizer, scheduler, config), add).values())[20:]
+    assert later[-1][0] < later[0][0] < 0.1
+    assert [added for _, added in later] == pytest.approx([first / 10 for first, _ in later])
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_every_update_has_the_baselines_noise_and_no_rate_passes_the_peak(seed):
+    random = np.random.default_rng(seed)
+    batch, epochs = int(random.integers(1, 20)), int(random.integers(1, 6))
+    epoch = int(random.integers(batch, 60 * batch))
+    total = epochs * epoch - int(random.integers(0, epoch)) * (seed % 3 == 0)
+    baseline, whole_epochs = Timeline.fixed(batch, epoch, total, joins=seed % 2 == 0), seed % 5 == 0
+    rates = np.linspace(1, 0.01, baseline.total_updates + 1) ** 2 * random.uniform(
+        0.6, 1, baseline.total_updates + 1
+    )
+    optimizer = (SHB if seed % 4 < 2 else torch.optim.AdamW)([weights()], lr=1.0)
+    cap, multiple = batch * int(random.integers(1, 10)), int(random.choice([1, 3, batch]))
+    loop = Loop(
+        baseline, Limits(multiple, None, whole_epochs), lr_scheduler.LambdaLR(optimizer, rates.__getitem__)
+    )
+    driver = Driver(optimizer, IGOConfig(method="trade", max_batch_size=cap), loop)
+
+    # The baseline, sample by sample: its rate, and the part of an update that the sample is.
+    own_rates, shares = np.array(
+        [(rates[u.number], 1 / u.size) for u in baseline.updates() for _ in range(u.size)]
+    ).T
+    updates, power = list(driver.course.timeline.updates()), 1 if isinstance(optimizer, SHB) else 0.5
+    assert [u.start for u in updates] + [total] == [0, *(u.end for u in updates)]
+    for update, following in zip(updates, [*updates[1:], updates[-1]], strict=True):
+        driver.begin(update)
+        allowed = min(cap, epoch, batch * own_rates.max() / own_rates[update.start :].max() * (1 + 1e-9))
+        assert batch <= update.batch_size <= min(allowed, following.batch_size)
+        assert whole_epochs or update.batch_size == max(batch, allowed // multiple * multiple)
+        size = update.size
+        if (
+            update.end % epoch == 0 or update.end == total
+        ):  # The baseline's tail is short too, at a full rate.
+            size = min(update.batch_size, batch * shares[update.start : update.end].sum())
+        assert driver.rates_used()[0] / size**power == pytest.approx(own_rates[update.start] / batch**power)
+
+
+def test_a_rate_that_fell_to_a_tenth_allows_ten_batches():
+    optimizer = SHB([weights()], lr=0.3)
+    config = IGOConfig(method="trade", max_batch_size=999, batch_multiple=4)
+    assert drive(optimizer, lr_scheduler.StepLR(optimizer, 20), config).course.plan[-1].batch_size == 40
+
+
+def test_timms_scheduler_keeps_layer_decay():
+    optimizer = SHB([{"params": [weights()], "lr_scale": 0.5}, {"params": [weights()]}], lr=0.4)
+    scheduler = timm.scheduler.StepLRScheduler(optimizer, 20, 0.25, t_in_epochs=False)
+    seen = run(drive(optimizer, scheduler))
+    assert (len(seen), seen[80]) == (25, pytest.approx([0.05, 0.1]))
+
+
+def test_a_run_of_a_billion_steps_is_forecast_from_a_few():
+    optimizer, asked = SHB([weights()]), []
+    scheduler = lr_scheduler.LambdaLR(optimizer, lambda step: asked.append(step) or 1 - step / 10**9)
+    course = drive(optimizer, scheduler, steps=10**9, batch=1).course
+    assert course.timeline.batches.starts == pytest.approx(
+        [0, 10**9 / 2, 2 * 10**9 / 3, 3 * 10**9 / 4], rel=1e-4
+    )
+    assert len(asked) < 200_000
+    assert len(course.forecast.steps) < 2000
+
+
+def test_a_tensor_rate_is_filled_in_place_and_left_alone_by_the_forecast():
+    optimizer = torch.optim.AdamW([weights()], lr=(lr := torch.tensor(0.05)))
+    driver = drive(optimizer, lr_scheduler.CosineAnnealingLR(optimizer, 40))
+    assert float(lr) == pytest.approx(0.05)
+    assert run(driver)[80] == pytest.approx([0.025])
+    assert optimizer.param_groups[0]["lr"] is lr
+
+
+def holding_a_lock(optimizer):
+    scheduler = lr_scheduler.StepLR(optimizer, 20)
+    scheduler.lock = threading.Lock()
+    return scheduler
+
+
+def with_a_memory(optimizer):
+    calls = []
+    return lr_scheduler.LambdaLR(optimizer, lambda _: calls.append(0) or 1 / len(calls))
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "message"),
+    [
+        (lr_scheduler.ReduceLROnPlateau, "depend on how the run goes"),
+        (lambda optimizer: Wrapper(lr_scheduler.ReduceLROnPlateau(optimizer)), "depend on how the run goes"),
+        (holding_a_lock, "cannot be copied"),
+        (with_a_memory, "asked twice"),
+    ],
+)
+def test_what_cannot_be_foreseen_is_refused_but_serves_a_written_schedule(scheduler, message):
+    optimizer = SHB([weights()])
+    with pytest.raises(IGOError, match=f"{message}.*write a batch_schedule"):
+        drive(optimizer, scheduler(optimizer))
+    assert (
+        len(run(drive(optimizer, scheduler(optimizer), IGOConfig(batch_schedule="0:8", rescale=True)))) == 20
+    )
+
+
+def test_rescaling_a_written_schedule_also_works_under_the_baselines_batch():
+    optimizer = torch.optim.AdamW([weights()], lr=0.1)
+    driver = drive(optimizer, None, IGOConfig(batch_schedule="0:1 50%:16", rescale=True))
+    rates = [driver.begin(update) or driver.rates_used()[0] for update in driver.course.timeline.updates()]
+    assert rates == pytest.approx([0.1 * math.sqrt(1 / 4)] * 80 + [0.2] * 5)

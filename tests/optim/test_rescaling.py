@@ -1,0 +1,272 @@
+"""The trade's rule: against a plain twin, and against the baseline run under every optimizer."""
+
+import copy
+import functools
+import math
+import warnings
+
+import pytest
+import timm.optim
+import torch
+from transformers import Trainer, TrainingArguments
+from transformers.training_args import OptimizerNames
+
+from igo_timm import QHM, SHB, IGOConfig, IGOError
+from igo_timm.optim._driver import Driver, Loop
+from igo_timm.optim._rescaling import Rescaling, rescale_state
+from igo_timm.optim._traits import SLOW_STEPS, Traits
+from igo_timm.plan._timeline import Timeline
+
+GROWTHS = [1, 1, 2, 2, 3.5, 4, 0.5, 1, 4, 4]
+LR, DECAY = 0.01, 0.1
+
+
+def noise(seed, *shape, dtype=torch.float64):
+    return torch.randn(*shape or (4, 4), dtype=dtype, generator=torch.Generator().manual_seed(seed))
+
+
+def rescaling(optimizer, noise_model=None):
+    return Rescaling.of(optimizer, Traits(optimizer, noise_model))
+
+
+def rescaled_run(build, growths=GROWTHS, step=lambda optimizer: optimizer.step()):
+    x = torch.nn.Parameter(noise(0))
+    optimizer = build([x])
+    for number, growth in enumerate(growths):
+        rescaling(optimizer).set(growth)
+        x.grad = noise(number + 1)
+        step(optimizer)
+    return x.detach(), optimizer
+
+
+def plain_adam(growths=GROWTHS, *, coupled=False, nesterov=False, sign=1):
+    x, mean, square = noise(0), 0, 0
+    for t, k in enumerate(growths, 1):
+        root, share = math.sqrt(k), max(0, 0.5 * (1 - 1 / k))
+        g = root * (sign * noise(t) + coupled * DECAY * x)
+        mean, square = 0.9 * mean + 0.1 * g, 0.99 * square + 0.01 * g**2
+        debiased = mean / (1 - 0.9**t)
+        direction = (1 - share) * debiased + share * g
+        if nesterov:
+            direction = (0.9 - share) * debiased + share * g + 0.1 * g / (1 - 0.9**t)
+        x = x * (1 - (not coupled) * LR * k * DECAY) - LR * root * direction / (
+            (square / (1 - 0.99**t)).sqrt() + 1e-8
+        )
+    return x, mean
+
+
+def plain_sgd(beta=0.9, gain=1.0, own_share=0.0):
+    """Its buffer is `gain / (1 - beta)` times the mean."""
+    x, mean = noise(0), 0
+    for t, k in enumerate(GROWTHS, 1):
+        g, share = noise(t) + DECAY * x, own_share + max(0, 0.15 * (1 - 1 / k))
+        mean = beta * mean + (1 - beta) * g
+        x = x - LR * k * gain / (1 - beta) * ((1 - share) * mean + share * g)
+    return x
+
+
+def assert_equal(ours, plain):
+    torch.testing.assert_close(ours, plain, rtol=0, atol=1e-12)
+
+
+ADAM = {"lr": LR, "betas": (0.9, 0.99), "weight_decay": DECAY}
+KERNELS = [{"foreach": False}, {"foreach": True}, {"fused": True}]
+
+
+class Renamed(torch.optim.AdamW):
+    pass
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("maximize", [False, True])
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adam, Renamed])
+def test_adam_equals_its_twin(kind, maximize, kernel):
+    x, optimizer = rescaled_run(functools.partial(kind, **ADAM, **kernel, maximize=maximize))
+    plain, mean = plain_adam(coupled=kind is torch.optim.Adam, sign=-1 if maximize else 1)
+    assert_equal(x, plain)
+    assert_equal(next(iter(optimizer.state.values()))["exp_avg"], mean)
+
+
+def test_adam_equals_its_twin_once_its_bias_has_died_away():
+    growths = [1] * 350 + [3] * 20
+    assert_equal(
+        rescaled_run(functools.partial(torch.optim.AdamW, **ADAM), growths)[0], plain_adam(growths)[0]
+    )
+
+
+def test_nadamw_adds_the_share_to_its_own():
+    assert_equal(rescaled_run(functools.partial(timm.optim.NAdamW, **ADAM))[0], plain_adam(nesterov=True)[0])
+
+
+@pytest.mark.parametrize(
+    ("build", "twin"),
+    [
+        (SHB, {}),
+        (functools.partial(SHB, foreach=True), {}),
+        (QHM, {"beta": 0.63, "gain": 0.37}),
+        (functools.partial(QHM, variant="ma_yarats"), {"gain": 0.1, "own_share": 0.3}),
+        *((functools.partial(torch.optim.SGD, **kernel), {}) for kernel in KERNELS),
+        *(
+            (functools.partial(torch.optim.SGD, nesterov=True, **kernel), {"own_share": 0.1})
+            for kernel in KERNELS
+        ),
+    ],
+)
+def test_sgd_equals_its_twin(build, twin):
+    ours, _ = rescaled_run(functools.partial(build, lr=LR, momentum=0.9, weight_decay=DECAY))
+    assert_equal(ours, plain_sgd(**twin))
+
+
+def test_without_momentum_the_share_does_nothing():
+    assert_equal(
+        rescaled_run(functools.partial(SHB, lr=LR, momentum=0, weight_decay=DECAY))[0], plain_sgd(beta=0)
+    )
+
+
+def test_a_closure_gives_the_same_step():
+    def step(optimizer):
+        (x,) = optimizer.param_groups[0]["params"]
+        gradient, x.grad = x.grad, None
+        assert optimizer.step(lambda: setattr(x, "grad", gradient) or "loss") == "loss"
+
+    assert_equal(rescaled_run(functools.partial(torch.optim.AdamW, **ADAM), step=step)[0], plain_adam()[0])
+
+
+def test_a_subclass_with_a_step_of_its_own_is_rescaled_once():
+    class Own(torch.optim.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    torch.optim.SGD([torch.zeros(1)])  # From now on the parent's step calls the hooks too.
+    ours, _ = rescaled_run(functools.partial(Own, lr=LR, weight_decay=DECAY))
+    assert_equal(ours, plain_sgd(beta=0))
+
+
+@pytest.mark.parametrize("unscales", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD])
+def test_a_loss_scaler_changes_nothing_and_a_skipped_step_leaves_no_trace(kind, fused, unscales):
+    own = {"lr": LR, "weight_decay": DECAY, "momentum": 0.9} if kind is torch.optim.SGD else ADAM
+    x, scaler = torch.nn.Parameter(noise(0).float()), torch.amp.GradScaler("cpu", 1024)
+    optimizer = kind([x], **own, fused=fused)
+    for number, growth in enumerate(GROWTHS):
+        rescaling(optimizer).set(growth)
+        for factor in (math.inf, 1) if number == 4 else (1,):
+            optimizer.zero_grad()
+            scaler.scale((x * noise(number + 1).float()).sum() * factor).backward()
+            if unscales:
+                scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+            scaler.update()
+    torch.testing.assert_close(
+        x.detach().double(), rescaled_run(functools.partial(kind, **own))[0], rtol=0, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, SHB])
+def test_a_step_leaves_the_groups_and_the_gradient_as_they_were_and_adds_no_state(kind):
+    build = functools.partial(kind, lr=LR, weight_decay=DECAY)
+    (_, ours), (_, plain) = rescaled_run(build), rescaled_run(build, [1])
+    assert ours.state_dict()["param_groups"] == plain.state_dict()["param_groups"]
+    assert ours.state_dict()["state"][0].keys() == plain.state_dict()["state"][0].keys()
+    assert_equal(ours.param_groups[0]["params"][0].grad, noise(len(GROWTHS)))
+
+
+def test_a_rate_that_the_forecast_missed_is_not_lifted_over_the_peak():
+    optimizer = torch.optim.SGD([x := torch.nn.Parameter(torch.zeros(1))], lr=0.25)
+    rescaling(optimizer).set(4, peaks=[0.5])
+    x.grad = torch.ones(1)
+    optimizer.step()
+    assert x.item() == -0.5
+
+
+def test_under_the_papers_noise_model_sgd_takes_the_root():
+    optimizer = torch.optim.SGD([x := torch.nn.Parameter(torch.zeros(1))], lr=0.25)
+    rescaling(optimizer, "paper").set(4)
+    x.grad = torch.ones(1)
+    optimizer.step()
+    assert x.item() == -0.5
+
+
+def test_a_state_built_from_plain_gradients_is_rescaled_so_that_the_step_does_not_jump():
+    _, optimizer = rescaled_run(
+        functools.partial(torch.optim.AdamW, lr=LR, betas=(0.0, 0.999), weight_decay=0), [1] * 50
+    )
+    steps = []
+    for growth in (1, 4):
+        twin = copy.deepcopy(optimizer)
+        (x,) = twin.param_groups[0]["params"]
+        rescale_state(twin, Traits(twin, None), growth)
+        rescaling(twin).set(growth)
+        x.grad, before = noise(99), x.detach().clone()
+        twin.step()
+        steps.append((x.detach() - before) / math.sqrt(growth))
+    torch.testing.assert_close(*steps, rtol=1e-5, atol=0)
+
+
+def builder(name):
+    library, _, name = name.partition(" ")
+    if library == "timm":
+        return lambda groups: timm.optim.create_optimizer_v2(groups, name, lr=1e-4, weight_decay=0.01)
+
+    def build(groups):
+        args = TrainingArguments("unused", optim=name, learning_rate=1e-4, use_cpu=True, report_to=[])
+        kind, settings = Trainer.get_optimizer_cls_and_kwargs(args, torch.nn.Linear(1, 1))
+        return kind(groups, **settings)
+
+    return build
+
+
+def optimizer_names():
+    names = [f"timm {name}" for name in timm.optim.list_optimizers() if not name.startswith("igo_")]
+    return [*names, "timm lookahead_adamw", *(f"transformers {name.value}" for name in OptimizerNames)]
+
+
+REFUSED = ("adahessian", "madgrad", "madgradw", "schedule_free")
+STEPS, SHAPE = 800, (48, 6)
+
+
+def second_half(build, cap, steps=STEPS):
+    """Under a cosine: the way of a matrix and a vector, a twin's shrinking by decay, a rare weight's way."""
+    tensors = [torch.nn.Parameter(each) for each in (noise(0, *SHAPE), noise(0, *SHAPE), noise(1, SHAPE[0]))]
+    gradients = noise(2, 2 * steps, *SHAPE) + 0.03 * noise(3, *SHAPE)  # Of each sample, at a batch of two.
+    gradients[:, 0, 0] = torch.arange(2 * steps) == 3 * steps // 2  # A weight with a single gradient.
+    decays = (1e-9, 0.03, 0)
+    optimizer = build(
+        [{"params": [x], "weight_decay": decay} for x, decay in zip(tensors, decays, strict=True)]
+    )
+    loop = Loop(
+        Timeline.fixed(2, 2 * steps, 2 * steps), scheduler=lambda done: math.cos(done * math.pi / 2) ** 2
+    )
+    driver = Driver(optimizer, IGOConfig(method="trade", max_batch_size=cap, batch_multiple=2), loop)
+    for update in driver.course.timeline.updates():
+        if update.start == steps:
+            halfway = [x.detach().clone() for x in tensors]
+        driver.begin(update)
+        mean = gradients[update.start : update.end].mean(0)
+        for x, gradient in zip(tensors, (mean, mean, mean[:, 1]), strict=True):
+            x.grad = gradient.clone()
+        optimizer.step()
+    matrix, twin, vector = (x.detach() - start for x, start in zip(tensors, halfway, strict=True))
+    shrunk = ((matrix - twin) * halfway[0]).sum()
+    return torch.stack([matrix.flatten()[1:].norm(), vector.norm(), shrunk, matrix[0, 0].abs()])
+
+
+@pytest.mark.parametrize("name", optimizer_names())
+def test_every_optimizer_moves_and_decays_as_in_the_baseline_run_or_is_refused(name):
+    build = builder(name)
+    with warnings.catch_warnings(action="ignore"), torch.compiler.set_stance("force_eager"):
+        try:
+            optimizer = build([{"params": [torch.nn.Parameter(torch.zeros(2, 2))]}])
+        except (ImportError, RuntimeError, ValueError, AssertionError) as error:
+            pytest.skip(f"needs a GPU or another library: {error}"[:100])
+        steps = SLOW_STEPS if "lion" in name or "adan" in name else STEPS
+        refused = name.partition(" ")[2].startswith(REFUSED)
+        if refused or steps > STEPS:
+            with pytest.raises(IGOError, match=type(optimizer).__name__):
+                second_half(build, None)
+        if refused:
+            return
+        *ratios, rare = (second_half(build, None, steps) / second_half(build, 2, steps)).tolist()
+    assert ratios == pytest.approx([1, 1, 1], abs=0.15)
+    assert rare < 10

@@ -1,0 +1,131 @@
+import pickle
+from dataclasses import asdict
+
+import pytest
+import yaml
+from transformers import HfArgumentParser
+
+from igo_timm import IGOConfig, IGOError, IGOScheduler, make_plan
+from igo_timm.plan._course import plan_course
+from igo_timm.plan._timeline import Limits, Timeline
+
+EPOCH, TOTAL = 10**9, 10**10
+
+
+def course(schedule, baseline=Timeline.fixed(64, EPOCH, TOTAL), limits=Limits(), **settings):  # noqa: B008
+    return plan_course(IGOConfig(batch_schedule=schedule, **settings), baseline, limits, lr=0.1)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        *(
+            f"0:64 {place}:128"
+            for place in ("1e9", "1E+9", "1_000_000_000", "1b", "1B", "1000M", "1e6k", ".001T")
+        ),
+        *(f"0:64 {place}:128" for place in ("10%", "10 %", "10.0%", "1ep", "1 ep", "1EP", "1epoch")),
+        *("0:64,1B:128", "0:64, 1B:128,", " 0 : 64\n1B: 128\n", "0ep:64\t1ep:128", "0%:64 1B:128 2B:128"),
+        *({0: 64, 1e9: 128}, {"0": "64", "10%": 128}, [(0, 64), (10**9, 128)], ["0:64", "1B:128"]),
+        *map(
+            yaml.safe_load,
+            ("0:64 1B:128", "{0:64, 1B:128}", "{0: 64, 1e9: 128}", "[0:64, 1ep: 128]", "0: 64\n10%: 128"),
+        ),
+    ],
+)
+def test_every_spelling_gives_the_same_batches(schedule):
+    assert course(schedule).timeline.batches.entries == [(0, 64), (EPOCH, 128)]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "message"),
+    [
+        ("10:64", "'10:64' comes first"),
+        ("0:..64", "'0:..64' comes first"),
+        ("0:64 2ep:128 1ep:256", "'1ep:256' must come later than '2ep:128'"),
+        ("0:64 5%:128 1K:256", "'1K:256' at sample 1,000, must come later than '5%:128', at 500,000,000"),
+        ("0:64 0%:128", "'0%:128' must come later"),
+        ("0:64 3steps:128", "'3steps:128' has the unknown unit 'steps'"),
+        ("0:64 1,000:128", "'1' is not position:size"),
+        ("0:1,024", "'024' is not position:size"),
+        *(
+            (f"0:64 {entry}", f"'{entry}' is not position:size")
+            for entry in ("5:0", "5:1.5", "-5:8", "5:1K", "5=8", "1e999:8")
+        ),
+        ("", "is empty"),
+        (yaml.safe_load("[0:32, 100:48]"), "6048 is none. In YAML, put the schedule in quotes"),
+        (yaml.safe_load("{0:32, 100:48}"), "6048 is none"),
+    ],
+)
+def test_a_fault_names_its_entry(schedule, message):
+    with pytest.raises(IGOError) as error:
+        course(schedule)
+    assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            {"batch_schedule": "0:64", "method": "lr_batch"},
+            "method=lr_batch cannot go with batch_schedule='0:64'",
+        ),
+        ({"batch_schedule": "0:64", "max_batch_size": 99}, "max_batch_size=99 cannot go with"),
+        ({"batch_schedule": "0:64", "power": 0.5}, "power is a setting of the paper's methods"),
+        ({"batch_schedule": "0:64", "rescale": "false"}, "True or False"),
+        ({"rescale": True}, "needs a batch_schedule"),
+    ],
+)
+def test_settings_of_two_sources_are_refused(settings, message):
+    with pytest.raises(IGOError, match=message):
+        IGOConfig(**settings)
+
+
+def test_tokens_count_plain_positions_only():
+    batches = course("0:768 250B:1536 5%:3072", tokens_per_sample=4096).timeline.batches
+    assert batches.sizes == (768, 1536, 3072)
+    assert batches.starts[1:] == pytest.approx((250e9 / 4096, TOTAL / 20), abs=1536)
+
+
+def test_a_ramp_follows_a_straight_line_up_and_down():
+    batches = course("0:64 1ep:..256 2ep:..128", limits=Limits(16)).timeline.batches
+    for tenths, size in ((0, 64), (3, 112), (5, 160), (9, 224), (10, 256), (15, 192), (19, 144), (20, 128)):
+        assert batches.at(tenths * EPOCH // 10 + 1000) == size
+
+
+def test_an_entry_past_the_end_is_named_and_a_ramp_to_it_is_cut_short():
+    with pytest.warns(
+        UserWarning, match="ends at sample 10,000,000,000, before batch_schedule's '20B:..192'"
+    ):
+        assert course("0:64 20B:..192", limits=Limits(16)).plan[-1].batch_size == 112
+
+
+def test_a_config_survives_flags_pickle_and_json():
+    (parsed,) = HfArgumentParser(IGOConfig).parse_args_into_dataclasses(
+        ["--batch_schedule", "0:64,5%:128", "--rescale"]
+    )
+    assert parsed == IGOConfig(batch_schedule={0: 64, "5%": 128}, rescale=True)
+    assert "--batch_schedule" in HfArgumentParser(IGOConfig).format_help()
+    for config in (parsed, IGOConfig(), IGOConfig(method="trade")):
+        for copy in (
+            pickle.loads(pickle.dumps(config)),
+            IGOConfig(**yaml.safe_load(yaml.safe_dump(asdict(config)))),
+        ):
+            assert copy == config
+            assert (
+                IGOConfig(
+                    **asdict(copy) | {"batch_schedule": None, "rescale": False, "method": "trade"}
+                ).noise_model
+                is None
+            )
+
+
+@pytest.mark.parametrize("settings", [{"method": "trade"}, {"batch_schedule": "0:8"}])
+def test_what_knows_only_the_papers_methods_points_to_the_loader(settings):
+    import torch
+
+    for build in (
+        make_plan,
+        lambda **given: IGOScheduler(torch.optim.SGD([torch.zeros(1)]), epochs=3, **given),
+    ):
+        with pytest.raises(IGOError, match="give that to IGOLoader"):
+            build(**settings)
