@@ -1,6 +1,7 @@
 """`igo-timm demo`: a cosine against its trade, and constant against graduated settings, on small digits."""
 
 import argparse
+import logging
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,11 @@ _COSINE = {
     "batch_size": 20,
     "lr": 2e-3,
 }
-_RUNS: dict[str, dict[str, Any]] = {
-    "cosine": {"opt": "adamw", **_COSINE},
-    "traded": {"opt": "igo_adamw", **_COSINE},
-    "constant": {"method": "constant"},
-    "graduated": {"method": "lr_batch"},
+_RUNS: dict[str, tuple[str, dict[str, Any]]] = {
+    "cosine": ("AdamW, with a learning rate that decays along a cosine", {"opt": "adamw", **_COSINE}),
+    "traded": ("the same run, but the batch grows in place of that decay", {"opt": "igo_adamw", **_COSINE}),
+    "constant": ("SGD with momentum, at one learning rate and batch size", {"method": "constant"}),
+    "graduated": ("the paper's method, which lowers that rate and grows the batch", {"method": "lr_batch"}),
 }
 _SETTINGS: dict[str, Any] = {
     "model": "convnet_cifar",
@@ -42,31 +43,27 @@ def run(args: argparse.Namespace) -> None:
     from igo_timm.report._figures import plot_curves
 
     output = args.output or Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}-demo")
-    digits = _digits()
-    runs = {
-        name: igo_timm.train(
-            dataset=digits,
-            output=output / name,
-            resume="auto",
-            seed=args.seed,
-            **_SETTINGS | settings,
-        ).metrics
-        for name, settings in _RUNS.items()
-    }
+    digits, runs = _digits(), {}
+    logging.getLogger("igo_timm").setLevel(logging.WARNING)  # A line for each run, and not for each epoch.
+    for name, (words, own) in _RUNS.items():
+        if is_main_process():
+            print(f'Training "{name}" on small digits: {words}.', flush=True)
+        settings = _SETTINGS | own | {"seed": args.seed}
+        runs[name] = igo_timm.train(dataset=digits, output=output / name, resume="auto", **settings).metrics
     if not is_main_process():
         return
     plot_curves(runs, output / "demo.png")
     results = [
         {
-            "settings": name,
-            "top-1 %": round(rows[-1]["eval_top1"], 2),
-            "training loss": rows[-1]["train_loss"],
-            "updates": sum(row["updates"] for row in rows),
-            "model": (_SETTINGS | _RUNS[name])["model"],
+            "run": name,
+            "accuracy %": round(rows[-1]["eval_top1"], 2),
+            "training loss": round(rows[-1]["train_loss"], 4),
+            "optimizer steps": sum(row["updates"] for row in rows),
+            "model": (_SETTINGS | _RUNS[name][1])["model"],
         }
         for name, rows in runs.items()
     ]
-    print(text_table(results).rstrip(), f"The curves are in {output / 'demo.png'}.", sep="\n")
+    print(f"\n{text_table(results)}\n\nThe learning curves are in {output / 'demo.png'}.")
 
 
 def _digits() -> Any:

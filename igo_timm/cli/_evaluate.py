@@ -30,8 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from igo_timm.training._folder import read_config
-
     flags = dict(vars(args))
     as_json = flags.pop("json")
     result = igo_timm.evaluate(**flags)
@@ -40,9 +38,7 @@ def run(args: argparse.Namespace) -> None:
     if as_json:
         print(json.dumps(result))
         return
-    print(f"Top-1 {result['eval_top1']:.2f}% on {result['eval_samples']:,} images.")
-    if len(read_config(args.run)["data"]["class_names"]) > 5:
-        print(f"Top-5 {result['eval_top5']:.2f}%.")
+    print("Top-1 {eval_top1:.2f}% and top-5 {eval_top5:.2f}% on {eval_samples:,} images.".format(**result))
     if args.per_class:
         scored = sorted((row for row in result["per_class"] if row["samples"]), key=lambda row: row["top1"])
         print(text_table([row | {"top1": round(row["top1"], 1)} for row in scored]))

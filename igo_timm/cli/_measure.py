@@ -8,20 +8,11 @@ from igo_timm._errors import IGOError
 from igo_timm.cli._flags import add_flags
 from igo_timm.cli._support import is_main_process
 from igo_timm.data._settings import DEFAULT_DATASET, DataSettings
-from igo_timm.training._settings import TrainSettings, check_run
+from igo_timm.training._settings import TrainSettings
 
-_MODEL_FLAGS = ("pretrained", "model_kwargs", "smoothing", "seed", "precision", "device")
+_PASS_FLAGS = ("smoothing", "seed", "precision", "device")
 # A run's weights, samples and preprocessing are settled.
-_FREE_WITH_RUN = (
-    "smoothing",
-    "seed",
-    "precision",
-    "device",
-    "micro_batch_size",
-    "input_key",
-    "target_key",
-    "workers",
-)
+_FREE_WITH_RUN = (*_PASS_FLAGS, "micro_batch_size", "input_key", "target_key", "workers")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="The samples that the model sees at a time. Default: the run's, or the trainer's.",
     )
     parser.add_argument("--json", action="store_true", help="Print only JSON.")
-    add_flags(parser, "model", TrainSettings, _MODEL_FLAGS)
+    add_flags(parser, "model", TrainSettings, ("pretrained", "model_kwargs", *_PASS_FLAGS))
     add_flags(parser, "data", DataSettings)
 
 
@@ -54,17 +45,11 @@ def run(args: argparse.Namespace) -> None:
         check_whole("--max-samples", max_samples)
     if folder is not None and (settled := [name for name in flags if name not in _FREE_WITH_RUN]):
         raise IGOError(f"--{settled[0].replace('_', '-')} is settled by the run; it goes with --model")
-    check_run(**flags)
 
     from igo_timm.training._measuring import describe, measure_model, measure_run
 
-    if folder is None:
-        result = measure_model(model, dataset, max_samples, **flags)
-    else:
-        result = measure_run(folder, dataset, max_samples, **flags)
+    measure, source = (measure_model, model) if folder is None else (measure_run, folder)
+    result = measure(source, dataset, max_samples, **flags)
     if is_main_process():
-        print(
-            json.dumps(result)
-            if as_json
-            else f"On {result['measured_samples']:,} images: {describe(result)}."
-        )
+        words = f"On {result['measured_samples']:,} images: {describe(result)}."
+        print(json.dumps(result) if as_json else words)

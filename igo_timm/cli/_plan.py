@@ -15,10 +15,10 @@ from igo_timm.hosts.timm._preview import SCRIPT_FLAGS, preview_script
 from igo_timm.hosts.timm._script_run import flag_of
 from igo_timm.plan._config import PLAN_SETTING_NAMES, IGOConfig
 from igo_timm.plan._course import Course, plan_course
-from igo_timm.plan._noise import OWN_OPTIMIZERS, check_optimizer_name, split_optimizer_name
 from igo_timm.plan._plan import stage_rows
 from igo_timm.plan._timeline import Limits, Timeline
 from igo_timm.report._plan import course_text, plot_course
+from igo_timm.training._defaults import check_optimizer
 from igo_timm.training._settings import TrainSettings, check_run, gather_settings, keeps_schedule
 
 _logger = logging.getLogger(__name__)
@@ -27,7 +27,6 @@ _RUN_FLAGS = (
     *("batch_size", "epochs", "warmup_epochs"),
 )
 _SCRIPT_ONLY = ("world_size", *(name for name in SCRIPT_FLAGS if name not in _RUN_FLAGS))
-_USUAL_OPTIMIZERS = (*OWN_OPTIMIZERS, "sgd", "momentum", "adam", "adamw")  # Known without asking timm.
 _DEFAULT_SAMPLES = 50_000
 _LONGEST_TABLE = 200
 _EXCERPT_ROWS = 21
@@ -90,14 +89,14 @@ def _preview_script(args: argparse.Namespace, typed: dict[str, Any]) -> Course:
         settings["opt_kwargs"] = keywords | {
             name: typed[name] for name in PLAN_SETTING_NAMES if name in typed
         }
-    _check_optimizer(str(settings.get("opt", "sgd")))
+    check_optimizer(str(settings.get("opt", "sgd")))
     return preview_script(settings, args.num_samples, typed.get("world_size", 1))
 
 
 def _preview_trainer(args: argparse.Namespace, typed: dict[str, Any]) -> tuple[Course, list[str]]:
     num_samples = _DEFAULT_SAMPLES if args.num_samples is None else args.num_samples
     check_whole("num_samples", num_samples)
-    _check_optimizer(typed.get("opt", TrainSettings.opt))
+    check_optimizer(typed.get("opt", TrainSettings.opt))
     if keeps_schedule(typed):
         checked = check_run(**typed)
         from igo_timm.training._schedule import create_driver, toy_optimizer
@@ -113,13 +112,6 @@ def _preview_trainer(args: argparse.Namespace, typed: dict[str, Any]) -> tuple[C
     if settings.warmup_epochs:
         notes.append(f"Warm-up scales the plan's lr for {settings.warmup_epochs:g} epochs.")
     return plan_course(config, baseline, Limits(), lr=settings.lr), notes
-
-
-def _check_optimizer(name: str) -> None:
-    if split_optimizer_name(name)[0] not in _USUAL_OPTIMIZERS:
-        from timm.optim import list_optimizers
-
-        check_optimizer_name(name, list(map(str, list_optimizers())))
 
 
 def _show(args: argparse.Namespace, course: Course, notes: Sequence[str] = ()) -> None:

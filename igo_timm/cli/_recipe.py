@@ -6,9 +6,10 @@ from typing import Any
 
 from igo_timm._checks import check_choice
 from igo_timm.cli._support import make_parser, run_command
-from igo_timm.cli._train import add_arguments, names_a_run, train_by_flags, with_config_file
+from igo_timm.cli._train import add_arguments, check_flags, names_a_run, train_by_flags, with_config_file
 from igo_timm.plan._noise import PAPER_CONSTANTS, UNCOVERED, formula_of, paper_constants
-from igo_timm.training._settings import TrainSettings, check_run, gather_settings, keeps_schedule, overlay
+from igo_timm.training._layers import overlay
+from igo_timm.training._settings import TrainSettings, gather_settings, keeps_schedule
 
 _logger = logging.getLogger(__name__)
 _DEPARTURES = (
@@ -69,9 +70,7 @@ def run_recipe(
 def _print_hours(settings: dict[str, Any]) -> None:
     from igo_timm.experiments._timing import hours_text
 
-    check_run(
-        **{name: value for name, value in settings.items() if name not in ("dataset", "output", "resume")}
-    )
+    check_flags(settings)
     print(hours_text({"from its start": (settings, 0)}))
 
 

@@ -1,7 +1,6 @@
 """What every command and recipe shares: the parser, the training flags, logging and one-line errors."""
 
 import argparse
-import difflib
 import logging
 import os
 import sys
@@ -23,16 +22,6 @@ _INTERRUPTED = 130
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(allow_abbrev=False, **kwargs)
-
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        parsed, unknown = super().parse_known_args(args, namespace)
-        if unknown:
-            # Without their leading hyphens, which would make any two short flags alike.
-            flags = {flag.lstrip("-"): flag for action in self._actions for flag in action.option_strings}
-            close = difflib.get_close_matches(unknown[0].partition("=")[0].lstrip("-"), flags, 1, cutoff=0.8)
-            advice = f"did you mean {flags[close[0]]}?" if close else "see --help"
-            self.error(f"unknown argument {unknown[0]}; {advice}")
-        return parsed, unknown
 
     def error(self, message: str) -> NoReturn:
         self.exit(_MISTAKE, f"error: {message}\n")

@@ -12,7 +12,8 @@ from igo_timm.hosts.timm._factories import REFUSED_OPTIONS, SCHEDULER_NAMES
 from igo_timm.hosts.timm._preview import SCRIPT_FLAGS, script_args
 from igo_timm.plan._noise import split_optimizer_name
 from igo_timm.training._defaults import check_borrowed_rate
-from igo_timm.training._settings import MIXING_OPTIONS, gather_settings, keeps_schedule, overlay
+from igo_timm.training._layers import overlay
+from igo_timm.training._settings import MIXING_OPTIONS, gather_settings, keeps_schedule
 
 _logger = logging.getLogger(__name__)
 _SAME = (
@@ -149,9 +150,7 @@ def from_script(script: Mapping[str, Any], flags: Mapping[str, Any], path: str) 
     else:
         schedule = _schedule(args)
     settings = overlay(settings | schedule | {"warmup_epochs": args.warmup_epochs}, flags)
-    settings |= {
-        name: schedule[name] for name in ("sched", "epochs")
-    }  # They have taken the flags into account.
+    settings |= {name: schedule[name] for name in ("sched", "epochs")}  # These follow the flags already.
 
     if "batch_size" not in flags:
         sizes = (args.batch_size, args.grad_accum_steps, processes, batch)

@@ -15,14 +15,8 @@ from igo_timm.cli._support import add_training_flags
 from igo_timm.cli._yaml import read_yaml, with_exponents
 from igo_timm.data._settings import DataSettings
 from igo_timm.plan._config import IGOConfig
-from igo_timm.training._settings import (
-    SETTING_NAMES,
-    TrainSettings,
-    check_run,
-    gather_settings,
-    inherited_settings,
-    overlay,
-)
+from igo_timm.training._layers import inherited_settings, overlay
+from igo_timm.training._settings import SETTING_NAMES, TrainSettings, check_run, gather_settings
 
 _logger = logging.getLogger(__name__)
 _NOT_SETTINGS = ("dataset", "output", "resume")
@@ -45,9 +39,12 @@ def run(args: argparse.Namespace) -> None:
 
 def train_by_flags(flags: dict[str, Any]) -> None:
     if "resume" not in flags and not flags.get("init_from"):
-        # Refuse what we can before torch takes seconds to load.
-        check_run(**{name: value for name, value in flags.items() if name not in _NOT_SETTINGS})
+        check_flags(flags)  # Before torch takes seconds to load.
     igo_timm.train(**flags)
+
+
+def check_flags(flags: Mapping[str, Any]) -> None:
+    check_run(**{name: value for name, value in flags.items() if name not in _NOT_SETTINGS})
 
 
 def with_config_file(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,12 +64,8 @@ def with_config_file(flags: Mapping[str, Any]) -> dict[str, Any]:
             _logger.info("%s has the key %s, so it is read as timm's, with timm's defaults.", path, own[0])
             return from_script(settings, flags, str(path))
         check_names(settings, ours)
-        _logger.info(
-            "%s has no key that only timm's train.py has, so it is read as ours, with our defaults. "
-            "`igo-timm plan -c` would preview train.py's run, not this one.",
-            path,
-        )
-        settings = {name: _unquoted(name, value) for name, value in _without_nulls(settings).items()}
+        _logger.info("%s has no key that only train.py has, so it is read as ours, with our defaults.", path)
+        settings = {name: _unquoted(name, value) for name, value in settings.items() if value is not None}
         for name in {"model", *_NOT_SETTINGS} & settings.keys():
             if not isinstance(settings[name], str):
                 raise IGOError(f"{name} in {path} must be text, not {settings[name]!r}; put it in quotes")
@@ -118,7 +111,3 @@ def _unquoted(name: str, value: Any) -> Any:
         with suppress(ValueError):  # The setting's own check says what it takes.
             return numbers.pop()(value)
     return value
-
-
-def _without_nulls(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if value is not None}

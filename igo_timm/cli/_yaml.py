@@ -6,7 +6,6 @@ from typing import Any
 
 from igo_timm._errors import IGOError
 
-_MAX_BYTES = 1_000_000
 _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 
 
@@ -15,11 +14,7 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
     import yaml
 
     try:
-        with Path(path).open("rb") as file:
-            text = file.read(_MAX_BYTES + 1)
-        if len(text) > _MAX_BYTES:
-            raise IGOError(f"it is over {_MAX_BYTES:,} bytes, which no list of settings needs")
-        settings = yaml.safe_load(text)
+        settings = yaml.safe_load(Path(path).read_bytes())
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise IGOError(f"cannot read {path}: {error}") from error
     if not isinstance(settings, dict) or not all(isinstance(key, str) for key in settings):

@@ -18,16 +18,7 @@ from igo_timm.measure._probe import Probe
 
 @dataclass(frozen=True)
 class NoiseMeasurement:
-    """The gradient noise at one set of weights. Each `*_se` is a standard error.
-
-    Attributes:
-        variance: C², the variance of one sample's gradient.
-        grad_norm: K, the norm of the full gradient.
-        noise_scale: C²/K², the batch size at which noise and gradient are equally large.
-        grad_norm_is_bound: K² is within two standard errors of zero. `grad_norm` is then an upper bound,
-            and `noise_scale` a lower bound.
-        measured_samples: The samples that were drawn, over all processes.
-    """
+    """C², K and C²/K² at one set of weights, with their standard errors. docs/measuring.md defines each."""
 
     variance: float
     variance_se: float

@@ -18,11 +18,6 @@ from igo_timm._seeding import own_randomness
 from igo_timm.measure._probe import Draw, gather, is_repeated
 from igo_timm.plan._cutting import micro_batches
 
-_SAME_DATA = (
-    "two processes were given the same data; give each its own share, as DistributedSampler and "
-    "accelerator.prepare do, or pass distributed=False"
-)
-
 
 class Draws:
     """One process's draws. `population` is its share of N, and is final once they have been read."""
@@ -129,4 +124,7 @@ def _check_shares_differ(first: list[Any]) -> None:
         digest.update(tensor.detach().to_dense().cpu().flatten().view(torch.uint8).numpy().tobytes())
     digests = gather(digest.digest() if tensors else dist.get_rank(), distributed=True)
     if len(set(digests)) < len(digests):
-        raise IGOError(_SAME_DATA)
+        raise IGOError(
+            "two processes were given the same data; give each its own share, as DistributedSampler and "
+            "accelerator.prepare do, or pass distributed=False"
+        )

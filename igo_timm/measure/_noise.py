@@ -41,10 +41,6 @@ def measure_noise(
         distributed: Where `torch.distributed` is initialised, all processes call this, each with its own
             share of the data, and all get the result. False measures on the calling process alone.
 
-    Returns:
-        The three values, their standard errors (`variance_se` and so on), `measured_samples`, and
-        `grad_norm_is_bound`. If that is true, `grad_norm` is an upper bound and `noise_scale` a lower one.
-
     >>> from torch.utils.data import DataLoader, TensorDataset
     >>> model = nn.Linear(1, 1, bias=False)
     >>> data = TensorDataset(torch.tensor([[1.0], [3.0]]).repeat(8, 1))  # The gradients are 1 and 3.

@@ -6,7 +6,8 @@ two passes over the same samples, in which only augmentation and dropout are lef
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +17,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from igo_timm._errors import IGOError
-from igo_timm.measure._untouched import training_mode
 
 _SKETCH_WIDTH = 2**15
 _SKETCHES = 64
@@ -147,3 +147,34 @@ def _flat_gradient(loss: Tensor, parameters: Sequence[nn.Parameter], like: Tenso
     """Unlike `backward`, this leaves `.grad` alone and runs no hook that might step an optimizer."""
     gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
     return torch.cat([gradient.to_dense().reshape(-1).to(like) for gradient in gradients])
+
+
+@contextmanager
+def training_mode(model: nn.Module) -> Iterator[Callable[[], None]]:
+    """Yield a function that undoes what a forward pass writes, such as BatchNorm's statistics."""
+    modes = [(module, module.training) for module in model.modules()]
+    owned = [(module, *named) for module in model.modules() for named in module.named_buffers(recurse=False)]
+    written = [buffer for _, _, buffer in owned]
+    # With `max_norm`, an embedding rescales its own rows.
+    written += [
+        module.weight
+        for module in model.modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
+    ]
+    saved = [tensor.detach().clone() for tensor in written]
+
+    def undo() -> None:
+        for module, name, buffer in owned:
+            if getattr(module, name) is not buffer:
+                setattr(module, name, buffer)
+        for tensor, value in zip(written, saved, strict=True):
+            tensor.detach().copy_(value)
+
+    model.train()
+    try:
+        with torch.enable_grad():
+            yield undo
+    finally:
+        undo()
+        for module, mode in modes:
+            module.training = mode

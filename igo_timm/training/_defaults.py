@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from igo_timm._errors import IGOError
-from igo_timm.plan._noise import check_optimizer_name, split_optimizer_name
+from igo_timm.plan._noise import OWN_OPTIMIZERS, check_optimizer_name, split_optimizer_name
 
 # From random weights, for the optimizers whose timm names match. Any other needs a rate from its user.
 _USUAL_RATES = {
@@ -14,6 +14,7 @@ _USUAL_RATES = {
     r".*lion.*": 1e-4,
 }
 _FINE_TUNING_DIVISOR = 10
+_USUAL_OPTIMIZERS = (*OWN_OPTIMIZERS, "sgd", "momentum", "adam", "adamw")  # Known without loading timm.
 
 
 def names_weights(settings: Mapping[str, Any]) -> bool:
@@ -58,14 +59,19 @@ def check_borrowed_rate(source: Mapping[str, Any], run: Mapping[str, Any]) -> No
     raise IGOError(f"the learning rate {source['lr']} was chosen for {purpose}; give --lr{example}")
 
 
+def check_optimizer(name: str) -> None:
+    if split_optimizer_name(name)[0] not in _USUAL_OPTIMIZERS:
+        from timm.optim import list_optimizers
+
+        check_optimizer_name(name, list(map(str, list_optimizers())))
+
+
 def _usual_rate(optimizer: object) -> float | None:
     rule, _ = split_optimizer_name(str(optimizer))
     for pattern, rate in _USUAL_RATES.items():
         if re.fullmatch(pattern, rule):
             return rate
-    from timm.optim import list_optimizers  # A mistyped name should be told as that.
-
-    check_optimizer_name(str(optimizer), list(map(str, list_optimizers())))
+    check_optimizer(str(optimizer))  # A mistyped name should be told as that.
     return None
 
 

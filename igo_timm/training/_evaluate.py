@@ -41,44 +41,27 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a run's stored model, and return `eval_top1`, `eval_top5`, `eval_loss` and `eval_samples`.
 
-    The accuracies are in percent.
-
-    Args:
-        run: The run folder.
-        dataset: The data, if it is not where the run found it. Classes are matched by name.
-        model: A module to load the weights into, for a run that did not train a timm model.
-        best: Score the best epoch's weights, not the last.
-        precision: `"auto"` is the run's.
-        device: Such as `"cpu"` or `"cuda:1"`; by default the accelerator, if there is one.
-        micro_batch_size: The samples held at a time; by default the run's.
-        per_class: Also return `per_class`: each class's `label`, `samples`, `correct` and `top1`.
-        confusion: A file to draw the confusion matrix in. The format follows its suffix.
-        **data_settings: `dataset_config`, `dataset_revision`, `input_key`, `target_key`, `val_split`,
-            `val_num_samples` or `workers`.
+    The keywords are the flags of `igo-timm evaluate`. `model` is a module to load the weights into, for a
+    run whose model timm cannot rebuild.
     """
     check_names(data_settings, SCORING_DATA_SETTINGS)
-    check_choice("precision", precision, PRECISIONS)
-    if micro_batch_size is not None:
-        check_whole("micro_batch_size", micro_batch_size)
     if confusion is not None:
         from igo_timm.report._confusion import check_picture, plot_confusion
 
         check_picture(Path(confusion))
     config = read_config(run)
+    batch_size = stored_batch_size(config, micro_batch_size)
     stored = {f.name: config["settings"].get(f.name, f.default) for f in fields(DataSettings)}
     if dataset not in (None, config["dataset"]):
         stored |= dict.fromkeys(HUB_SETTINGS)
     if data_settings.get("val_split"):
         stored["holdout"] = None
     processes = Processes(device=device)
-    folder = Path(run, "best" if best else "model")
-    model = stored_model(folder, model, instead="igo_timm.evaluate(run, model=your_module)")
-    numerics = stored_numerics(config, precision, processes.device)
-    numerics.place(model)
+    instead = "igo_timm.evaluate(run, model=your_module)"
+    model, numerics = stored_model(run, model, best, precision, processes.device, instead)
     settings = DataSettings(**(stored | data_settings))
     data = stored_data(run, config, dataset, settings, seed=0, device=processes.device, eval_only=True)
-    batch_size = micro_batch_size or config["micro_batch_size"]
-    scores, truth, predicted = _score(model, data.eval, numerics, processes, batch_size)
+    scores, truth, predicted = score(model, data.eval, numerics, processes, batch_size)
     names = data.info.class_names
     if per_class:
         scores["per_class"] = _class_rows(names, truth, predicted)
@@ -87,21 +70,33 @@ def evaluate(
     return scores
 
 
-def stored_model(folder: Path, model: nn.Module | None, instead: str) -> nn.Module:
-    """The weights in `folder`, in `model` or else in the one that timm rebuilds."""
+def stored_model(
+    run: str | os.PathLike[str],
+    model: nn.Module | None,
+    best: bool,
+    precision: str,
+    device: torch.device,
+    instead: str,
+) -> tuple[nn.Module, Numerics]:
+    """The run's weights on `device`, in `model` or else in the one that timm rebuilds."""
+    check_choice("precision", precision, PRECISIONS)
+    config, folder = read_config(run), Path(run, "best" if best else "model")
     weights = read_weights(folder)
     if model is None:
         if not (folder / "config.json").exists():
-            raise IGOError(f"{folder.parent} trained a model that timm cannot rebuild; call {instead}")
+            raise IGOError(f"{run} trained a model that timm cannot rebuild; call {instead}")
         model = timm.create_model(f"local-dir:{folder}")
     load_weights(model, weights)
-    return model
+    precision = config["precision"] if precision == "auto" else precision
+    numerics = Numerics(device, precision, config["channels_last"])
+    numerics.place(model)
+    return model, numerics
 
 
-def stored_numerics(config: dict[str, Any], precision: str, device: torch.device) -> Numerics:
-    return Numerics(
-        device, config["precision"] if precision == "auto" else precision, config["channels_last"]
-    )
+def stored_batch_size(config: dict[str, Any], asked: int | None) -> int:
+    size = config["micro_batch_size"] if asked is None else asked
+    check_whole("micro_batch_size", size)
+    return size
 
 
 def stored_data(
@@ -132,12 +127,6 @@ def ranked(logits: Tensor, count: int) -> Tensor:
 
 
 def score(
-    model: nn.Module, split: Split, numerics: Numerics, processes: Processes, batch_size: int
-) -> dict[str, Any]:
-    return _score(model, split, numerics, processes, batch_size)[0]
-
-
-def _score(
     model: nn.Module, split: Split, numerics: Numerics, processes: Processes, batch_size: int
 ) -> tuple[dict[str, Any], np.ndarray, np.ndarray]:
     """The scores, and each sample's label and predicted class."""

@@ -13,21 +13,12 @@ from torch import nn
 
 from igo_timm._errors import IGOError
 from igo_timm.data._settings import DataInfo
-from igo_timm.hosts.timm._model_config import timm_config
+from igo_timm.hosts.timm._model_config import PREPROCESSING, timm_config
 from igo_timm.report._plan import plan_excerpt
 from igo_timm.report._tables import markdown_table
 from igo_timm.training._checkpoint import storable
 
-_PREPROCESSING = (
-    "class_names",
-    "in_chans",
-    "input_size",
-    "mean",
-    "std",
-    "crop_pct",
-    "crop_mode",
-    "interpolation",
-)
+_PREPROCESSING = ("class_names", "in_chans", "input_size", *PREPROCESSING)
 _SHOWN = (
     "model",
     "pretrained",
@@ -92,7 +83,7 @@ def _model_card(architecture: str | None, config: Mapping[str, Any], row: Mappin
         f"Trained with igo_timm. The weights after epoch {row['epoch'] + 1} of {settings['epochs']}.",
         markdown_table([result]),
         "## Use",
-        _usage(architecture, data["in_chans"]),
+        _usage(architecture),
         "## Training",
         markdown_table([{"setting": name, "value": str(value)} for name, value in shown.items()]),
     ]
@@ -105,7 +96,7 @@ def _model_card(architecture: str | None, config: Mapping[str, Any], row: Mappin
     return "\n\n".join(part.strip() for part in parts) + "\n"
 
 
-def _usage(architecture: str | None, in_chans: int) -> str:
+def _usage(architecture: str | None) -> str:
     if not architecture:
         return (
             "timm cannot rebuild this model: build it yourself, and load `model.safetensors` as its state "
@@ -116,15 +107,8 @@ def _usage(architecture: str | None, in_chans: int) -> str:
     )
     needs = "This architecture is not part of timm: it needs the igo_timm package.\n\n" if ours else ""
     imports = "import igo_timm\nimport timm" if ours else "import timm"
-    usage = (
+    return (
         f"{needs}```python\n{imports}\n\n"
         'model = timm.create_model("local-dir:FOLDER", pretrained=True).eval()  # or "hf-hub:REPOSITORY"\n'
         "transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))\n```"
-    )
-    if in_chans != 3:  # The pipeline turns every image into RGB.
-        return usage
-    imports = "import igo_timm\n" if ours else ""
-    return (
-        f"{usage}\n\nOr with Transformers:\n\n```python\n{imports}from transformers import pipeline\n\n"
-        'print(pipeline("image-classification", "FOLDER")("photo.jpg"))\n```'
     )

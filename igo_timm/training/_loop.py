@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -26,7 +26,7 @@ from igo_timm.plan._timeline import Update
 from igo_timm.training._evaluate import score
 from igo_timm.training._hooks import asks_to_stop
 from igo_timm.training._model import start_training
-from igo_timm.training._run import Run, draw_curves, hold, save
+from igo_timm.training._run import Run, draw_curves
 from igo_timm.training._schedule import report_epochs
 from igo_timm.training._step import Outcome, mixer
 
@@ -111,14 +111,10 @@ class Loop:
 
     def train(self) -> None:
         """To the run's end, or until a callback stops it."""
-        with suppress(_Halted):
-            self._train()
-
-    def _train(self) -> None:
         run = self._run
         watched = sys.stderr.isatty() or sys.stdout.isatty()  # `accelerate launch` relays stderr by a pipe.
         # The bar counts samples: updates grow, so their count would misjudge the time left.
-        with tqdm(
+        self._bar = tqdm(
             total=run.driver.course.timeline.total_samples,
             initial=run.driver.course.timeline.start_of(run.updates),
             unit="img",
@@ -126,7 +122,8 @@ class Loop:
             leave=False,
             dynamic_ncols=True,
             disable=not (run.settings.progress and run.processes.is_main and watched),
-        ) as self._bar:
+        )
+        with self._bar, suppress(_Halted):
             while not run.finished:
                 row = self._epoch(len(run.history))
                 run.history.append(row)
@@ -160,10 +157,10 @@ class Loop:
             "epoch": epoch,
             **{name: getattr(stage, name) for name in ("lr", "momentum", "batch_size", "delta")},
             **tally.summary(),
-            **score(run.result, *scoring),
+            **score(run.result, *scoring)[0],
         }
         if run.average:
-            raw = score(run.model, *scoring)
+            raw, *_ = score(run.model, *scoring)
             row |= {"raw_top1": raw["eval_top1"], "raw_loss": raw["eval_loss"]}
         if run.settings.stop_grad_norm is not None:
             tested = epoch >= run.settings.stop_after_epochs
@@ -247,11 +244,11 @@ class Loop:
             self._save()
             self._last_epoch_save = self._last_save
         else:
-            hold(run)
+            run.processes.on_main(run.hold)
         return bool(due)
 
     def _save(self) -> None:
-        save(self._run)
+        self._run.processes.on_main(self._run.save)
         self._last_save = time.monotonic()
 
     def _stop_if(self, number: int, halt: int) -> None:
@@ -276,7 +273,7 @@ class Loop:
             parts[-1] += f" ({row['raw_top1']:.2f}% unaveraged)"
         parts += [f"lr {row['lr']:.4g}", f"batch {row['batch_size']}"]
         if run.settings.verbose:
-            parts += [f"momentum {row['momentum']:.3g}", f"delta {row['delta']:.4g}"]
+            parts += [f"momentum {row['momentum']:.3g}", f"noise level δ {row['delta']:.4g}"]
         parts.append(f"{row['seconds']:.1f} s")
         if row["skipped_updates"]:
             parts.append(f"{row['skipped_updates']} updates skipped by fp16 scaling")
@@ -294,10 +291,7 @@ def stop_requests() -> Iterator[list[int]]:
         received.append(number)
 
     in_main_thread = threading.current_thread() is threading.main_thread()  # No other may set handlers.
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-    previous = {number: signal.signal(number, note) for number in numbers}
-    try:
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread else ():
+            stack.callback(signal.signal, number, signal.signal(number, note))
         yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

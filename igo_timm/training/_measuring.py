@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, fields
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,7 @@ from igo_timm.measure._estimates import summarise
 from igo_timm.measure._probe import Draw, Probe, is_repeated, run_probe
 from igo_timm.measure._realised import has_realised_delta, realised_delta
 from igo_timm.plan._cutting import micro_batches, process_share
-from igo_timm.training._evaluate import stored_data, stored_model, stored_numerics
+from igo_timm.training._evaluate import stored_data, stored_model
 from igo_timm.training._folder import read_config, read_metrics
 from igo_timm.training._hooks import Loss
 from igo_timm.training._model import Numerics, build_model, model_config, start_training
@@ -191,9 +190,8 @@ def measure_run(run: str, dataset: str | None, max_samples: int | None, **flags:
     stored = {name: config["settings"][name] for name in kept if name in config["settings"]}
     settings = check_run(**(stored | flags))
     processes = Processes(device=settings.train.device)
-    model = stored_model(Path(run, "model"), None, instead="igo_timm.measure_noise(your_module, loader)")
-    numerics = stored_numerics(config, flags.get("precision", "auto"), processes.device)
-    numerics.place(model)
+    instead = "igo_timm.measure_noise(your_module, loader)"
+    model, numerics = stored_model(run, None, False, settings.train.precision, processes.device, instead)
     data = stored_data(run, config, dataset, settings.data, seed=settings.train.seed, device=processes.device)
     if settings.train.freeze_backbone:
         freeze_backbone(model, data.train.num_classes)

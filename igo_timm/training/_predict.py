@@ -13,17 +13,16 @@ from PIL import ExifTags, Image
 from timm.utils import natural_key
 from torch import nn
 
-from igo_timm._checks import check_choice, check_whole
+from igo_timm._checks import check_whole
 from igo_timm._errors import IGOError
 from igo_timm.data._batches import Split
 from igo_timm.data._samples import Labels, Samples
 from igo_timm.data._settings import DataInfo, DataSettings
 from igo_timm.data._sources import IMAGE_SUFFIXES, visible_files
 from igo_timm.hosts.timm._model_config import output_name
-from igo_timm.training._evaluate import batch_logits, ranked, stored_model, stored_numerics
+from igo_timm.training._evaluate import batch_logits, ranked, stored_batch_size, stored_model
 from igo_timm.training._folder import read_config
 from igo_timm.training._processes import Processes
-from igo_timm.training._settings import PRECISIONS
 
 _Input: TypeAlias = str | os.PathLike[str] | Image.Image
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
@@ -43,32 +42,17 @@ def predict(
 ) -> list[dict[str, Any]]:
     """Return rows of `image`, `rank` (from 1), `label` and `probability`: `topk` for each image, in order.
 
-    The images are decoded and preprocessed as the run's evaluation images were.
-
-    Args:
-        run: The run folder.
-        images: Files, folders (with their subfolders) or Pillow images, or one of those.
-        topk: How many classes to give for each image, the likeliest first.
-        model: A module to load the weights into, for a run that did not train a timm model.
-        best: Use the best epoch's weights, not the last.
-        precision: `"auto"` is the run's.
-        device: Such as `"cpu"` or `"cuda:1"`; by default the accelerator, if there is one.
-        micro_batch_size: The images held at a time; by default the run's.
-        workers: Processes that decode the images, where they fill more than one micro-batch.
+    `images` are files, folders or Pillow images. The keywords are the flags of `igo-timm predict`, and
+    `model` is as in `evaluate`.
     """
     check_whole("topk", topk)
     check_whole("workers", workers, at_least=0)
-    check_choice("precision", precision, PRECISIONS)
-    if micro_batch_size is not None:
-        check_whole("micro_batch_size", micro_batch_size)
     config = read_config(run)
+    batch_size = stored_batch_size(config, micro_batch_size)
     info = DataInfo(**config["data"])
     names, samples = _find_images(images, info)
-    folder = Path(run, "best" if best else "model")
-    model = stored_model(folder, model, instead="igo_timm.predict(run, images, model=your_module)")
-    numerics = stored_numerics(config, precision, Processes(device=device).device)
-    numerics.place(model)
-    batch_size = micro_batch_size or config["micro_batch_size"]
+    instead = "igo_timm.predict(run, images, model=your_module)"
+    model, numerics = stored_model(run, model, best, precision, Processes(device=device).device, instead)
     reading = DataSettings(workers=workers if len(names) > batch_size else 0)
     split = Split(samples, None, info, 0, numerics.device, reading)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from timm.optim import create_optimizer_v2, list_optimizers
+from timm.optim import create_optimizer_v2
 from timm.scheduler import create_scheduler_v2
 from torch import nn
 from torch.optim import Optimizer
@@ -18,9 +18,10 @@ from igo_timm.optim._driver import Driver, Loop
 from igo_timm.optim._traits import Traits
 from igo_timm.plan._config import with_settings
 from igo_timm.plan._make_plan import make_plan
-from igo_timm.plan._noise import check_optimizer_name, split_optimizer_name
+from igo_timm.plan._noise import split_optimizer_name
 from igo_timm.plan._past import Past
 from igo_timm.plan._timeline import Timeline
+from igo_timm.training._defaults import check_optimizer
 from igo_timm.training._settings import RunSettings, TrainSettings, with_constants
 
 _REMEDIES = {"": "give {name}={value}, as in its config.json", "anew": "give its folder to --init-from"}
@@ -41,19 +42,15 @@ def create_optimizer(model: nn.Module, run: RunSettings) -> Optimizer:
         }
     name = settings.opt
     if not run.plan.sets_rates:  # Under an igo_ name, timm's factory would not give its own scheduler.
-        check_optimizer_name(name, list(map(str, list_optimizers())))
+        check_optimizer(name)
         name = name.lower().replace("igo_", "")
     try:
         return create_optimizer_v2(model, name, **arguments, **settings.opt_kwargs)
     except IGOError:
         raise
     except (ValueError, TypeError, ImportError, AssertionError, IndexError, RuntimeError) as error:
-        reason: Exception = error
-        try:
-            check_optimizer_name(name, list(map(str, list_optimizers())))
-        except IGOError as unknown:
-            reason = unknown
-        raise IGOError(f"timm cannot create the optimizer {settings.opt}: {reason}") from error
+        check_optimizer(settings.opt)
+        raise IGOError(f"timm cannot create the optimizer {settings.opt}: {error}") from error
 
 
 def toy_optimizer(run: RunSettings) -> Optimizer:

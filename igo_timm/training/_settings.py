@@ -11,20 +11,16 @@ from typing import Any
 from igo_timm._checks import check_choice, check_names, check_number, check_whole, setting
 from igo_timm._errors import IGOError
 from igo_timm.data._settings import HUB_SETTINGS, DataSettings
-from igo_timm.plan._config import DEFAULT_METHOD, MAX_STAGES, PLAN_SETTING_NAMES, IGOConfig, with_settings
+from igo_timm.plan._config import MAX_STAGES, PLAN_SETTING_NAMES, IGOConfig, with_settings
 from igo_timm.plan._make_plan import make_plan
 from igo_timm.plan._noise import OWN_OPTIMIZERS, PLANNED_OPTIMIZERS, split_optimizer_name, trades_by_default
-from igo_timm.training._defaults import check_borrowed_rate, default_rate, names_weights
+from igo_timm.training._defaults import default_rate, names_weights
 
 DEFAULT_MODEL = "resnet18_cifar"
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 SCORING_DATA_SETTINGS = (*HUB_SETTINGS, "input_key", "target_key", "val_split", "val_num_samples", "workers")
 MIXING_OPTIONS = ("mixup_prob", "mixup_switch_prob", "mixup_mode", "mixup_off_epoch")
-OF_ONE_DATA_SET = (
-    *(*HUB_SETTINGS, "input_key", "target_key", "train_split", "val_split"),
-    *("holdout", "train_num_samples", "val_num_samples"),
-)
-_PLAN_SCHEDULERS = ("igo", *OWN_OPTIMIZERS, *PLANNED_OPTIMIZERS)
+PLAN_SCHEDULERS = ("igo", *OWN_OPTIMIZERS, *PLANNED_OPTIMIZERS)
 # Without a plan these would do nothing. The other plan settings still shape the optimizer or the logged δ.
 _NEED_A_PLAN = ("method", "power", "batch_power", "max_batch_size", "stages", "target_shape", "batch_shape")
 _KINDS: tuple[tuple[tuple[str, ...], Any, str], ...] = (
@@ -35,6 +31,18 @@ _KINDS: tuple[tuple[tuple[str, ...], Any, str], ...] = (
     (("log_with",), list | tuple, "a list of trackers"),
     (("cutmix_minmax",), list | tuple, "a list of two numbers"),
     (("init_from",), str | os.PathLike | None, "a run folder"),
+)
+_SHARE = {"at_least": 0, "below": 1}
+_BOUNDS: tuple[tuple[Any, dict[str, int], tuple[str, ...]], ...] = (
+    (check_number, {"above": 0}, ("lr", "clip_grad", "stop_grad_norm", "checkpoint_minutes")),
+    (check_number, {"above": 0, "at_most": 1}, ("layer_decay",)),
+    (check_number, {"at_least": 0}, ("weight_decay", "mixup", "cutmix", "save_minutes")),
+    (check_number, _SHARE, ("momentum", "smoothing", "drop", "drop_path", "model_ema_decay")),
+    (check_number, {"at_least": 0, "at_most": 1}, ("mixup_prob", "mixup_switch_prob")),
+    (check_whole, {}, ("batch_size", "checkpoint_updates", "measure_every")),
+    (check_whole, {"at_least": 0}, ("stop_after_epochs", "mixup_off_epoch")),
+    (check_whole, {"at_most": MAX_STAGES}, ("epochs",)),
+    (check_whole, {"at_least": 0, "at_most": 2**63 - 1}, ("seed",)),
 )
 
 
@@ -135,26 +143,15 @@ class TrainSettings:
                 raise IGOError(f"{field.name} must be true or false, not the text {value!r}")
         if self.init_from is not None:
             object.__setattr__(self, "init_from", str(Path(self.init_from).expanduser().resolve()))
-        self._check_regularisers()
         if self.lr is None:
             object.__setattr__(self, "lr", default_rate(vars(self)))
-        check_number("lr", self.lr, above=0)
-        check_number("momentum", self.momentum, at_least=0, below=1)
-        check_number("weight_decay", self.weight_decay, at_least=0)
-        check_whole("batch_size", self.batch_size)
-        check_whole("epochs", self.epochs, at_most=MAX_STAGES)
+        for check, bounds, names in _BOUNDS:
+            for name in names:
+                if not (getattr(self, name) is None and getattr(TrainSettings, name) is None):
+                    check(name, getattr(self, name), **bounds)
         check_number("warmup_epochs", self.warmup_epochs, at_least=0, at_most=self.epochs)
-        check_number("smoothing", self.smoothing, at_least=0, below=1)
-        check_whole("seed", self.seed, at_least=0, at_most=2**63 - 1)
         check_choice("precision", self.precision, PRECISIONS)
-        check_whole("stop_after_epochs", self.stop_after_epochs, at_least=0)
-        for name in ("clip_grad", "stop_grad_norm", "checkpoint_minutes"):
-            if getattr(self, name) is not None:
-                check_number(name, getattr(self, name), above=0)
-        for name in ("checkpoint_updates", "measure_every"):
-            if getattr(self, name) is not None:
-                check_whole(name, getattr(self, name))
-        check_number("save_minutes", self.save_minutes, at_least=0)
+        self._check_regularisers()
         self._check_passes()
         if self.cuda_graphs and not self.compile:
             raise IGOError("cuda_graphs needs compile")
@@ -178,22 +175,11 @@ class TrainSettings:
             check_choice("few_shapes", self.few_shapes, ("auto", "always", "never"))
 
     def _check_regularisers(self) -> None:
-        for name in ("mixup", "cutmix"):
-            check_number(name, getattr(self, name), at_least=0)
-        for name in ("mixup_prob", "mixup_switch_prob"):
-            check_number(name, getattr(self, name), at_least=0, at_most=1)
-        for name in ("drop", "model_ema_decay"):
-            check_number(name, getattr(self, name), at_least=0, below=1)
         check_choice("mixup_mode", self.mixup_mode, ("batch", "pair", "elem"))
-        check_whole("mixup_off_epoch", self.mixup_off_epoch, at_least=0)
         for share in self.cutmix_minmax:
             check_number("cutmix_minmax", share, at_least=0, at_most=1)
         if (shares := self.cutmix_minmax) and (len(shares) != 2 or shares[0] >= shares[1]):
             raise IGOError(f"cutmix_minmax must be two rising shares, such as 0.2 0.8, not {shares}")
-        if self.drop_path is not None:
-            check_number("drop_path", self.drop_path, at_least=0, below=1)
-        if self.layer_decay is not None:
-            check_number("layer_decay", self.layer_decay, above=0, at_most=1)
         for name, key, kwargs in (
             ("drop", "drop_rate", "model_kwargs"),
             ("drop_path", "drop_path_rate", "model_kwargs"),
@@ -214,11 +200,11 @@ class TrainSettings:
 
     @property
     def follows_plan(self) -> bool:
-        return self.sched in _PLAN_SCHEDULERS or (self.sched is None and split_optimizer_name(self.opt)[1])
+        return self.sched in PLAN_SCHEDULERS or (self.sched is None and split_optimizer_name(self.opt)[1])
 
     @property
     def follows_timm_schedule(self) -> bool:
-        return self.sched not in (None, "none", *_PLAN_SCHEDULERS)
+        return self.sched not in (None, "none", *PLAN_SCHEDULERS)
 
 
 _TRAIN_NAMES = tuple(field.name for field in fields(TrainSettings))
@@ -275,41 +261,6 @@ def gather_settings(settings: Mapping[str, Any], igo: IGOConfig | None = None) -
     return gathered
 
 
-def overlay(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given` over `settings`. Keywords merge one by one, but leave with the kind of schedule they were for.
-
-    A rate that does not suit the result is refused.
-
-    >>> overlay({"lr": 1, "opt_kwargs": {"eps": 0.1}}, {"lr": 2, "opt_kwargs": {"caution": True}})
-    {'lr': 2, 'opt_kwargs': {'eps': 0.1, 'caution': True}}
-    """
-    merged = without_other_source(settings, given)
-    if given.get("sched") in ("none", *_PLAN_SCHEDULERS):
-        merged.pop("sched_kwargs", None)
-    if names_weights(given) and not merged.get("pretrained"):  # That was said of another model.
-        merged.pop("pretrained", None)
-    for name, value in given.items():
-        both = isinstance(value, dict) and isinstance(merged.get(name), dict)
-        merged[name] = merged[name] | value if both else value
-    if "lr" in settings and "lr" not in given:
-        check_borrowed_rate(settings, merged)
-    return merged
-
-
-def without_other_source(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """`settings`, less those of a source of batch sizes that `given` replaces."""
-    written = {"batch_schedule", "rescale", "tokens_per_sample"}
-    method = given.get("method") or ("trade" if trades_by_default(str(given.get("opt"))) else None)
-    dropped: set[str] = set()
-    if given.get("batch_schedule") is not None and settings.get("batch_schedule") is None:
-        dropped = {"method", "max_batch_size", "noise_model"}
-    elif given.get("method") is not None and settings.get("batch_schedule") is not None:
-        dropped = written
-    elif method == "trade" and settings.get("method") == "constant":
-        dropped = {"method", "noise_model"}
-    return {name: value for name, value in settings.items() if name not in dropped}
-
-
 def check_run(model: object = DEFAULT_MODEL, **settings: Any) -> RunSettings:
     """Sort `train`'s keywords into their groups, and refuse what cannot work with any data."""
     check_names(settings, SETTING_NAMES)
@@ -341,38 +292,6 @@ def check_run(model: object = DEFAULT_MODEL, **settings: Any) -> RunSettings:
             make_plan(with_constants(config), lr=run.train.lr, epochs=run.train.epochs)
     run.flat()
     return run
-
-
-def inherited_settings(
-    stored: Mapping[str, Any], given: Mapping[str, Any], same_data: bool
-) -> dict[str, Any]:
-    """What a new run takes from a stored one, the model aside, where `given` does not say otherwise.
-
-    What that run left to a default is left out, since a default may follow the new run's other choices.
-    """
-    optimizer = {name: stored[name] for name in ("opt", "sched", "lr")}
-    if stored.get("batch_schedule"):
-        method = None
-    elif trades_by_default(stored["opt"]):
-        method = "trade"
-    else:
-        method = DEFAULT_METHOD if TrainSettings(**optimizer).follows_plan else "constant"
-    noise_model = IGOConfig(method=stored["method"]).resolved().noise_model if stored["method"] else None
-    defaults = check_run().flat() | {"method": method, "noise_model": noise_model}
-    if stored.get("model_ema"):
-        defaults["model_ema_warmup"] = stored["model_ema_decay"] == TrainSettings.model_ema_decay
-    dropped = {"model", *(() if same_data else OF_ONE_DATA_SET)}
-    if given.keys() & {"holdout", "val_split"}:  # Either replaces the other.
-        dropped |= {"holdout", "val_split"}
-    chosen = [name for name, value in stored.items() if value != defaults.get(name)]
-    if (
-        stored.get("init_from") and "init_from" not in given
-    ):  # That source would fill in whatever is left out.
-        changes_plan = given.keys() & {"opt", "sched", "method", "batch_schedule"}
-        chosen += [name for name in stored if not (changes_plan and name in PLAN_SETTING_NAMES)]
-    if names_weights(stored) and "model" not in given:  # Even a False was chosen.
-        chosen.append("pretrained")
-    return {name: stored[name] for name in ("opt", "lr", *chosen) if name not in dropped}
 
 
 def keeps_schedule(settings: Mapping[str, Any]) -> bool:

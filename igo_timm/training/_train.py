@@ -6,8 +6,7 @@ import os
 import re
 import secrets
 import shlex
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -27,28 +26,24 @@ from igo_timm.report._plan import course_text, plan_summary
 from igo_timm.training._advice import check_new_settings
 from igo_timm.training._folder import earlier_config, former_defaults, lock_folder, read_config
 from igo_timm.training._hooks import Callback, Hooks, Loss
+from igo_timm.training._layers import OF_ONE_DATA_SET, inherited_settings, overlay, without_other_source
 from igo_timm.training._loop import Loop, stop_requests
 from igo_timm.training._model import load_weights, model_config
 from igo_timm.training._processes import Processes
-from igo_timm.training._run import Run, dataset_name, set_up
+from igo_timm.training._run import Run, dataset_name
 from igo_timm.training._schedule import try_schedule
 from igo_timm.training._settings import (
     DEFAULT_MODEL,
-    OF_ONE_DATA_SET,
     RunSettings,
     TrainSettings,
     check_run,
     gather_settings,
-    inherited_settings,
     keeps_schedule,
-    overlay,
-    without_other_source,
 )
-from igo_timm.training._transfer import source_folders, trainable_kept
-from igo_timm.training._trial import Trial, is_out_of_memory
+from igo_timm.training._transfer import source_folders
+from igo_timm.training._trial import is_out_of_memory
 
 _logger = logging.getLogger(__name__)
-_LONG_RUN_SAMPLES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -79,20 +74,15 @@ def train(
     """Train an image classifier. Under `accelerate launch`, every process calls this.
 
     Args:
-        model: A timm name (default `resnet18_cifar`), or your own module, which is trained in place.
-        dataset: A Hub name (default `uoft-cs/cifar100`), a local path, or a loaded `datasets` object.
-        output: The run folder. By default, a new one under `runs/`.
-        resume: `"auto"` starts the run in `output`, continues it, or returns its result. A run folder
-            continues that run, and supplies every setting that is not given.
-        igo: The plan's settings, if you would rather not pass them as keywords. A setting that is
-            given two values, here, as a keyword or in `opt_kwargs`, is refused. A field at its default
-            counts as not given.
+        model: A timm name, or your own module, which is trained in place.
+        dataset: A Hub name, a local path, or a loaded `datasets` object.
+        igo: The plan's settings, if you would rather not pass them as keywords.
         loss: `loss(logits, targets)` gives a value per sample, or their mean, in place of cross-entropy.
             The targets are class numbers, or under mixup each class's probability.
         on_update: `on_update(values, model)` is called on the main process after each update, with its
             `epoch`, `updates`, `samples`, `batch_size`, `lr` and `loss`. Return True to save and stop.
         on_epoch: The same after each epoch, with its row of `metrics.jsonl`.
-        **settings: The flags of `igo-timm train`, with underscores: `epochs=12, method="lr"`.
+        **settings: Like `output` and `resume`, the flags of `igo-timm train`: `epochs=12, method="lr"`.
 
     Raises:
         IGOError: A setting or the data cannot be used, the run diverged, or a signal stopped it.
@@ -108,7 +98,10 @@ def train(
         if output is not None and output.resolve() != resume.resolve():
             raise IGOError(f"a resumed run stays in its folder, {resume}; leave --output out")
         output = resume
-        model, dataset, settings = _complete_from_folder(resume, model, dataset, settings)
+        config = read_config(resume)
+        model, dataset = _model_and_data(resume, config, model, dataset)
+        stored = {name: value for name, value in config["settings"].items() if name != "model"}
+        settings = without_other_source(stored, settings) | settings
     else:
         begun = earlier_config(output, resume=True) if resume and output else None
         if settings.get("init_from") is not None:
@@ -127,8 +120,8 @@ def train(
     with ExitStack() as stack:
         stack.enter_context(generators_kept(processes.device))
         model_cfg = model_config(model, run_settings.train)
-        if isinstance(model, nn.Module):
-            stack.enter_context(trainable_kept(model))
+        for parameter in model.parameters() if isinstance(model, nn.Module) else ():
+            stack.callback(parameter.requires_grad_, parameter.requires_grad)  # A freeze lasts for one run.
         try_schedule(run_settings)
 
         def claim_folder() -> tuple[Path, dict[str, Any] | None]:
@@ -139,7 +132,7 @@ def train(
         folder, earlier = processes.on_main(claim_folder)
         if not earlier:
             check_new_settings(run_settings, loss)
-        run = set_up(model, model_cfg, dataset, run_settings, folder, earlier, processes, hooks)
+        run = Run(model, model_cfg, dataset, run_settings, folder, earlier, processes, hooks)
         if not run.finished:
             _train_to_the_end(run)
             if run.average and run.finished:  # The caller's module ends as `model/` does.
@@ -150,10 +143,16 @@ def train(
 
 
 def _train_to_the_end(run: Run) -> None:
-    benchmark = torch.backends.cudnn.benchmark
-    torch.backends.cudnn.benchmark = benchmark or run.settings.cudnn_benchmark
+    accelerator, benchmark = run.processes.accelerator, torch.backends.cudnn.benchmark
+    accelerator.project_configuration.logging_dir = str(run.folder / "logs")
+    flat = {
+        name: value if isinstance(value, str | int | float) else json.dumps(value)
+        for name, value in run.config["settings"].items()
+    }
     try:
-        with stop_requests() as signals, _tracking(run):
+        torch.backends.cudnn.benchmark = benchmark or run.settings.cudnn_benchmark
+        with stop_requests() as signals:
+            accelerator.init_trackers("igo_timm", flat)
             if run.processes.is_main:
                 _announce(run)
             Loop(run, signals).train()
@@ -173,30 +172,8 @@ def _train_to_the_end(run: Run) -> None:
         ) from error
     finally:
         torch.backends.cudnn.benchmark = benchmark
-
-
-@contextmanager
-def _tracking(run: Run) -> Iterator[None]:
-    accelerator = run.processes.accelerator
-    accelerator.project_configuration.logging_dir = str(run.folder / "logs")
-    flat = {
-        name: value if isinstance(value, str | int | float) else json.dumps(value)
-        for name, value in run.config["settings"].items()
-    }
-    accelerator.init_trackers("igo_timm", flat)
-    try:
-        yield
-    finally:
         for tracker in accelerator.trackers:  # `end_training` would also end the group that a next run needs.
             tracker.finish()
-
-
-def _complete_from_folder(
-    folder: Path, model: str | nn.Module | None, dataset: Source | None, settings: dict[str, Any]
-) -> tuple[str | nn.Module, Source, dict[str, Any]]:
-    config = read_config(folder)
-    stored = {name: value for name, value in config["settings"].items() if name != "model"}
-    return *_model_and_data(folder, config, model, dataset), without_other_source(stored, settings) | settings
 
 
 def _complete_from_source(
@@ -263,17 +240,6 @@ def _announce(run: Run) -> None:
         run.processes.device_name,
         " to ".join(map(str, dict.fromkeys(run.passes))),
     )
-    if multiple := run.config.get("few_shapes_multiple"):
-        _logger.info(
-            "For few shapes, grown batches are multiples of %d. A new run may set --few-shapes never.",
-            multiple,
-        )
-    launched = os.environ.get("ACCELERATE_MIXED_PRECISION")
-    if launched == "no" and settings.precision == "auto" and run.numerics.precision != "fp32":
-        _logger.info("--mixed_precision no cannot be told from Accelerate's default; use --precision fp32.")
-    # `accelerate launch` allows one thread, and does not say so.
-    if run.numerics.device.type == "cpu" and (settings.verbose or torch.get_num_threads() == 1):
-        _logger.info("Threads per process: %d. OMP_NUM_THREADS sets that.", torch.get_num_threads())
     for note in () if settings.verbose else plan.notes:
         if not note.startswith(("delta", "The paper has no delta")):  # Only --verbose shows δ.
             _logger.info(note)
@@ -281,12 +247,6 @@ def _announce(run: Run) -> None:
         _logger.info("The batch is %d, not %d.", plan[0].batch_size, settings.batch_size)
     if run.updates:
         _logger.info("Resuming after update %d.", run.updates)
-    samples = (settings.epochs - len(run.history)) * len(run.data.train)
-    if run.numerics.device.type == "cpu" and samples >= _LONG_RUN_SAMPLES:
-        rate = Trial(run.model, run.data.info, run.numerics).seconds_per_sample(run.passes.size)
-        _logger.info(
-            "On this CPU the run will take about %s.", _duration(samples * rate / run.processes.count)
-        )
 
 
 def _conclude(run: Run) -> None:
@@ -298,10 +258,3 @@ def _conclude(run: Run) -> None:
     _logger.info("The run in %s is finished: top-1 %.2f%%.", run.folder, run.history[-1]["eval_top1"])
     if run.config["architecture"]:  # The command cannot build a module of the user's own.
         _logger.info("Next: igo-timm predict %s IMAGES", shlex.quote(str(run.folder)))
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in (("days", 86_400), ("hours", 3_600), ("minutes", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.0f} {unit}"
-    return f"{seconds:.0f} seconds"

@@ -1,8 +1,7 @@
 """Starting from trained weights: an earlier run's, perhaps for other classes, and a frozen backbone."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +26,6 @@ def source_folders(path: str) -> tuple[Path, Path]:
 
 def source_info(path: str) -> DataInfo:
     return DataInfo(**read_config(source_folders(path)[0])["data"])
-
-
-def source_preprocessing(info: DataInfo) -> dict[str, Any]:
-    """What the weights were trained on, in the form of timm's `pretrained_cfg`."""
-    kept = {name: getattr(info, name) for name in ("mean", "std", "crop_pct", "crop_mode", "interpolation")}
-    return kept | {"input_size": (info.in_chans, *info.input_size)}
 
 
 def load_source(model: nn.Module, path: str, info: DataInfo) -> None:
@@ -68,17 +61,6 @@ def freeze_backbone(model: nn.Module, classes: int) -> None:
     model.requires_grad_(False)
     for parameter in head:
         parameter.requires_grad_(True)
-
-
-@contextmanager
-def trainable_kept(model: nn.Module) -> Iterator[None]:
-    """A caller's module must not stay frozen for its next run."""
-    before = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
-    try:
-        yield
-    finally:
-        for parameter, trainable in before:
-            parameter.requires_grad_(trainable)
 
 
 def _head_parameters(model: nn.Module, classes: int) -> list[nn.Parameter]:

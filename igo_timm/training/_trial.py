@@ -1,9 +1,7 @@
-"""Trial passes before a run: whether the model fits the data, what fits in memory, and how long it takes."""
+"""Trial passes before a run: whether the model fits the data, and what fits in memory."""
 
 import re
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 
 import psutil
@@ -13,11 +11,11 @@ from torch import Tensor, nn
 from igo_timm._errors import IGOError
 from igo_timm._outputs import logits_of
 from igo_timm.data._settings import DataInfo
+from igo_timm.measure._probe import training_mode
 from igo_timm.training._model import Numerics, choose_precision
 from igo_timm.training._processes import Processes
 from igo_timm.training._step import SummedLoss
 
-_TIMED_BATCH = 32
 _PEAK_OVER_SAVED = 3  # A pass needs about twice the activations that it saves; the rest is a margin.
 _OPTIMIZER_COPIES = 3  # Adam's two buffers, and one for reducing gradients.
 # Only torch's own allocator on a GPU raises a type of its own. These are the CPU's, a driver's or MPS's,
@@ -85,9 +83,6 @@ class Trial:
             self._check_model()
         return any(found)
 
-    def reaches_every_parameter(self) -> bool:
-        return self._pass(2)
-
     def largest_micro_batch(self, size: int, processes_here: int) -> int:
         """Halve `size` until a pass fits."""
         if self._numerics.device.type == "cpu":
@@ -107,16 +102,9 @@ class Trial:
                     raise IGOError("out of memory even with --micro-batch-size 1") from error
             size = -(-size // 2)
 
-    def seconds_per_sample(self, micro_batch_size: int) -> float:
-        size = min(micro_batch_size, _TIMED_BATCH)
-        self._pass(size)  # The first pass also prepares the kernels.
-        start = time.perf_counter()
-        self._pass(size)
-        return (time.perf_counter() - start) / size
-
     def _pass_beside_optimizer(self, size: int) -> None:
         reserved = [torch.empty_like(p) for p in self._model.parameters() for _ in range(_OPTIMIZER_COPIES)]
-        self._pass(size, repeats=2)  # The second finds the gradients there, as an accumulating pass does.
+        self.training_pass(size, repeats=2)  # The second finds gradients there, as in accumulation.
         del reserved
 
     def _saved_bytes(self, size: int) -> int:
@@ -127,16 +115,19 @@ class Trial:
             return tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-            self._pass(size)
+            self.training_pass(size)
         return sum(sizes)
 
-    def _pass(self, size: int, repeats: int = 1) -> bool:
+    def training_pass(self, size: int = 2, repeats: int = 1) -> bool:
         """Return whether each trained parameter got a gradient."""
         labels = torch.zeros(size, dtype=torch.int64, device=self._numerics.device)
-        with self._undone():
-            for _ in range(repeats):
-                SummedLoss(self._model.train(), self._numerics)(self._blank(size), labels).backward()
+        try:
+            with training_mode(self._model):
+                for _ in range(repeats):
+                    SummedLoss(self._model, self._numerics)(self._blank(size), labels).backward()
             return all(p.grad is not None for p in self._model.parameters() if p.requires_grad)
+        finally:
+            self._model.zero_grad()
 
     def _blank(self, size: int) -> Tensor:
         dtype = self._numerics.batch_format(self._model)["dtype"]
@@ -145,13 +136,3 @@ class Trial:
         return (
             images.contiguous(memory_format=torch.channels_last) if self._numerics.channels_last else images
         )
-
-    @contextmanager
-    def _undone(self) -> Iterator[None]:
-        buffers = [buffer.clone() for buffer in self._model.buffers()]
-        try:
-            yield
-        finally:
-            self._model.zero_grad()
-            for buffer, saved in zip(self._model.buffers(), buffers, strict=True):
-                buffer.copy_(saved)

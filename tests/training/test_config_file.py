@@ -12,7 +12,7 @@ from igo_timm import IGOError, run_recipe, train
 from igo_timm.cli._main import main
 from igo_timm.cli._train import with_config_file
 from igo_timm.training._folder import read_config
-from igo_timm.training._schedule import Schedule, create_optimizer
+from igo_timm.training._schedule import create_driver, create_optimizer
 from igo_timm.training._settings import check_run
 from tests.training.toys import assert_same_weights, weights
 
@@ -107,18 +107,18 @@ def test_a_timm_files_weights_are_loaded(read, toy_images, tmp_path, key):
 def test_timms_schedule_is_kept_whole(read, script, changes):
     settings = read(script | changes)
     run = check_run(**{name: value for name, value in settings.items() if name != "dataset"})
-    ours = Schedule(create_optimizer(torch.nn.Linear(2, 2), run), run, 80)
+    ours = create_driver(create_optimizer(torch.nn.Linear(2, 2), run), run, 80)
 
     optimizer = torch.optim.AdamW([torch.zeros(1)], script["lr"])
     options = scheduler_kwargs(Namespace(**script | changes))
     scheduler, epochs = create_scheduler_v2(optimizer, **options, updates_per_epoch=10)
     assert run.train.epochs == epochs
     for epoch in range(epochs):
-        for update in ours.timeline.epoch(epoch):
-            assert ours.apply(update).lr == optimizer.param_groups[0]["lr"]
+        for update in ours.course.timeline.updates(80 * epoch, 80 * (epoch + 1)):
+            ours.begin(update)
+            assert ours.optimizer.param_groups[0]["lr"] == optimizer.param_groups[0]["lr"]
             scheduler.step_update(update.number + 1)
         scheduler.step(epoch + 1)
-        ours.after_epochs([{"epoch": epoch, "eval_top1": 0}])
 
 
 def test_a_timm_file_trains_and_its_run_can_be_given_back(toy_images, script, tmp_path):

@@ -8,7 +8,8 @@ import igo_timm
 from igo_timm import IGOConfig, IGOError
 from igo_timm.hosts.timm import _model_config
 from igo_timm.training._folder import read_config
-from igo_timm.training._settings import check_run, gather_settings, inherited_settings, overlay
+from igo_timm.training._layers import inherited_settings, overlay
+from igo_timm.training._settings import check_run, gather_settings
 from tests.training.toys import Net, assert_same_weights, train_net, weights
 
 

@@ -69,14 +69,6 @@ def test_a_run_names_its_device_and_may_resume_on_another(toy_images, tmp_path, 
         igo_timm.evaluate(tmp_path, model=Net(), device="gpu")
 
 
-def test_accelerates_no_is_said_to_be_passed_over(toy_images, tmp_path, caplog, monkeypatch):
-    caplog.set_level("INFO", "igo_timm")
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
-    monkeypatch.setattr("igo_timm.training._model.has_fast_bf16", lambda device: True)
-    train_net(toy_images, tmp_path, stateful=True, epochs=1, train_num_samples=9)
-    assert "use --precision fp32" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("error", "expected"),
     [

@@ -201,8 +201,8 @@ def test_top5_and_each_class_match_plain_counts(run, plain, tmp_path, capsys):
 
     assert main(["evaluate", str(run), "--per-class", "--confusion", str(tmp_path / "matrix.png")]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert lines[:2] == [f"Top-1 {top1:.2f}% on {len(labels)} images.", f"Top-5 {top5:.2f}%."]
-    accuracies = [float(line.split()[-1]) for line in lines[3:-1]]
+    assert lines[0] == f"Top-1 {top1:.2f}% and top-5 {top5:.2f}% on {len(labels)} images."
+    accuracies = [float(line.split()[-1]) for line in lines[2:-1]]
     assert len(accuracies) == 6
     assert accuracies == sorted(accuracies)
     assert Image.open(tmp_path / "matrix.png").format == "PNG"

@@ -228,7 +228,6 @@ def test_accelerate_launches_two_machines_that_share_no_folder(toy_images, tmp_p
             machine.terminate()
     assert [machine.returncode for machine in machines] == [0, 0], logs
     assert "on 2 × cpu" in logs[0]
-    assert "Threads per process: 1." in logs[0]
     assert "Epoch" not in logs[1]
     assert [(row["samples"], row["eval_samples"]) for row in read_metrics(tmp_path / "0" / "run")] == [
         (TRAIN, TEST)

@@ -184,19 +184,19 @@ def test_a_checkpoint_of_another_plan_is_refused(toy_images, tmp_path):
     stop_early(toy_images, tmp_path / "other", method="lr")
     shutil.rmtree(tmp_path / "run" / "checkpoints")
     shutil.copytree(tmp_path / "other" / "checkpoints", tmp_path / "run" / "checkpoints")
-    with pytest.raises(IGOError, match=r"another plan: .*batch_size from sample \d+ was 9, now 10"):
+    with pytest.raises(IGOError, match="method was lr, now lr_batch"):
         train_net(toy_images, tmp_path / "run", resume="auto")
 
 
 def test_a_checkpoint_without_a_plan_is_held_to_that_of_its_config(toy_images, tmp_path):
     stop_early(toy_images, tmp_path)
     state = load_checkpoint(tmp_path)
-    del state["plan"]
+    del state["igo"]
     save_checkpoint(tmp_path, 99, state)
     config = json.loads((tmp_path / "config.json").read_text())
     config["settings"]["lr"] = 0.2
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(IGOError, match=r"another plan: lr from sample 0 was 0.05, now 0.2"):
+    with pytest.raises(IGOError, match=r"lr .*was 0.05, now 0.2"):
         igo_timm.train(Net(), resume=tmp_path)
 
 

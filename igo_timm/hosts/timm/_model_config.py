@@ -16,7 +16,7 @@ from torch import nn
 
 from igo_timm.data._settings import DataInfo
 
-_PREPROCESSING = ("mean", "std", "crop_pct", "crop_mode", "interpolation")
+PREPROCESSING = ("mean", "std", "crop_pct", "crop_mode", "interpolation")
 # What still holds of the source's config. The rest describes its own weights, classes and preprocessing.
 _INHERITED = (
     "tag",
@@ -65,11 +65,16 @@ def timm_config(model: Any, info: DataInfo) -> dict[str, Any]:
         "model_args": arguments,
         "pretrained_cfg": {
             **{name: source[name] for name in _INHERITED if source.get(name) is not None},
-            **{name: getattr(info, name) for name in _PREPROCESSING},
-            "input_size": [info.in_chans, *info.input_size],
+            **preprocessing_config(info),
             "num_classes": model.num_classes,
         },
     }
+
+
+def preprocessing_config(info: DataInfo) -> dict[str, Any]:
+    """What the weights were trained on, in the form of timm's `pretrained_cfg`."""
+    kept = {name: getattr(info, name) for name in PREPROCESSING}
+    return kept | {"input_size": [info.in_chans, *info.input_size]}
 
 
 def output_name(info: DataInfo, index: int) -> str:
