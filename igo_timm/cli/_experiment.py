@@ -1,6 +1,5 @@
 """The command line that every experiment's recipe shares."""
 
-import argparse
 import logging
 import math
 import os
@@ -63,15 +62,10 @@ def run_experiment(
 ) -> int:
     """Run a recipe as a command: read its flags, train its grid, and summarise. Returns the exit code.
 
-    Args:
-        summary: Which figures and tables to make: `"curves"`, `"batch_sweep"`, `"critical_batch"`, or
-            `"smoothing"`, which takes no grid. Or several experiments, to be run in their order: each a
-            mapping with its `summary`, `grid` and `description`, the numbers of its `figures`, and the
-            paper's `model`.
-        grid: Given the scale and the model's name, it returns one mapping per run: settings of `train`,
-            `epochs` among them, with the run's `group` and its `label` within that group.
-        description: For `--help` and the head of summary.md, whose title is its first line.
-        argv: The flags, in place of the command line's.
+    `summary` is `"curves"`, `"batch_sweep"`, `"critical_batch"`, or `"smoothing"`, which takes no grid. Or it
+    lists experiments, each with its `summary`, `grid`, `description`, `figures` and the paper's `model`.
+    `grid(scale, model)` gives each run's settings of `train`, with `epochs`, a `group` and a `label`.
+    `description` heads `--help` and summary.md, and `argv` takes the command line's place.
     """
     start, several = time.monotonic(), not isinstance(summary, str)
     parts: Any = summary if several else [{"summary": summary, "grid": grid, "description": description}]
@@ -83,22 +77,18 @@ def run_experiment(
     parser = make_parser(description=description, epilog=epilog)
     add_flags(parser, "the grid", _Options)
     if several:
-        help = "Run only what these figures need."
-        parser.add_argument(
-            "--figures", nargs="+", type=int, metavar="N", default=argparse.SUPPRESS, help=help
-        )
+        parser.add_argument("--figures", nargs="+", type=int, metavar="N", help="Run only what these need.")
     add_training_flags(parser)
     flags = vars(parser.parse_args(argv))
 
     def command() -> None:
         given = {each.name: flags.pop(each.name) for each in fields(_Options) if each.name in flags}
-        options, figures = _Options(**given), set(flags.pop("figures", ()))
+        options, figures = _Options(**given), set(flags.pop("figures", None) or ())
         both_networks = several and options.scale == "paper" and "model" not in flags
         model = flags.pop("model", "resnet18_cifar" if options.scale == "paper" else "convnet_cifar_small")
         name = Path(sys.argv[0]).stem + f"-{options.scale}" * bool(several or grid)
-        output = output_folder(
-            flags.pop("output", f"runs/{name}-{Path(model).name}" if grid else f"runs/{name}")
-        )
+        default = f"runs/{name}-{Path(model).name}" if grid else f"runs/{name}"
+        output = output_folder(flags.pop("output", default))
         experiments, folders = [], []
         unmet = set(figures)
         for part in parts:
@@ -176,9 +166,8 @@ def _run(pages: Pages, options: _Options, deadline: float) -> None:
 
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():  # Between runs too, a stop is summarised.
-            stack.callback(
-                signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler)
-            )
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, before)
         if is_main:
             stack.callback(conclude)
         if runs and (options.jobs > 1 or options.minutes):

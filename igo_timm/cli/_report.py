@@ -1,54 +1,41 @@
 """`igo-timm report`: the curves and a table of any runs."""
 
 import argparse
-import contextlib
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from igo_timm._errors import IGOError
+from igo_timm.cli._yaml import read_yaml
+from igo_timm.experiments._outcomes import OUTCOME_FILE, checked_metrics, read_record
+from igo_timm.experiments._summary import Summary, check_unused, output_folder
 from igo_timm.report._history import History, comparison_panels, own_history, results_table, run_notes
+from igo_timm.report._panels import curve_panels
 from igo_timm.report._tables import Rows, printable, text_table
 from igo_timm.report._timm_output import ARGS_FILE, SUMMARY_FILE, timm_history
 from igo_timm.report._trainer_state import STATE_FILE, state_files, trainer_history
+from igo_timm.training._folder import is_finished, read_config
 
 MAX_RUNS = 20  # Beyond this, two runs would share a colour.
 _RECEIPT = ".igo-timm-report.sha256"  # What the last report in a folder wrote there.
-_NOTE = (
-    "A run that is unfinished is still going, was stopped, or diverged outside a grid. "
-    "Its numbers, like a diverged run's, are the last that it logged."
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "runs",
-        nargs="+",
-        type=Path,
-        metavar="RUN",
-        help=f"a run's folder (ours, train.py's or Trainer's), or its {SUMMARY_FILE} or {STATE_FILE}",
-    )
-    parser.add_argument(
-        "--output", type=Path, default=Path("runs/report"), help="where to write (default: runs/report)"
-    )
+    runs = f"a run's folder (ours, train.py's or Trainer's), or its {SUMMARY_FILE} or {STATE_FILE}"
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help=runs)
+    parser.add_argument("--output", default="runs/report", help="where to write (default: %(default)s)")
 
 
 def run(args: argparse.Namespace) -> None:
-    from igo_timm.experiments._summary import Summary, check_unused, output_folder, write_summary
-    from igo_timm.report._panels import curve_panels
-
     paths = list(dict.fromkeys(path.resolve() for path in args.runs))
     output = output_folder(args.output)
     if len(paths) > MAX_RUNS:
         raise IGOError(f"a report can tell at most {MAX_RUNS} runs apart, not {len(paths)}")
     check_unused(output)
-    if any(output.glob(ARGS_FILE)):
-        raise IGOError(f"{output} holds a run, whose {SUMMARY_FILE} would be replaced; give another --output")
     runs = {label: _read(path) for label, path in zip(_labels(paths), paths, strict=True)}
-    table, notes, compared = results_table(runs), run_notes(runs), comparison_panels(runs)
+    table, notes, panels = results_table(runs), run_notes(runs), comparison_panels(runs)
     curves = curve_panels({label: [run.rows] for label, run in runs.items()})
-    best = next(iter(compared.values()))
     summary = Summary(
         {"Last epoch": table},
         {
@@ -56,56 +43,42 @@ def run(args: argparse.Namespace) -> None:
             "curves": [{"run": label, **row} for label, run in runs.items() for row in run.rows],
         },
         {
-            "comparison": [panel for panels in compared.values() for panel in panels],
+            "comparison": panels,
             "curves": [panel for panel in curves if any(series.x for series in panel.series)] or curves,
-            "updates": [best[1]],
+            "updates": [panel for panel in panels if panel.x_label == "Updates"][:1],
         },
-        [*notes, _NOTE] if any(run.state in ("unfinished", "diverged") for run in runs.values()) else notes,
+        notes,
+        description="Runs",
     )
-    names = ["summary.md", *(f"{s}.csv" for s in summary.data), *(f"{s}.png" for s in summary.figures)]
-    with _replacing_only_ours(output, names):
-        write_summary(summary, output, description="Runs")
+    try:
+        _write_over_only_ours(summary, output)
+    except OSError as error:
+        raise IGOError(f"cannot write the report in {output}: {error}") from error
     print(text_table(table), "", *map(printable, notes), f"The report is {output / 'summary.md'}.", sep="\n")
 
 
-@contextlib.contextmanager
-def _replacing_only_ours(folder: Path, names: Sequence[str]) -> Iterator[None]:
-    """Refuse if any of these files exists and is not as a report left it. Afterwards, note how they are."""
+def _write_over_only_ours(summary: Summary, folder: Path) -> None:
+    def checksum(file: Path) -> bytes:
+        return f"{hashlib.sha256(file.read_bytes()).hexdigest()}  {file.name}\n".encode()
 
-    def checksums() -> dict[Path, bytes]:
-        files = [folder / name for name in names if os.path.lexists(folder / name)]
-        return {
-            file: f"{hashlib.sha256(file.read_bytes()).hexdigest()}  {file.name}\n".encode() for file in files
-        }
-
-    receipt = folder / _RECEIPT
+    receipt, files = folder / _RECEIPT, [folder / name for name in summary.files]
+    written = receipt.read_bytes() if receipt.exists() else b""
+    for file in filter(os.path.lexists, files):
+        if checksum(file) not in written:
+            raise IGOError(f"{file} would be replaced, and is not as a report left it; change --output")
     try:
-        written = receipt.read_bytes() if receipt.exists() else b""
-        for file, checksum in checksums().items():
-            if checksum not in written:
-                raise IGOError(
-                    f"{file} would be replaced, and it is not as a report left it; "
-                    "move it, or give another --output"
-                )
-        try:
-            yield
-        finally:  # A report that was interrupted can be made again.
-            receipt.write_bytes(b"".join(checksums().values()))
-    except OSError as error:
-        raise IGOError(f"cannot write the report in {folder}: {error}") from error
+        summary.write(folder)
+    finally:  # A report that was interrupted can be made again.
+        receipt.write_bytes(b"".join(checksum(file) for file in files if file.exists()))
 
 
 def _read(path: Path) -> History:
-    from igo_timm.experiments._outcomes import checked_metrics
-
-    if path.is_file():
-        if path.suffix.lower() == ".csv":
-            return _read_timm(path)
-        if path.suffix.lower() == ".json":
-            return trainer_history([path])
-        raise IGOError(f"{path} is not a run: give its folder, a {SUMMARY_FILE} or a {STATE_FILE}")
     if not path.exists():
         raise IGOError(f"{path} is not a run: it does not exist")
+    if path.is_file() and path.suffix.lower() == ".csv":
+        return _read_timm(path)
+    if path.is_file() and path.suffix.lower() == ".json":
+        return trainer_history([path])
     metrics = checked_metrics(path)  # Empty for a run that is in its first epoch, or diverged there.
     if (state := _state(path, metrics)) or metrics:
         return own_history(metrics, state)
@@ -115,25 +88,18 @@ def _read(path: Path) -> History:
         raise IGOError(f"{path} is not a run; for those inside it, give {path / 'runs' / '*'}")
     if (path / SUMMARY_FILE).exists() or (path / ARGS_FILE).exists():
         return _read_timm(path / SUMMARY_FILE)
-    raise IGOError(
-        f"{path} is not a run: it has no run's config.json, metrics.jsonl, {SUMMARY_FILE} or {STATE_FILE}"
-    )
+    raise IGOError(f"{path} is not a run: give a folder with metrics.jsonl, {SUMMARY_FILE} or {STATE_FILE}")
 
 
 def _read_timm(summary: Path) -> History:
-    from igo_timm.cli._yaml import read_yaml
-
     stored = summary.with_name(ARGS_FILE)
     return timm_history(summary, read_yaml(stored) if stored.exists() else None)
 
 
 def _state(folder: Path, metrics: Rows) -> str | None:
     """None if the folder does not say how long the run is."""
-    from igo_timm.experiments._outcomes import read_end
-    from igo_timm.training._folder import is_finished, read_config
-
-    if end := read_end(folder):
-        return "finished" if end[0] is None else "diverged"
+    if end := read_record(folder / OUTCOME_FILE):
+        return "finished" if end["diverged"] is None else "diverged"
     try:
         epochs = read_config(folder)["settings"]["epochs"]
     except (IGOError, KeyError, TypeError):

@@ -1,16 +1,16 @@
 """The summary that finds the critical batch size, and the C² and K that follow from it."""
 
 from collections.abc import Sequence
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from igo_timm._errors import IGOError
-from igo_timm.experiments._accuracy import against_batch, run_columns
+from igo_timm.experiments._accuracy import against_batch, final_results, run_columns, summarised
 from igo_timm.experiments._outcomes import Outcome, at_real_batch_sizes, grouped
 from igo_timm.experiments._summary import Summary
 from igo_timm.plan._noise import DEFAULT_NU, UNCOVERED, formula_of, paper_constants
-from igo_timm.report._comparison import final_results, for_reading, summarised
 from igo_timm.report._panels import Panel, Series, is_number
-from igo_timm.report._tables import Rows
+from igo_timm.report._tables import Rows, for_reading
 from igo_timm.theory._bounds import variance_from_critical_batch
 from igo_timm.training._settings import RunSettings
 
@@ -41,30 +41,27 @@ def check_critical_run(run: RunSettings) -> None:
 def summarise_critical_batch(outcomes: Sequence[Outcome]) -> Summary:
     outcomes, notes = at_real_batch_sizes(outcomes)
     runs = [_run_row(outcome) for outcome in outcomes]
-    rows = _over_seeds(runs)
+    rows = [_over_seeds(seeds) for seeds in grouped(runs, itemgetter("group", "batch_size")).values()]
     model = "wrn28_10" if outcomes[0].run.settings["model"] == "wrn28_10" else "resnet18"
     constants = [
         _constants(members, [row for row in rows if row["group"] == group], model)
-        for group, members in grouped(outcomes, lambda run: run.group).items()
+        for group, members in grouped(outcomes, attrgetter("run.group")).items()
     ]
     trained = [row | {"steps": None, "sfo": None} if row["too_early"] else row for row in rows]
     panels = [
         Panel(
             "Batch size",
             y_label,
-            [*against_batch(trained, key), *_uncounted(runs, key), *_rings(rows, constants, key)],
+            [*against_batch(trained, key), *_uncounted(runs, key)],
             log_x=True,
             log_y=True,
-            key="○ critical, × never reached ε, ▽ too early",
+            key="× never reached ε, ▽ too early",
         )
         for key, y_label in (("steps", "Steps to ε"), ("sfo", "SFO complexity (steps × batch)"))
     ]
     epsilon = outcomes[0].run.settings["stop_grad_norm"]
     return Summary(
-        {
-            "Critical batch size": for_reading(constants, variance=".4g", grad_norm=".4g"),
-            "Steps": for_reading(rows, steps=".0f", sfo=".0f"),
-        },
+        {"Critical batch size": for_reading(constants), "Steps": for_reading(rows)},
         {"constants": constants, "summary": rows, "runs": runs},
         {"critical_batch": panels},
         [*_NOTES, f"Here ε is {epsilon:g}. The paper's values are for {model}, at ε = 0.5.", *notes],
@@ -72,17 +69,17 @@ def summarise_critical_batch(outcomes: Sequence[Outcome]) -> Summary:
 
 
 def _run_row(outcome: Outcome) -> dict[str, Any]:
-    settings = outcome.run.settings
-    steps = outcome.metrics[-1].get("updates_to_threshold") if outcome.metrics else None
+    size, metrics = outcome.run.batch_size, outcome.metrics
+    steps = metrics[-1].get("updates_to_threshold") if metrics else None
     state = "diverged" if outcome.diverged is not None else "not reached" if steps is None else "reached"
     return {
         **run_columns(outcome),
-        "batch_size": settings["batch_size"],
+        "batch_size": size,
         "state": state,
         "steps": steps,
-        "sfo": None if steps is None else steps * settings["batch_size"],
+        "sfo": None if steps is None else steps * size,
         "too_early": steps is not None and _is_too_early(outcome, steps),
-        **final_results(outcome.metrics),
+        **final_results(metrics),
     }
 
 
@@ -93,27 +90,19 @@ def _is_too_early(outcome: Outcome, steps: int) -> bool:
     return steps <= untested + 1 or metrics[-1]["train_loss"] > metrics[0]["train_loss"] / 2
 
 
-def _over_seeds(runs: Rows) -> list[dict[str, Any]]:
-    rows = []
-    for group, batch_size in dict.fromkeys((run["group"], run["batch_size"]) for run in runs):
-        seeds = [run for run in runs if (run["group"], run["batch_size"]) == (group, batch_size)]
-        states = [run["state"] for run in seeds]
+def _over_seeds(seeds: Rows) -> dict[str, Any]:
+    states = [run["state"] for run in seeds]
+    return {
+        "group": seeds[0]["group"],
+        "batch_size": seeds[0]["batch_size"],
+        "seeds": len(seeds),
         # A mean of the seeds that did reach ε would leave out the slowest.
-        counted = seeds if set(states) == {"reached"} else []
-        rows.append(
-            {
-                "group": group,
-                "batch_size": batch_size,
-                "seeds": len(seeds),
-                **summarised("steps", counted),
-                **summarised("sfo", counted),
-                **summarised("train_loss", [run for run in seeds if run["state"] != "diverged"]),
-                "not_reached": states.count("not reached"),
-                "diverged": states.count("diverged"),
-                "too_early": sum(run["too_early"] for run in seeds),
-            }
-        )
-    return rows
+        **summarised(seeds if set(states) == {"reached"} else [], "steps", "sfo"),
+        **summarised([run for run in seeds if run["state"] != "diverged"], "train_loss"),
+        "not_reached": states.count("not reached"),
+        "diverged": states.count("diverged"),
+        "too_early": sum(run["too_early"] for run in seeds),
+    }
 
 
 def _uncounted(runs: Rows, key: str) -> list[Series]:
@@ -131,19 +120,10 @@ def _uncounted(runs: Rows, key: str) -> list[Series]:
     ]
 
 
-def _rings(rows: Rows, constants: Rows, key: str) -> list[Series]:
-    critical = {(row["optimizer"], row["critical_batch"]) for row in constants}
-    return [
-        Series(row["group"], [row["batch_size"]], [row[key]], style="rings")
-        for row in rows
-        if (row["group"], row["batch_size"]) in critical
-    ]
-
-
 def _constants(outcomes: Sequence[Outcome], rows: Rows, paper_model: str) -> dict[str, Any]:
     candidates = [row for row in rows if row["sfo"] is not None and not row["too_early"]]
     best = min(candidates, key=lambda row: row["sfo"], default=None)
-    by_size = {outcome.run.settings["batch_size"]: outcome.run.settings for outcome in outcomes}
+    by_size = {outcome.run.batch_size: outcome.run.settings for outcome in outcomes}
     settings = by_size[(best or rows[0])["batch_size"]]  # A grid may scale lr with the batch.
     formula = formula_of(settings["opt"], settings["momentum"])
     variance = None
@@ -156,12 +136,8 @@ def _constants(outcomes: Sequence[Outcome], rows: Rows, paper_model: str) -> dic
             momentum=settings["momentum"],
             nu=settings.get("opt_kwargs", {}).get("nu", settings.get("nu", DEFAULT_NU)),
         )
-    norms: list[Any] = [
-        row.get("batch_grad_norm_max")
-        for outcome in outcomes
-        if outcome.diverged is None
-        for row in outcome.metrics
-    ]
+    epochs = [row for outcome in outcomes if outcome.diverged is None for row in outcome.metrics]
+    norms = [row["batch_grad_norm_max"] for row in epochs if is_number(row.get("batch_grad_norm_max"))]
     paper = paper_constants(paper_model, formula)
     return {
         "optimizer": outcomes[0].run.group,
@@ -169,7 +145,7 @@ def _constants(outcomes: Sequence[Outcome], rows: Rows, paper_model: str) -> dic
         "paper_critical_batch": paper.critical_batch,
         "variance": variance,
         "paper_variance": paper.variance,
-        "grad_norm": max(filter(is_number, norms), default=None),
+        "grad_norm": max(norms, default=None),
         "paper_grad_norm": paper.grad_norm,
         "caveat": _caveat(best, rows),
     }

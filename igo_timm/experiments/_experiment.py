@@ -16,7 +16,7 @@ from igo_timm.experiments._critical_batch import check_critical_run, summarise_c
 from igo_timm.experiments._grid import Run
 from igo_timm.experiments._outcomes import Outcome, read_outcome
 from igo_timm.experiments._smoothing import summarise_smoothing
-from igo_timm.experiments._summary import Summary, update_summary
+from igo_timm.experiments._summary import Summary
 from igo_timm.report._tables import Rows
 
 SUMMARIES: dict[str, Callable[[Sequence[Outcome]], Summary]] = {
@@ -56,7 +56,7 @@ class Experiment:
 
     def summary(self, outcomes: Sequence[Outcome]) -> Summary:
         shown = [each for each in outcomes if each.ended or (each.metrics and self.kind == "curves")]
-        summary = SUMMARIES[self.kind](shown) if shown or not self.runs else Summary({}, {}, {})
+        summary = SUMMARIES[self.kind](shown) if shown or not self.runs else Summary({})
         left = [
             {"run": each.run.name, "epochs saved": len(each.metrics), "of": each.run.settings["epochs"]}
             for each in outcomes
@@ -70,7 +70,8 @@ class Experiment:
         tables = {**summary.tables, "Departures from the paper": self.departures}
         if shown:
             tables["Unfinished"] = left
-        return replace(summary, tables=tables, notes=[*notes, *summary.notes])
+        summary = replace(summary, tables=tables, notes=[*notes, *summary.notes])
+        return replace(summary, description=self.description, caption=self.caption)
 
 
 @dataclass
@@ -92,11 +93,11 @@ class Pages:
                 if not self.folders:
                     return self._table
                 sections = [_section(folder) for folder in self.folders if (folder / "summary.md").exists()]
-                summary = Summary({"Progress": progress}, {}, {}, (), sections)
-                update_summary(summary, self.output, self.description)
+                page = Summary({"Progress": progress}, sections=sections, description=self.description)
+                page.update(self.output)
                 return progress
         except OSError as error:
-            raise IGOError(f"cannot write the summary in {self.output}: {error.strerror}") from error
+            raise IGOError(f"cannot write the summary in {self.output}: {error.strerror or error}") from error
 
     def _publish(self, experiment: Experiment, until: float, finished_only: bool) -> dict[str, Any]:
         start, outcomes = time.monotonic(), [read_outcome(run) for run in experiment.runs]
@@ -108,7 +109,7 @@ class Pages:
         if (finished_only and left) or late:
             return row | {"note": "its section may be missing or behind"}
         summary = experiment.summary(outcomes)
-        update_summary(summary, experiment.folder, experiment.description, experiment.caption)
+        summary.update(experiment.folder)
         self._table = next(iter(summary.tables.values()))
         if outcomes:
             self.slowest = max(self.slowest, time.monotonic() - start)

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
@@ -31,7 +31,7 @@ class Run:
     group: str
     label: str
     settings: Mapping[str, Any]
-    overruled: Sequence[str] = ()  # The grid's own settings that --opt-kwargs replaces.
+    overruled: Collection[str] = ()  # The grid's own settings that --opt-kwargs replaces.
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -93,20 +93,14 @@ def make_runs(
         if any(cell.get(name) != cells[0].get(name) for cell in cells):
             flag = "--" + name.replace("_", "-")
             raise IGOError(f"{flag} is what this grid varies; to change it, edit a copy of the recipe")
-    overruled = tuple(
-        name
-        for name in overrides.get("opt_kwargs", ())
-        if name in PLAN_SETTING_NAMES and name not in overrides
-    )
+    overruled = set(overrides.get("opt_kwargs", ())).intersection(PLAN_SETTING_NAMES) - overrides.keys()
     runs = []
     for seed, cell in itertools.product(range(first_seed, first_seed + seeds), cells):
         settings = {**cell, **overrides, "seed": seed}
         runs.append(Run(grid, str(settings.pop("group")), str(settings.pop("label")), settings, overruled))
     groups = {run.group for run in runs}
     if len({run.name for run in runs}) < len(runs) or len(set(map(file_name, groups))) < len(groups):
-        raise IGOError(
-            "two runs or groups of the grid would share a file name; make them differ in a to z or 0 to 9"
-        )
+        raise IGOError("two runs or groups would share a file name; make them differ in a to z or 0 to 9")
     return runs
 
 
@@ -128,13 +122,10 @@ def departures(runs: Sequence[Run], paper_runs: Sequence[Run]) -> list[dict[str,
 
     def values(some_runs: Sequence[Run], name: str) -> str:
         found = [run.settings[name] for run in some_runs if name in run.settings]
-        if name == "few_shapes":
-            found = found or ["never"]
         if name == "dataset":  # A copy on disk is the same data, and its path is nobody else's business.
             found = [PurePath(value).name for value in found]
-        return ", ".join(dict.fromkeys(map(str, found))) or (
-            "all" if name.endswith("_samples") else "default"
-        )
+        unset = "all" if name.endswith("_samples") else "never" if name == "few_shapes" else "default"
+        return ", ".join(dict.fromkeys(map(str, found))) or unset
 
     names = dict.fromkeys(name for run in (*runs, *paper_runs) for name in run.settings)
     rows = [

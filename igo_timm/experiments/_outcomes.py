@@ -1,7 +1,7 @@
 """How far a grid's run has come, recorded in its folder so that any shard, on any machine, can read it."""
 
 import json
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
@@ -19,10 +19,10 @@ from igo_timm.training._folder import (
 )
 from igo_timm.training._settings import FREE_SETTINGS
 
-_FILE = "outcome.json"
+OUTCOME_FILE = "outcome.json"
 _RESULT_FILE = "result.json"  # It stands for the whole folder on any machine, so it holds no path.
 _NUMBERS = ("eval_top1", "train_loss", "updates", "seconds", "batch_size", "updates_to_threshold")
-Key = TypeVar("Key", bound=Hashable)
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -40,20 +40,20 @@ def record_end(run: Run, diverged: str | None) -> None:
     end = {"diverged": diverged, "settings": _recorded(run)}
     result = {"settings": _recorded(run, portable=True), "conditions": _conditions(run.folder)}
     write_json(run.folder / _RESULT_FILE, end | result | {"metrics": read_metrics(run.folder)})
-    write_json(run.folder / _FILE, end)
+    write_json(run.folder / OUTCOME_FILE, end)
 
 
 def read_outcome(run: Run) -> Outcome:
     """It is an error if the folder holds a run with other settings."""
     folder, metrics = run.folder, checked_metrics(run.folder)
-    if metrics and not any((folder / name).exists() for name in (_FILE, _RESULT_FILE)):
+    if metrics and not any((folder / name).exists() for name in (OUTCOME_FILE, _RESULT_FILE)):
         config = read_config(folder)
         filled_in = config["settings"] if run.settings.get("init_from") else former_defaults(config)
         check_same_run(folder, config, run.checked(**filled_in), loss=None)
         return Outcome(run, metrics)
-    if end := _read_record(folder / _FILE):
+    if end := read_record(folder / OUTCOME_FILE):
         wanted, conditions = _recorded(run), _conditions(folder)
-    elif end := _read_record(folder / _RESULT_FILE, metrics=list, conditions=dict):
+    elif end := read_record(folder / _RESULT_FILE, metrics=list, conditions=dict):
         wanted, conditions = _recorded(run, portable=True), end["conditions"]
         metrics = _checked(end["metrics"], folder / _RESULT_FILE)
     else:
@@ -69,13 +69,7 @@ def read_outcome(run: Run) -> Outcome:
     return Outcome(run, metrics, True, end["diverged"], conditions)
 
 
-def read_end(folder: Path) -> tuple[str | None, dict[str, Any]] | None:
-    """What `record_end` wrote, if it did: the message of divergence, and the settings."""
-    record = _read_record(folder / _FILE)
-    return (record["diverged"], record["settings"]) if record else None
-
-
-def _read_record(path: Path, **kinds: type) -> dict[str, Any] | None:
+def read_record(path: Path, **kinds: type) -> dict[str, Any] | None:
     try:
         record = json.loads(path.read_bytes())
         parts = {name: kind(record[name]) for name, kind in ({"settings": dict} | kinds).items()}
@@ -122,10 +116,10 @@ def at_real_batch_sizes(outcomes: Sequence[Outcome]) -> tuple[list[Outcome], lis
     return list(kept.values()), [note] if real else []
 
 
-def grouped(outcomes: Iterable[Outcome], key: Callable[[Run], Key]) -> dict[Key, list[Outcome]]:
-    groups: dict[Key, list[Outcome]] = {}
-    for outcome in outcomes:
-        groups.setdefault(key(outcome.run), []).append(outcome)
+def grouped(items: Iterable[Item], key: Callable[[Item], Any]) -> dict[Any, list[Item]]:
+    groups: dict[Any, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
     return groups
 
 

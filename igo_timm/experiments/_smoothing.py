@@ -12,7 +12,7 @@ from igo_timm.plan._noise import PAPER_CONSTANTS
 from igo_timm.report._panels import Panel, Series
 from igo_timm.report._tables import Rows
 
-_KNOBS: dict[str, Any] = {"lr": 0.1, "momentum": 0.9}
+_SETTINGS: dict[str, Any] = {"lr": 0.1, "momentum": 0.9}
 _EPSILON = 0.5
 _BATCH_SIZE = 256
 _BATCH_SIZES = [2**exponent for exponent in range(1, 14)]
@@ -33,14 +33,7 @@ def summarise_smoothing() -> Summary:
         for row in constants
         for size in _BATCH_SIZES
     ]
-    beside_paper = [
-        {
-            **row,
-            "paper_variance": PAPER_CONSTANTS[row["model"]][row["optimizer"]].variance,
-            "paper_delta": _printed_delta(row["model"], row["optimizer"]),
-        }
-        for row in constants
-    ]
+    beside_paper = [row | _printed(row["model"], row["optimizer"]) for row in constants]
     verdicts, rates, decay_panels = _decay()
     ends, valley_panels, valley_note = _valleys()
     return Summary(
@@ -60,25 +53,21 @@ def _constants(model: str, optimizer: str) -> dict[str, Any]:
     _, grad_norm, critical_batch = PAPER_CONSTANTS[model][optimizer]
     row = {"model": model, "optimizer": optimizer, "critical_batch": critical_batch}
     variance = theory.variance_from_critical_batch(
-        optimizer, critical_batch=critical_batch, epsilon=_EPSILON, **_KNOBS
+        optimizer, critical_batch=critical_batch, epsilon=_EPSILON, **_SETTINGS
     )
     row |= {"variance": variance, "grad_norm": grad_norm}
     return row | {"delta": _delta(row, _BATCH_SIZE)}
 
 
 def _delta(row: dict[str, Any], batch_size: int) -> float:
-    return theory.degree_of_smoothing(
-        row["optimizer"],
-        batch_size=batch_size,
-        variance=row["variance"],
-        grad_norm=row["grad_norm"],
-        **_KNOBS,
-    )
+    noise = {name: row[name] for name in ("variance", "grad_norm")}
+    return theory.degree_of_smoothing(row["optimizer"], batch_size=batch_size, **noise, **_SETTINGS)
 
 
-def _printed_delta(model: str, optimizer: str) -> float:
+def _printed(model: str, optimizer: str) -> dict[str, float]:
     over_batch, floor = _PRINTED_DELTAS[model][optimizer]
-    return round(math.sqrt(over_batch / _BATCH_SIZE + floor), 3)
+    delta = round(math.sqrt(over_batch / _BATCH_SIZE + floor), 3)
+    return {"paper_variance": PAPER_CONSTANTS[model][optimizer].variance, "paper_delta": delta}
 
 
 def _delta_panels(deltas: Rows) -> list[Panel]:
@@ -135,48 +124,29 @@ def _many_valleys(x: Sequence[float]) -> float:
 
 
 def _valleys() -> tuple[Rows, list[Panel], str]:
-    shb = PAPER_CONSTANTS["resnet18"]["shb"]
+    variance, grad_norm, _ = PAPER_CONSTANTS["resnet18"]["shb"]
     stages = theory.graduated_stages(
-        "shb",
-        epsilon=1,
-        sigma=1,
-        lipschitz=6,
-        d_bar=1,
-        h3=0,
-        h4=1,
-        variance=shb.variance,
-        grad_norm=shb.grad_norm,
+        "shb", epsilon=1, sigma=1, lipschitz=6, d_bar=1, h3=0, h4=1, variance=variance, grad_norm=grad_norm
     )
     small_steps = [replace(stage, delta=0, lr=_SMALL_STEP) for stage in stages]
-    paths = {
-        label: [
-            theory.graduated_descent(_many_valleys, [start], schedule)[:, 0].tolist() for start in _STARTS
-        ]
+    paths = [
+        (label, theory.graduated_descent(_many_valleys, [start], schedule)[:, 0].tolist())
         for label, schedule in (("graduated", stages), ("fixed small step", small_steps))
-    }
+        for start in _STARTS
+    ]
     ends = [
-        {
-            "method": label,
-            "start": path[0],
-            "x": round(path[-1], 4) + 0,
-            "f": round(_many_valleys(path[-1:]), 4),
-        }
-        for label, own in paths.items()
-        for path in own
+        {"method": label, "start": start, "x": round(end, 4) + 0, "f": round(_many_valleys([end]), 4)}
+        for label, (start, *_, end) in paths
     ]
 
     xs = [index / 50 for index in range(-160, 161)]
-    landscape = [
-        Series(
-            f"smoothed, δ = {delta:.2f}" if delta else "f",
-            xs,
-            [theory.Smoothed(_many_valleys, delta)([x]) for x in xs],
-        )
-        for delta in (0, stages[-15].delta, stages[0].delta)
-    ]
+    landscape = []
+    for delta in (0, stages[-15].delta, stages[0].delta):
+        values = [theory.Smoothed(_many_valleys, delta)([x]) for x in xs]
+        landscape.append(Series(f"smoothed, δ = {delta:.2f}" if delta else "f", xs, values))
     landscape += [Series(row["method"], [row["x"]], [row["f"]], style="dots") for row in ends]
     steps = list(itertools.accumulate((stage.steps for stage in stages), initial=1))
-    moves = [Series(label, steps, path) for label, own in paths.items() for path in own]
+    moves = [Series(label, steps, path) for label, path in paths]
     panels = [
         Panel("x", "f(x)", landscape, "The function, and where the runs end"),
         Panel("Steps + 1", "x", moves, f"Runs from {len(_STARTS)} starts", log_x=True),

@@ -15,7 +15,7 @@ from igo_timm.report._tables import printable
 
 MAX_CLASSES = 100
 _MAX_COUNTED = 25  # With more classes, a cell is too small for its count.
-_MAX_LETTERS = 32
+_MAX_LETTERS = 128
 
 
 def check_picture(path: Path) -> None:
@@ -35,7 +35,7 @@ def plot_confusion(names: Sequence[str], truth: np.ndarray, predicted: np.ndarra
 
 def draw_confusion(names: Sequence[str], truth: np.ndarray, predicted: np.ndarray) -> Figure:
     shown, counts = _counts(len(names), truth, predicted)
-    rows = [_shortened(names[index]) for index in shown]
+    rows = [printable(names[index])[:_MAX_LETTERS] for index in shown]
     columns = [*rows, "(any other)"][: counts.shape[1]]
     with np.errstate(invalid="ignore"):  # A class without samples stays blank.
         shares = 100 * counts / counts.sum(axis=1, keepdims=True)
@@ -50,8 +50,7 @@ def draw_confusion(names: Sequence[str], truth: np.ndarray, predicted: np.ndarra
     bar.set_ticks([0, 1, 5, 10, 25, 50, 75, 100])
     size = 10 if len(rows) <= _MAX_COUNTED else 7
     axes.set_yticks(range(len(rows)), rows, fontsize=size)
-    is_short = len(rows) <= _MAX_COUNTED and max(map(len, columns)) <= 5
-    axes.set_xticks(range(len(columns)), columns, fontsize=size, rotation=0 if is_short else 90)
+    axes.set_xticks(range(len(columns)), columns, fontsize=size, rotation=90)
     axes.set(xlabel="Predicted class", ylabel="True class")
     title = f"Top-1 {100 * np.mean(truth == predicted):.2f}% on {len(truth):,} images"
     if len(shown) < len(names):
@@ -61,10 +60,6 @@ def draw_confusion(names: Sequence[str], truth: np.ndarray, predicted: np.ndarra
         for row, column in np.argwhere(counts):
             colour = "white" if shares[row, column] > 35 else "black"
             axes.text(column, row, f"{counts[row, column]}", ha="center", va="center", color=colour)
-    else:  # Lines that lead the eye from a cell to its names.
-        for edge in np.arange(5, len(rows), 5) - 0.5:
-            axes.axhline(edge, color="lightgray", linewidth=0.4)
-            axes.axvline(edge, color="lightgray", linewidth=0.4)
     return figure
 
 
@@ -78,9 +73,3 @@ def _counts(classes: int, truth: np.ndarray, predicted: np.ndarray) -> tuple[np.
     counts = np.zeros((len(shown) + 1, len(shown) + 1), np.int64)
     np.add.at(counts, (places[truth], places[predicted]), 1)
     return shown, counts[:-1] if counts[:-1, -1].any() else counts[:-1, :-1]
-
-
-def _shortened(name: str) -> str:
-    """Long names often share a start or an end, so the middle goes."""
-    name, half = printable(name), _MAX_LETTERS // 2
-    return name if len(name) <= _MAX_LETTERS else f"{name[:half]}…{name[1 - half :]}"

@@ -1,5 +1,6 @@
-"""Drawing figures. No pyplot, so no window opens and a user's own figures are left alone."""
+"""Drawing figures. No pyplot, so no display is needed and a user's own figures are left alone."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,11 @@ import matplotlib
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from igo_timm._checks import check_choice
-from igo_timm.report._panels import Panel, Series, curve_panels, plan_panels
+from igo_timm.report._panels import Panel, Series, curve_panels
 from igo_timm.report._tables import Rows, printable
 
 FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
@@ -24,7 +24,6 @@ _STYLES: dict[str, dict[str, Any]] = {
     "dashed_steps": {"drawstyle": "steps-post", "linestyle": "--", "zorder": 3},
     "points": {"marker": "o", "markersize": 4},
     "dots": {"marker": "o", "markersize": 4, "linestyle": ""},
-    "rings": {"marker": "o", "markersize": 11, "fillstyle": "none", "linestyle": ""},
     "crosses": {"marker": "x", "markersize": 7, "linestyle": ""},
     "triangles": {"marker": "v", "markersize": 7, "fillstyle": "none", "linestyle": ""},
 }
@@ -32,11 +31,6 @@ _LINE_WIDTH = 1.2  # In points.
 _DASH = 4  # In line widths.
 # Labels hold users' text, which is never mathematics. Tick labels are plain numbers for the same reason.
 PLAIN_TEXT: Any = {"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}
-
-
-def plot_plan(rows: Rows, path: str | Path) -> None:
-    """δ and its target, lr, momentum and batch size, by stage."""
-    plot_panels(plan_panels(rows), path, columns=2)
 
 
 def plot_curves(runs: Mapping[str, Rows], path: str | Path) -> None:
@@ -56,15 +50,11 @@ def draw_panels(panels: Sequence[Panel], columns: int, title: str = "") -> Figur
     labels = list(dict.fromkeys(series.label for panel in panels for series in panel.series))
     palette = matplotlib.colormaps["tab10" if len(labels) <= 10 else "tab20"]
     colours = {label: palette(index % palette.N) for index, label in enumerate(labels)}
-    rows = [list(panels[first : first + columns]) for first in range(0, len(panels), columns)]
-    if len(rows) > 2 and len(rows[-1]) == 1:  # A lone last panel joins the row above.
-        rows[-2:] = [rows[-2] + rows[-1]]
-    figure = Figure(figsize=(max(4.2 * columns, 6.4), 3.1 * len(rows) + 0.7), layout="constrained")
-    for strip, row in zip(figure.subfigures(len(rows), squeeze=False).flat, rows, strict=True):
-        for place, panel in enumerate(row, start=1):
-            _draw_panel(strip.add_subplot(1, max(columns, len(row)), place), panel, colours)
-    if title:
-        figure.suptitle(printable(title), fontsize="medium")
+    rows = math.ceil(len(panels) / columns)
+    figure = Figure(figsize=(max(4.2 * columns, 6.4), 3.1 * rows + 0.7), layout="constrained")
+    for place, panel in enumerate(panels, start=1):
+        _draw_panel(figure.add_subplot(rows, columns, place), panel, colours)
+    figure.suptitle(printable(title), fontsize="medium")
     if labels:
         letters_across = 10 * figure.get_figwidth()
         figure.legend(
@@ -100,13 +90,10 @@ def _draw_panel(axes: Axes, panel: Panel, colours: Mapping[str, Any]) -> None:
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     if panel.log_y and axes.dataLim.ymax > 5 * axes.dataLim.ymin:  # A narrow range reads better linearly.
         axes.set_yscale("log")
-        _label_decades(axes.yaxis, axes.dataLim.ymax / axes.dataLim.minposy)
-
-
-def _label_decades(axis: Axis, span: float) -> None:
-    axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if span < 300 else (1,)))
-    axis.set_major_formatter("{x:g}")
-    axis.set_minor_formatter(ticker.NullFormatter())
+        span = axes.dataLim.ymax / axes.dataLim.minposy
+        axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if span < 300 else (1,)))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(ticker.NullFormatter())
 
 
 def _uncover(axes: Axes, lines: Sequence[Line2D]) -> None:
@@ -134,8 +121,6 @@ def _draw_series(axes: Axes, series: Series, colour: Any, positive_only: bool) -
     y[~np.isfinite(y) | (positive_only & (y <= 0))] = np.nan
     lone_point: dict[str, Any] = {"marker": "o"} if np.isfinite(y).sum() == 1 else {}
     axes.plot(series.x, y, color=colour, linewidth=_LINE_WIDTH, **(lone_point | _STYLES[series.style]))
-    if series.spread is None:
-        return
     spread = np.array(series.spread, dtype=float)
     if not np.isfinite(spread).any():
         return

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from igo_timm.report._tables import Rows
 
-Style = Literal["line", "dashed", "steps", "dashed_steps", "points", "dots", "crosses", "rings", "triangles"]
+Style = Literal["line", "dashed", "steps", "dashed_steps", "points", "dots", "crosses", "triangles"]
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def curve_panels(groups: Mapping[str, Sequence[Rows]]) -> list[Panel]:
     """Training curves. Each label has the metrics of one or more seeds, shown as mean and spread."""
 
     def curves(key: str, style: Style = "line") -> list[Series]:
-        return [_by_epoch(label, seeds, key, style) for label, seeds in groups.items()]
+        return [by_epoch(label, seeds, key, style) for label, seeds in groups.items()]
 
     realised = [series for series in curves("realised_delta", "dots") if any(map(is_number, series.y))]
     noise_key = "line: planned, dots: realised" if realised else ""
@@ -67,26 +67,7 @@ def curve_panels(groups: Mapping[str, Sequence[Rows]]) -> list[Panel]:
     ]
 
 
-def plan_panels(rows: Rows) -> list[Panel]:
-    def steps(label: str, key: str, style: Style = "steps") -> Series:
-        stages, values = [row["stage"] for row in rows], [row.get(key) for row in rows]
-        if rows:  # The last stage has a length too.
-            stages, values = [*stages, stages[-1] + 1], [*values, values[-1]]
-        return Series(label, stages, values, style=style)
-
-    return [
-        Panel(
-            "Stage",
-            "Degree of smoothing δ",
-            [steps("plan", "delta"), steps("target", "target", "dashed_steps")],
-        ),
-        Panel("Stage", "Learning rate", [steps("plan", "lr")]),
-        Panel("Stage", "Momentum", [steps("plan", "momentum")]),
-        Panel("Stage", "Batch size", [steps("plan", "batch_size")], log_y=True),
-    ]
-
-
-def _by_epoch(label: str, seeds: Sequence[Rows], key: str, style: Style) -> Series:
+def by_epoch(label: str, seeds: Sequence[Rows], key: str, style: Style = "line") -> Series:
     values: dict[float, list[Any]] = {}
     for rows in seeds:
         for row in rows:

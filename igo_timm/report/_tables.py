@@ -8,6 +8,12 @@ from typing import Any
 
 Rows = Sequence[Mapping[str, Any]]
 
+# How many digits of each result a reader can use.
+_DIGITS = {
+    "eval_top1": ".2f",
+    **dict.fromkeys(("train_loss", "eval_loss", "epochs", "variance", "grad_norm"), ".4g"),
+    **dict.fromkeys(("samples", "updates", "seconds", "steps", "sfo"), ".0f"),
+}
 # An underscore inside a word is not emphasis, and names such as lr_batch should stay readable.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -28,14 +34,12 @@ def text_table(rows: Rows) -> str:
 
 def markdown_table(rows: Rows) -> str:
     names = _column_names(rows)
-    if not names:
-        return ""
     lines = [
         [markdown_text(name) for name in names],
         ["---:" if _is_numeric(rows, name) else "---" for name in names],
         *([markdown_text(format_cell(row.get(name))) for name in names] for row in rows),
     ]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines if line)
 
 
 def write_csv(rows: Rows, path: str | Path) -> None:
@@ -45,6 +49,18 @@ def write_csv(rows: Rows, path: str | Path) -> None:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(map(_inert, names))
         writer.writerows([_inert(row.get(name)) for name in names] for row in rows)
+
+
+def for_reading(rows: Rows) -> list[dict[str, Any]]:
+    """Rows for a table: results rounded, and each `<name>_std` joined to its mean as "mean ± std"."""
+
+    def cell(row: Mapping[str, Any], key: str) -> Any:
+        if key not in _DIGITS or row[key] is None:
+            return row[key]
+        mean, spread = format(row[key], _DIGITS[key]), row.get(f"{key}_std")
+        return mean if spread is None else f"{mean} ± {format(spread, _DIGITS[key].replace('4g', '2g'))}"
+
+    return [{key: cell(row, key) for key in row if not key.endswith("_std")} for row in rows]
 
 
 def markdown_text(text: str) -> str:

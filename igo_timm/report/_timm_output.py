@@ -15,15 +15,18 @@ SUMMARY_FILE, ARGS_FILE, _CHECKPOINT_FILE = "summary.csv", "args.yaml", "last.pt
 _COUNTS = ("epoch", "batch_size", "updates", "samples")
 _COLUMNS = ("train_loss", "eval_loss", "eval_top1", "eval_top5", "lr")
 _HEADER = re.compile(r"([,;\t])[ \"]*epoch[ \"]*$|(?:^|[,;\t])[ \"]*epoch[ \"]*([,;\t])", re.IGNORECASE)
-Args = Mapping[str, Any]
 
 
-def timm_history(summary: Path, args: Args | None) -> History:
+def timm_history(summary: Path, args: Mapping[str, Any] | None) -> History:
     """`args` holds the args.yaml beside `summary`, if there is one."""
     history = History(_read_summary(summary) if summary.exists() else [], None)
     if args is not None:
         check_whole(f"epochs in {summary.with_name(ARGS_FILE)}", args.get("epochs"))
-        history.state = _state(history.rows[-1]["epochs_done"] if history.rows else 0, args)
+        lengthened = args.get("cooldown_epochs") or args.get("warmup_prefix")
+        if history.results()["epochs"] < args["epochs"]:
+            history.state = "unfinished"
+        elif not lengthened and args.get("lr_cycle_limit", 1) == 1:  # Or only its schedule knows its end.
+            history.state = "finished"
     if history.rows:
         averages = args and args.get("model_ema") and not args.get("model_ema_force_cpu")
         if averages and "eval_loss" in history.rows[-1]:
@@ -51,7 +54,7 @@ def _add_counts(rows: Sequence[dict[str, Any]], checkpoint: Path) -> str | None:
     except (LookupError, TypeError, ValueError):
         return "train.py counts neither, and its checkpoint holds no counts from igo_timm"
     from_start = [epoch for place, epoch in enumerate(epochs) if epoch["epoch"] == place]
-    counts = {epoch["epoch"]: epoch for epoch in (*epochs, *own_history(from_start, None).rows)}
+    counts = {epoch["epoch"]: epoch for epoch in (*epochs, *own_history(from_start).rows)}
     for row in rows:
         row |= counts.get(row["epoch"], {})
     return None if "updates_done" in rows[-1] else f"its {_CHECKPOINT_FILE} does not count every epoch"
@@ -71,9 +74,8 @@ def _read_summary(path: Path) -> list[dict[str, Any]]:
         elif not names:
             continue
         try:
-            cells = [
-                cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            ]
+            (cells,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+            cells = [cell.strip() for cell in cells]
             if header:
                 names = [cell.lower() for cell in cells]
             elif any(cells):
@@ -102,13 +104,3 @@ def _row(names: Sequence[str], cells: Sequence[str]) -> dict[str, Any]:
     if not row["epoch"].is_integer() or not 0 <= row["epoch"] < 1_000_000:
         raise ValueError(f"the epoch, {row['epoch']:g}, must be a whole number from 0 to 999,999")
     return row | {"epoch": int(row["epoch"]), "epochs_done": int(row["epoch"]) + 1}
-
-
-def _state(epochs: int, args: Args) -> str | None:
-    """None where only the schedule knows how far past `epochs` the run goes."""
-    if epochs < args["epochs"]:
-        return "unfinished"
-    lengthened = (
-        args.get("cooldown_epochs") or args.get("warmup_prefix") or args.get("lr_cycle_limit", 1) != 1
-    )
-    return None if lengthened else "finished"

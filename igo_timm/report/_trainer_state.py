@@ -33,9 +33,8 @@ def state_files(folder: Path) -> list[Path]:
 def trainer_history(files: Sequence[Path]) -> History:
     """The run as the latest of these states has it."""
     state = _latest(files)
-    log = state["log_history"]
-    end: State = next((entry for entry in reversed(log) if is_number(entry.get("train_runtime"))), {})
-    end = end if end.get("step") == state["global_step"] else {}
+    last = [entry for entry in state["log_history"] if entry["step"] == state["global_step"]]
+    end: State = next((entry for entry in reversed(last) if is_number(entry.get("train_runtime"))), {})
     history = History([], "finished" if end or state["global_step"] >= state["max_steps"] else "unfinished")
     _read_rows(history, state)
     if state["global_step"]:
@@ -46,15 +45,13 @@ def trainer_history(files: Sequence[Path]) -> History:
 
 
 def _latest(files: Sequence[Path]) -> State:
-    latest, source = _read_state(files[0]), files[0]
-    for path in files[1:]:
-        state = _read_state(path)
-        losses = ([entry for entry in each["log_history"] if "loss" in entry] for each in (latest, state))
+    states = {path: _read_state(path) for path in files}
+    source = max(files, key=lambda path: states[path]["global_step"])
+    for path, state in states.items():
+        losses = ([row for row in each["log_history"] if "loss" in row] for each in (states[source], state))
         if any(one != other for one, other in zip(*losses, strict=False)):
             raise IGOError(f"{source} and {path} are of different runs; give the one that you mean")
-        if state["global_step"] > latest["global_step"]:
-            latest, source = state, path
-    return latest
+    return states[source]
 
 
 def _read_state(path: Path) -> State:
@@ -73,9 +70,8 @@ def _read_state(path: Path) -> State:
         if not isinstance(entry, dict) or "step" not in entry or (entry["step"] and "epoch" not in entry):
             raise IGOError(f"{path} is damaged: entry {place} of log_history lacks its step or epoch")
         for name in entry.keys() & {"step", "epoch", "eval_loss", *_NAMES}:
-            if not (
-                is_number(entry[name]) or (name.endswith("loss") and isinstance(entry[name], float | None))
-            ):
+            may_diverge = name.endswith("loss") and isinstance(entry[name], float | None)
+            if not is_number(entry[name]) and not may_diverge:
                 raise IGOError(f"{path} is damaged: entry {place} of log_history has {name} {entry[name]!r}")
     return state
 
@@ -89,6 +85,7 @@ def _read_rows(history: History, state: State) -> None:
     if len(sets) > 1:
         history.notes.append(f"Of its {len(sets)} evaluation sets, the scores are those of {scored}.")
     names = _NAMES | {f"{scored}_loss": "eval_loss", f"{scored}_accuracy": "eval_top1"}
+    may_reload_best = state.get("best_model_checkpoint") and state.get("best_global_step") != last
     rows: dict[int, dict[str, Any]] = {}
     for entry in [*log, {"step": last, "epoch": state["epoch"]}]:
         step = entry["step"]
@@ -97,13 +94,7 @@ def _read_rows(history: History, state: State) -> None:
             # The time is that after the update's evaluation.
             if isinstance(entry.get(key), int | float) and (name not in row or name == "seconds_done"):
                 row[name] = entry[key]
-        # What is scored after training may be the best checkpoint, loaded again.
-        if (
-            "train_runtime" in entry
-            and step == last
-            and state.get("best_model_checkpoint")
-            and state.get("best_global_step") != last
-        ):
+        if "train_runtime" in entry and step == last and may_reload_best:  # Later scores may be the best's.
             break
     history.rows = [rows[step] for step in sorted(rows)]
     accurate = [row for row in history.rows if "eval_top1" in row]
@@ -124,14 +115,11 @@ def _read_time(history: History, end: State) -> None:
             history.notes.append("Time is unknown, as the first part of the run logged none.")
     elif not end:
         history.notes.append("Time is unknown; call trainer.save_state() after training.")
-    elif _times_every_update(end):
-        history.rows[-1]["seconds_done"] = end["train_runtime"]
     else:
-        history.notes.append("Time is unknown, as it was resumed or stopped early.")
-
-
-def _times_every_update(end: State) -> bool:
-    """After a resume, `train_runtime` is that of the last part, and so is the rate beside it."""
-    rate, runtime = end.get("train_steps_per_second", 0), end["train_runtime"]
-    rounding = 5e-4 * runtime + 1e-6  # Trainer rounds the rate to three places, and the time to four.
-    return is_number(rate) and abs(rate * runtime - end["step"]) <= rounding + 5e-5 * rate
+        # After a resume, `train_runtime` is that of the last part, and so is the rate beside it.
+        rate, runtime = end.get("train_steps_per_second", 0), end["train_runtime"]
+        rounding = 5e-4 * runtime + 1e-6  # Trainer rounds the rate to three places, and the time to four.
+        if is_number(rate) and abs(rate * runtime - end["step"]) <= rounding + 5e-5 * rate:
+            history.rows[-1]["seconds_done"] = runtime
+        else:
+            history.notes.append("Time is unknown, as it was resumed or stopped early.")

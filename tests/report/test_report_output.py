@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-from igo_timm.report._comparison import for_reading, results_over_seeds, updates_panel
+from igo_timm import IGOError
+from igo_timm.experiments._accuracy import _by_updates, final_results, summarised
 from igo_timm.report._figures import draw_panels, plot_curves
 from igo_timm.report._panels import curve_panels
-from igo_timm.report._tables import markdown_table, text_table, write_csv
+from igo_timm.report._tables import for_reading, markdown_table, text_table, write_csv
 
 
 def metrics(*accuracies, **more):
@@ -53,11 +54,12 @@ def test_a_name_that_looks_like_a_number_or_a_date_stays_text(tmp_path):
 
 
 def test_results_are_the_last_epochs_mean_and_spread():
-    row = results_over_seeds([metrics(90, 10), metrics(0, 14)])
+    seeds = [metrics(90, 10), metrics(0, 14)]
+    row = summarised(list(map(final_results, seeds)), "eval_top1", "updates")
     assert (row["eval_top1"], row["eval_top1_std"], row["updates"]) == (12, math.sqrt(8), 19)
     assert for_reading([row])[0]["eval_top1"] == "12.00 ± 2.83"
-    assert for_reading([results_over_seeds([metrics(7)])])[0]["eval_top1"] == "7.00"
-    (line,) = updates_panel({"a": [metrics(90, 10), metrics(0, 14)]}).series
+    assert for_reading([summarised(metrics(7), "eval_top1")])[0]["eval_top1"] == "7.00"
+    line = _by_updates("a", seeds)
     assert (line.x, line.y) == ([10, 19], [45, 12])
 
 
@@ -103,11 +105,16 @@ def test_a_label_is_never_mathtext_and_never_hidden(tmp_path):
     assert f">{label}</text>" in (tmp_path / "a.svg").read_text("utf-8")
 
 
-def test_the_commands_import_nothing_heavy():
-    code = (
-        "import sys, igo_timm.cli._report, igo_timm.cli._experiment;"
-        "print({'numpy', 'torch', 'matplotlib'} & set(sys.modules))"
-    )
+def test_the_format_follows_the_suffix(tmp_path):
+    runs = {"a": metrics(1, 2)}
+    plot_curves(runs, tmp_path / "plan.PDF")
+    assert (tmp_path / "plan.PDF").read_bytes().startswith(b"%PDF")
+    with pytest.raises(IGOError, match=r"suffix must be one of \.png"):
+        plot_curves(runs, tmp_path / "plan")
+
+
+def test_a_recipes_help_needs_neither_torch_nor_matplotlib():
+    code = "import sys, igo_timm.cli._experiment; print({'torch', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -10,6 +10,7 @@ import yaml
 from timm.utils import CheckpointSaver, update_summary
 
 from igo_timm import IGOError
+from tests.hosts.timm_kit import SCRIPT, run_real
 
 
 def write_run(folder, epochs=range(4), *, evaluated=True, top1=10, **args):
@@ -73,6 +74,25 @@ def test_what_was_not_recorded_is_unknown(report, tmp_path, capsys, epochs, args
     assert (row["eval_top1"], row["updates"], row["samples"], row["seconds"]) == ("13.5", "", "", "")
     assert [each.get("batch_size") for each in curves] == batch_sizes
     assert cause in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not SCRIPT, reason="IGO_TIMM_TRAIN_SCRIPT does not name timm's train.py")
+@pytest.mark.filterwarnings("ignore:The traded run has only")
+def test_the_real_script_shows_the_updates_that_it_made_under_our_scheduler_alone(report, tmp_path):
+    flags = "--epochs 6 --warmup-epochs 0 --sched cosine --lr 0.01 --opt"
+    options = {
+        "plain": "adamw",
+        "traded": "igo_adamw",
+        "written": "igo_adamw --opt-kwargs batch_schedule=0:4,2ep:8",
+    }
+    runs = {name: run_real(f"{flags} {opt}", tmp_path / name) for name, opt in options.items()}
+    resume = f"--resume {tmp_path / 'traded/checkpoint-2.pth.tar'}"
+    run_real(f"{flags} igo_adamw {resume}", tmp_path / "resumed")
+    (plain, traded, written, resumed), _ = report(*(tmp_path / name for name in (*runs, "resumed")))
+    assert (plain["updates"], plain["samples"]) == ("", "")
+    for row, run in ((traded, runs["traded"]), (written, runs["written"]), (resumed, runs["traded"])):
+        assert (int(row["updates"]), int(row["samples"])) == (len(run.sizes), sum(run.sizes))
+        assert len(run.sizes) < len(runs["plain"].sizes)
 
 
 def test_a_summary_that_a_spreadsheet_saved_reads_the_same(report, tmp_path):

@@ -5,8 +5,10 @@ import json
 import pytest
 from transformers import Trainer
 
+import igo_timm
 from igo_timm import IGOConfig, IGOError
 from tests.hosts.transformers_kit import Classifier, arguments, logged, make_trainer, points
+from tests.training.toys import Net
 
 SETTINGS = {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_steps": 5}
 
@@ -126,3 +128,19 @@ def test_a_trade_is_exact_and_one_begun_as_a_baseline_run_has_no_time(report, tm
     ]
     assert whole.state.global_step < 26
     assert [row["seconds"] for row in summary] == [str(logged(whole, "igo/seconds")[-1]), ""]
+
+
+def test_runs_under_a_written_batch_schedule_are_read(report, toy_images, tmp_path, monkeypatch):
+    monkeypatch.setattr("igo_timm.report._figures.plot_curves", lambda runs, path: path.touch())
+    igo, given = IGOConfig(batch_schedule="0:8 50%:16"), {"eval_dataset": points(20)}
+    trainer = trained(make_trainer(tmp_path / "trainer", igo=igo, given=given, **SETTINGS))
+    own = igo_timm.train(
+        Net(), toy_images, output=tmp_path / "own", epochs=2, batch_size=8, sched="cosine", igo=igo
+    )
+    summary, curves = report(tmp_path / "trainer", tmp_path / "own")
+    assert [(int(row["updates"]), row["state"]) for row in summary] == [
+        (trainer.state.global_step, "finished"),
+        (sum(row["updates"] for row in own.metrics), "finished"),
+    ]
+    for name in ("trainer", "own"):
+        assert {row["batch_size"] for row in curves if row["run"] == name} - {""} == {"8", "16"}
