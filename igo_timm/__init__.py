@@ -26,39 +26,24 @@ _HOMES = {
     "train": "training._train",
 }
 
-__all__ = [
-    "QHM",
-    "SHB",
-    "IGOConfig",
-    "IGOError",
-    "IGOLoader",
-    "IGOScheduler",
-    "IGOTrainer",
-    "evaluate",
-    "make_plan",
-    "measure_noise",
-    "predict",
-    "run_experiment",
-    "run_recipe",
-    "train",
-]
+__all__ = list(_HOMES)
 
 TYPE_CHECKING = False  # Importing typing would double the cost at start-up.
 if TYPE_CHECKING:
-    from igo_timm._errors import IGOError
-    from igo_timm.cli._experiment import run_experiment
-    from igo_timm.cli._recipe import run_recipe
-    from igo_timm.hosts.loop._loader import IGOLoader
-    from igo_timm.hosts.transformers._trainer import IGOTrainer
-    from igo_timm.measure._noise import measure_noise
-    from igo_timm.optim._qhm import QHM
-    from igo_timm.optim._scheduler import IGOScheduler
-    from igo_timm.optim._shb import SHB
-    from igo_timm.plan._config import IGOConfig
-    from igo_timm.plan._make_plan import make_plan
-    from igo_timm.training._evaluate import evaluate
-    from igo_timm.training._predict import predict
-    from igo_timm.training._train import train
+    from igo_timm._errors import IGOError as IGOError
+    from igo_timm.cli._experiment import run_experiment as run_experiment
+    from igo_timm.cli._recipe import run_recipe as run_recipe
+    from igo_timm.hosts.loop._loader import IGOLoader as IGOLoader
+    from igo_timm.hosts.transformers._trainer import IGOTrainer as IGOTrainer
+    from igo_timm.measure._noise import measure_noise as measure_noise
+    from igo_timm.optim._qhm import QHM as QHM
+    from igo_timm.optim._scheduler import IGOScheduler as IGOScheduler
+    from igo_timm.optim._shb import SHB as SHB
+    from igo_timm.plan._config import IGOConfig as IGOConfig
+    from igo_timm.plan._make_plan import make_plan as make_plan
+    from igo_timm.training._evaluate import evaluate as evaluate
+    from igo_timm.training._predict import predict as predict
+    from igo_timm.training._train import train as train
 
 
 def __getattr__(name: str) -> object:

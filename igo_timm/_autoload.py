@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-_SUPPORTED = "igo_timm supports timm 1.0.31 and later 1.0.x"
+_SUPPORTED = "igo_timm supports timm 1.0.29 and later 1.0.x"
 
 
 def register_with_timm() -> None:

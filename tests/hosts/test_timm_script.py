@@ -92,11 +92,6 @@ def test_warm_up_is_linear_in_samples(on_updates):
             assert update.lr == pytest.approx(plan[epoch].lr * min(1, 0.1 + 0.9 * done / 5))
 
 
-def test_a_warm_up_as_long_as_the_run_is_pointed_out():
-    with pytest.warns(UserWarning, match="covers the whole run"):
-        run_script(warmup_epochs=5, epochs=3)
-
-
 def test_the_scripts_extra_update_stays_in_its_stage():
     run = run_script(micro_batches=23, sched_on_updates=True)
     assert sum(update.epoch == 5 for update in run.updates) == 4  # 23 micro-batches, 8 at a time.

@@ -72,22 +72,8 @@ class IGOLoader:
     Multiply each micro-batch's mean loss by its weight, and step once after the last. The gradient is then
     the exact mean over the update's samples, on any number of processes.
 
-    Args:
-        data: A DataLoader, plain or prepared by Accelerate; or a data set, which is shuffled.
-        optimizer: Any optimizer. The starting lr and momentum, and the formula for δ, follow it.
-        config: The plan's settings. Any of its fields may be given as a keyword instead. `batch_size` is
-            the starting batch over all processes: by default the DataLoader's on each of them.
-        epochs: The run's length.
-        schedule: Your own learning-rate schedule, to trade or to follow beside a `batch_schedule`: a torch or
-            timm scheduler that has not stepped, or a function from the part of the run that is done to a
-            factor on lr. Step it yourself only if it watches a metric.
-        schedule_steps: `"update"` or `"epoch"`: how often your loop stepped a torch scheduler.
-        model: On several processes, the model as `accelerator.prepare` or DistributedDataParallel gave it.
-        micro_batch_size: The most samples that a process holds at a time. By default the DataLoader's batch,
-            or a process's share of the starting batch.
-        warmup_epochs: The length of a linear warm-up, which overlaps the plan and multiplies lr.
-        seed: Decides the order, the augmentation and dropout. By default the seed of the sampler's
-            generator, or the last `torch.manual_seed`.
+    `data` is a DataLoader or a data set, and `settings` are fields of `config`. docs/own-loop.md describes
+    the other arguments.
 
     >>> import torch
     >>> from igo_timm import SHB

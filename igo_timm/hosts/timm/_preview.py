@@ -54,7 +54,6 @@ SCRIPT_FLAGS: dict[str, tuple[Any, Any]] = {
     "lr_stable_timescale": (float, None),
 }
 _ONLY_CHECKED = ("naflex_loader", "train_img_sizes", "torchcompile", "torchcompile_mode", "device")
-_STREAMS = ("hfids/", "tfds/", "wds/")
 
 
 def preview_script(settings: Mapping[str, Any], num_samples: int, world_size: int = 1) -> Course:
@@ -70,12 +69,8 @@ def preview_script(settings: Mapping[str, Any], num_samples: int, world_size: in
             f"--opt {with_igo(args.opt)}"
         )
     course = _course_by_factories(run)
-    notes = [*course.plan.notes, *run.notes(course)]
-    if str(settings.get("dataset")).lower().startswith(_STREAMS):
-        notes.append("The data is a stream, whose reader may round an epoch's length otherwise.")
-    if settings.get("resume"):
-        notes.append("This is the run from its first epoch, whatever --resume has done of it.")
-    return dataclasses.replace(course, plan=dataclasses.replace(course.plan, notes=tuple(notes)))
+    notes = (*course.plan.notes, *run.notes(course))
+    return dataclasses.replace(course, plan=dataclasses.replace(course.plan, notes=notes))
 
 
 def script_args(settings: Mapping[str, Any], world_size: int) -> argparse.Namespace:
@@ -152,14 +147,6 @@ def _course_by_factories(run: ScriptRun) -> Course:
         )[0]
     except IGOError:
         raise
-    except (
-        ValueError,
-        TypeError,
-        ImportError,
-        AssertionError,
-        IndexError,
-        ArithmeticError,
-        RuntimeError,
-    ) as error:
+    except Exception as error:  # timm checks few of these settings, so a bad one may raise anything.
         raise IGOError(f"timm cannot create {args.opt} under --sched {args.sched}: {error}") from error
     return scheduler.driver.course

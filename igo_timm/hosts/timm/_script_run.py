@@ -63,16 +63,16 @@ class ScriptRun:
     @property
     def limits(self) -> Limits:
         def impossible(batch_size: int) -> bool:
-            return batch_size != self.first_batch and self.splits_last_window(batch_size)
+            return batch_size != self.first_batch and self.splits_last_update(batch_size)
 
         return Limits(self.micro_batch, whole_epochs=True, impossible=impossible)
 
-    def splits_last_window(self, batch_size: int) -> bool:
-        """Whether the script of 1.0.29 makes two updates of an epoch's short last window.
+    def splits_last_update(self, batch_size: int) -> bool:
+        """Whether the script of 1.0.29 makes two updates of an epoch's short last one.
 
-        From the window's second micro-batch on, it steps at each multiple of the window's own length.
+        From that update's second micro-batch on, it steps at each multiple of the update's own length.
 
-        >>> [batch for batch in range(1, 13) if ScriptRun(None, 1, 1, 12).splits_last_window(batch)]
+        >>> [batch for batch in range(1, 13) if ScriptRun(None, 1, 1, 12).splits_last_update(batch)]
         [7]
         """
         short = self.loader_length % (batch_size // self.micro_batch)
@@ -83,7 +83,7 @@ class ScriptRun:
         own, baseline = (
             timeline.total_updates
             + sum(
-                self.splits_last_window(timeline.batches.at(start))
+                self.splits_last_update(timeline.batches.at(start))
                 for start in range(0, timeline.total_samples, self.epoch_samples)
             )
             for timeline in (course.timeline, course.baseline)
@@ -95,11 +95,6 @@ class ScriptRun:
             )
         if course.sets_rates and (warmup := getattr(self.args, "warmup_epochs", 0)):
             yield f"Warm-up scales the plan's lr for {warmup:g} epochs; --warmup-epochs 0 turns it off."
-            if warmup * self.epoch_samples >= course.timeline.total_samples:
-                warnings.warn(
-                    f"--warmup-epochs {warmup:g} covers the whole run, so lr never reaches the plan's.",
-                    stacklevel=2,
-                )
 
     def log(self, message: str) -> None:
         if getattr(self.args, "rank", 0) == 0:

@@ -147,12 +147,9 @@ class ScriptScheduler(Scheduler):
                 )
             return 0
         if past.followed_a_plan:  # Its batches may round otherwise, on other processes or data.
-            derived = (
-                "epoch_samples",
-                "total_samples",
-                "warmup_samples",
-                *(("nu", "variant") if past.migrated else ()),
-            )
+            derived = {"epoch_samples", "total_samples", "warmup_samples"}
+            if past.migrated:
+                derived |= {"nu", "variant"}
             settings = {name: value for name, value in past.settings.items() if name not in derived}
             self.driver.plan_from(dataclasses.replace(past, settings=settings, plan=None, migrated=True))
             if past.plan and (changes := plan_differences(past.plan, course.plan)):
