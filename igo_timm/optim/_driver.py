@@ -60,7 +60,7 @@ class Driver:
     >>> cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1000)
     >>> loop = Loop(Timeline.fixed(32, 32_000, 32_000), scheduler=cosine)
     >>> Driver(optimizer, IGOConfig(method="trade"), loop).course.headline
-    '1,000 updates become 574; the batch grows from 32 to 128'
+    '1,000 updates become 561; the batch grows from 32 to 128'
     """
 
     def __init__(

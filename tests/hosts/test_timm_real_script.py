@@ -77,7 +77,11 @@ def test_an_imagenet_recipe_runs_and_resumes(train_script, tmp_path, monkeypatch
     plan = make_plan(lr=0.1 * 8 / 256, method="momentum_batch", **SHAPE)
     assert whole[0][1] == pytest.approx(1e-5)
     assert whole[-1][1:3] == pytest.approx((plan[-1].lr, plan[-1].momentum))
-    assert decays == pytest.approx([0] + [0.99 ** (plan[update[0]].batch_size / 8) for update in whole[1:]])
+    assert decays[0] == 0
+    for decay, (epoch, *_), following in zip(decays[1:], whole[1:], [*whole[2:], [None]], strict=True):
+        full = 0.99 ** (plan[epoch].batch_size / 8)
+        # An epoch's last update may be short, and then stands for fewer of the baseline's.
+        assert decay == pytest.approx(full) if following[0] == epoch else full - 1e-9 < decay < 1
 
     resume = f"-c {tmp_path / 'first/run/args.yaml'} --resume {tmp_path / 'first/run/checkpoint-2.pth.tar'}"
     assert [update[1:] for update in train_script(resume, "second")] == [
@@ -108,7 +112,7 @@ def test_the_hook_and_device_modules_give_the_same_run(script_command, tmp_path)
         log = launch(script_command, tmp_path / autoload, autoload, f"--opt igo_shb {flags}")
         assert "replaces timm's default cosine" in log
         assert "Warm-up scales the plan's lr for 5 epochs" in log
-        assert "Epoch 5 begins stage 5" in log
+        assert "From epoch 5 the batch is" in log
     torch.testing.assert_close(weights(tmp_path / "0"), weights(tmp_path / "1"), rtol=0, atol=0)
 
 

@@ -280,7 +280,7 @@ def test_two_processes_equal_the_plain_loop_and_resume(tmp_path):
     for rank in "01":
         results = json.loads((tmp_path / f"rank{rank}.json").read_text())
         assert results.pop("resumed") == 0
-        assert results.pop("traded") == pytest.approx([0] * 4, abs=1e-6)
+        assert results.pop("traded") == pytest.approx([0] * 5, abs=1e-6)
         assert results["uneven"]["batches"][0] == 16
         for name, result in results.items():
             assert result["processes"] == 2

@@ -88,11 +88,11 @@ def token_loss(model, samples):
 
 
 def by_batches(batch, loss=token_loss):
-    """The mean, by samples, of the loss of each baseline batch's worth."""
+    """The mean, by samples, of the loss of each baseline batch's worth, which is 0 if it has no label."""
 
     def mean(model, samples):
         parts = [samples[start : start + batch] for start in range(0, len(samples), batch)]
-        return sum(loss(model, part) * len(part) for part in parts) / len(samples)
+        return sum(loss(model, part).nan_to_num() * len(part) for part in parts) / len(samples)
 
     return mean
 

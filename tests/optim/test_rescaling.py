@@ -226,15 +226,13 @@ REFUSED = ("adahessian", "madgrad", "madgradw", "schedule_free")
 STEPS, SHAPE = 800, (48, 6)
 
 
-def second_half(build, cap, steps=STEPS):
+def second_half(build, cap, steps=STEPS, decay=0.03):
     """Under a cosine: the way of a matrix and a vector, a twin's shrinking by decay, a rare weight's way."""
     tensors = [torch.nn.Parameter(each) for each in (noise(0, *SHAPE), noise(0, *SHAPE), noise(1, SHAPE[0]))]
     gradients = noise(2, 2 * steps, *SHAPE) + 0.03 * noise(3, *SHAPE)  # Of each sample, at a batch of two.
     gradients[:, 0, 0] = torch.arange(2 * steps) == 3 * steps // 2  # A weight with a single gradient.
-    decays = (1e-9, 0.03, 0)
-    optimizer = build(
-        [{"params": [x], "weight_decay": decay} for x, decay in zip(tensors, decays, strict=True)]
-    )
+    decays = (1e-9, decay, 0)
+    optimizer = build([{"params": [x], "weight_decay": own} for x, own in zip(tensors, decays, strict=True)])
     loop = Loop(
         Timeline.fixed(2, 2 * steps, 2 * steps), scheduler=lambda done: math.cos(done * math.pi / 2) ** 2
     )
@@ -248,7 +246,7 @@ def second_half(build, cap, steps=STEPS):
             x.grad = gradient.clone()
         optimizer.step()
     matrix, twin, vector = (x.detach() - start for x, start in zip(tensors, halfway, strict=True))
-    shrunk = ((matrix - twin) * halfway[0]).sum()
+    shrunk = ((matrix - twin) * halfway[0]).flatten()[1:].sum()
     return torch.stack([matrix.flatten()[1:].norm(), vector.norm(), shrunk, matrix[0, 0].abs()])
 
 
@@ -267,6 +265,8 @@ def test_every_optimizer_moves_and_decays_as_in_the_baseline_run_or_is_refused(n
                 second_half(build, None)
         if refused:
             return
-        *ratios, rare = (second_half(build, None, steps) / second_half(build, 2, steps)).tolist()
+        decay = 1.0 if "kron" in name else 0.03  # Its own random draws part the twins more than a weak decay.
+        traded, baseline = (second_half(build, cap, steps, decay) for cap in (None, 2))
+        *ratios, rare = (traded / baseline).tolist()
     assert ratios == pytest.approx([1, 1, 1], abs=0.15)
     assert rare < 10

@@ -48,6 +48,7 @@ from igo_timm.optim._baseline_rates import groups_kept
 from igo_timm.optim._driver import Driver
 from igo_timm.optim._groups import config_of, starting_point
 from igo_timm.optim._link import innermost, warn_of_adam_settings
+from igo_timm.optim._rates import current_rates
 from igo_timm.plan._config import IGOConfig
 from igo_timm.plan._course import Course
 from igo_timm.plan._plan import Plan, Stage
@@ -266,7 +267,9 @@ class IGOTrainer(Trainer):
         self._igo_checkpoint = None if resume_from_checkpoint is None else Checkpoint(resume_from_checkpoint)
 
         def check_own_loop(optimizer: Optimizer, *_: Any) -> None:
-            if self._igo_gradient is None and optimizer is innermost(self.optimizer):
+            # Before FSDP loads a state, it makes room for it by a step at a rate of zero.
+            ours = optimizer is innermost(self.optimizer)
+            if self._igo_gradient is None and ours and any(current_rates(optimizer)):
                 raise checks.unsupported_version("a training loop that calls _run_epoch")
 
         # Another Trainer in this process takes its order from torch's last seed.
