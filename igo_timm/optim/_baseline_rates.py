@@ -3,6 +3,7 @@
 import copy
 import inspect
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -56,6 +57,7 @@ class BaselineRates:
                 f"to its place"
             )
         self._step, self._count = 0, self._own_count()
+        self.description = scheduler and ", ".join(map(_described, _parts(scheduler)))
         self._first_groups = _settings(optimizer)
         self._first_rates = current_rates(optimizer)
         self._first_state = _attributes(scheduler) if self._counts_steps else []
@@ -108,18 +110,25 @@ class BaselineRates:
         if saved and saved["first_lr"] and saved["identity"][2] == self._identity[2]:
             self._first_rates = saved["first_lr"]
 
-    def resume(self, saved: Mapping[str, Any] | None, position: int, *, same_kind: bool) -> None:
+    def began_at(self, rates: list[float]) -> bool:
+        """Whether the optimizer held these when it was given, with no record of earlier ones."""
+        return [float(group["lr"]) for group in self._first_groups] == rates and not self._identity[2]
+
+    def resume(
+        self, saved: Mapping[str, Any] | None, position: int, lr_factor: float, *, same_kind: bool
+    ) -> None:
         """Bring the scheduler to its place by today's settings, once the optimizer's state is loaded.
 
-        If those are the checkpoint's, the stored rates stand, with whatever else has changed them.
+        If those are the checkpoint's, the stored rates stand, with whatever else has changed them. So do
+        those that no replay can give, times `lr_factor`, which is today's starting rate over the first run's.
         """
         groups, loaded = self.optimizer.param_groups, _settings(self.optimizer)
-        unchanged = saved is not None and (
-            (same_kind and saved["identity"] == self._identity) or self.watches_metric
-        )
+        replays = self.scheduler is not None and not self.watches_metric
+        same_settings = saved is not None and same_kind and saved["identity"] == self._identity
+        unchanged = same_settings if replays else same_kind or self.watches_metric
         if self.watches_metric and same_kind and saved and saved["watched"]:
             self.scheduler.load_state_dict(copy.deepcopy(saved["watched"]))
-        if self.scheduler is not None and not self.watches_metric:
+        if replays:
             self._rewind()
             self._step = saved["step"] if saved and unchanged else self._clock.number_at(position)
             with warnings.catch_warnings(action="ignore"):  # torch expects the optimizer to step in between.
@@ -129,7 +138,9 @@ class BaselineRates:
                     {key: value for key, value in own.items() if unchanged or not key.endswith("lr")}
                 )
         if saved and unchanged:
-            write_rates(self.optimizer, saved["lr"])
+            write_rates(self.optimizer, [lr * (1 if replays else lr_factor) for lr in saved["lr"]])
+        elif self.scheduler is None:
+            write_rates(self.optimizer, self._first_rates)
         self._count = self._own_count()
 
     def _own_count(self) -> Any:
@@ -197,6 +208,14 @@ def watches_metric(scheduler: Any) -> bool:
     return any("metric" in name or "loss" in name for name in needs) or any(
         "Plateau" in name for name in names
     )
+
+
+def _described(scheduler: Any) -> str:
+    """Its class, and the numbers that it was built with."""
+    names = () if watches_metric(scheduler) else inspect.signature(type(scheduler).__init__).parameters
+    built = {name: getattr(scheduler, name, None) for name in names if name != "last_epoch"}
+    numbers = (f"{name}={value}" for name, value in built.items() if isinstance(value, int | float | Counter))
+    return f"{type(scheduler).__name__}({', '.join(numbers)})"
 
 
 def _parts(scheduler: Any) -> list[Any]:

@@ -11,7 +11,7 @@ from igo_timm._errors import IGOError
 from igo_timm.optim._baseline_rates import BaselineRates
 from igo_timm.optim._groups import starting_point
 from igo_timm.optim._migration import restore_groups
-from igo_timm.optim._rates import PlanRates, current_rates
+from igo_timm.optim._rates import PlanRates
 from igo_timm.optim._rescaling import Rescaling, rescale_state
 from igo_timm.optim._traits import Traits
 from igo_timm.plan._config import DEFAULT_GROWTH, IGOConfig
@@ -35,7 +35,7 @@ class Loop(NamedTuple):
         clock: The run cut into that scheduler's steps, if they are not the baseline's updates.
         warmup: For the paper's methods, the warm-up's samples and its first rate.
         fixed: Its own settings that a resumed run may not change, such as the seed.
-        sched: A name for the scheduler's settings, where the loop knows them.
+        sched: A name for the scheduler's settings, where the loop made it.
         remedies: How its user sets a setting back, by name, as a template for the value. Under "" is the
             template for any other, and under "anew" the way to start another run from the same weights.
         logs: Whether this process is the one that logs.
@@ -95,6 +95,8 @@ class Driver:
         if past is not None and users:
             self._check_length(past)
             users.recall_start(past.rates)
+            if past.rates and users.began_at(past.rates["lr"]):
+                self.lr = past.settings.get("lr", self.lr)
         needed = config.method == "trade" or (self._preview and not (users and users.watches_metric))
         course = plan_course(
             config,
@@ -108,12 +110,8 @@ class Driver:
         if self._traits and course.timeline.batches != course.baseline.batches:
             self._traits.check_length(course.baseline.total_updates)
         sizes = {name: getattr(loop.baseline, name) for name in ("epoch_samples", "total_samples")}
-        own = {
-            "batch_size": loop.baseline.first_batch,
-            "num_samples": None,
-            "lr": self.lr,
-            "sched": loop.sched,
-        }
+        sched = loop.sched or (users and users.description)
+        own = {"batch_size": loop.baseline.first_batch, "num_samples": None, "lr": self.lr, "sched": sched}
         warmup = dict(zip(("warmup_samples", "warmup_lr"), loop.warmup, strict=True))
         settings = primitives(dataclasses.asdict(config.resolved()) | own | sizes | warmup | dict(loop.fixed))
         if past is not None:
@@ -126,18 +124,14 @@ class Driver:
     def begin(self, update: Update) -> None:
         past, self._resuming = self._resuming, None
         if past is not None:
-            self._restore(past)
-        self.move_to(update.start)
-        if self._rescaling:
-            self._rescaling.set(self.course.growth(update), self.course.peaks)
+            self._restore(past, update)
+        self._begin(update.start, self._weight(update))
         if past is not None and past.position and self._loop.logs:
             self._log_changes(past, update)
 
     def begin_whole(self, update: Update, position: int) -> None:
         """As for a whole batch of the update's size, at `position`."""
-        self.move_to(position)
-        if self._rescaling:
-            self._rescaling.set(update.batch_size / self.course.baseline.first_batch, self.course.peaks)
+        self._begin(position, update.batch_size)
 
     def end(self, update: Update | None = None) -> None:
         """Stop rescaling. After an `update`, the groups get what the baseline's would hold at its end."""
@@ -163,11 +157,7 @@ class Driver:
         if self.course.sets_rates:
             return stage
         power = self.course.rate_power
-        size = (
-            update.batch_size
-            if power is None
-            else self.course.growth(update) * self.course.baseline.first_batch
-        )
+        size = update.batch_size if power is None else self._weight(update)
         used = user_stage(self._config, power, stage.stage, max(self.rates_used()), size)
         return dataclasses.replace(used, batch_size=update.batch_size)
 
@@ -183,29 +173,47 @@ class Driver:
             self._settings,
             course.plan if course.sets_rates else None,
             self._default_growth,
-            self._rescaling is not None,
+            course.rescaled_to if self._rescaling else None,
             self._users.state_dict() if self._users else None,
         ).to_dict()
 
-    def _restore(self, past: Past) -> None:
+    def _begin(self, position: int, samples: float) -> None:
+        self.move_to(position)
+        if self._rescaling:
+            self._rescaling.set(samples / self.course.rescaled_to, self.course.peaks)
+
+    def _weight(self, update: Update) -> float:
+        """The samples that it counts for."""
+        return self.course.growth(update) * self.course.baseline.first_batch
+
+    def _restore(self, past: Past, update: Update) -> None:
         if past.rescaled_groups is not None:
             restore_groups(self.optimizer, past.rescaled_groups, self._first_groups)
-        if self._traits and not past.rescaled and past.position:
-            growth = past.batches.at(past.position - 1) / past.settings["batch_size"]
-            rescale_state(self.optimizer, self._traits, growth)
+        if past.position and bool(self._traits) != bool(past.rescaled_to):
+            traits = self._traits or self._stored_traits(past)
+            before = past.rescaled_to or past.batches.at(past.position - 1)
+            now = self.course.rescaled_to if self._traits else update.batch_size
+            rescale_state(self.optimizer, traits, before / now)
         if self._users:
             same_kind = all(change.name != "sched" for change in past.changes(self._settings))
-            self._users.resume(past.rates, past.position, same_kind=same_kind)
+            lr_factor = self.lr / (past.settings.get("lr") or self.lr or 1)
+            self._users.resume(past.rates, past.position, lr_factor, same_kind=same_kind)
 
     def _log_changes(self, past: Past, update: Update) -> None:
         if changes := past.noted_changes(self._settings):
-            before = f"goes from {max(past.rates['lr']):.4g} to" if past.rates else "is"
+            last, before = past.batches.at(past.position - 1), "is"
+            if past.rates:
+                growth = last / (past.rescaled_to or last)
+                power = self._stored_traits(past).rate_power if growth != 1 else 0
+                before = f"goes from {max(past.rates['lr']) * growth**power:.4g} to"
             _logger.warning(
                 f"Resuming after {past.position:,} of {self.course.timeline.total_samples:,} samples: "
-                f"{'; '.join(map(str, changes))}. The batch goes from "
-                f"{past.batches.at(past.position - 1):,} to {update.batch_size:,}, and the schedule's "
-                f"learning rate {before} {max(current_rates(self.optimizer)):.4g}."
+                f"{'; '.join(map(str, changes))}. The batch goes from {last:,} to {update.batch_size:,}, "
+                f"and the learning rate {before} {max(self.rates_used()):.4g}."
             )
+
+    def _stored_traits(self, past: Past) -> Traits:
+        return Traits(self.optimizer, past.settings["noise_model"])
 
     def _check_length(self, past: Past) -> None:
         if past.position > (total := self._loop.baseline.total_samples):

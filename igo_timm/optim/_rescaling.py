@@ -157,9 +157,9 @@ class Rescaling:
 
 
 def rescale_state(optimizer: Optimizer, traits: Traits, growth: float) -> None:
-    """For a state that was built from plain gradients of a grown batch, and will now see rescaled ones.
+    """For a state whose gradients will have `growth` times their variance, as rescaling begins or ends.
 
-    Its squares hold that batch's lower noise, so the steps would jump by √k and take thousands to settle.
+    Its squares hold the old noise, so the steps would jump by the root and take thousands to settle.
     """
     for state in innermost(optimizer).state.values() if traits.gradient_power else ():
         for name, value in state.items():

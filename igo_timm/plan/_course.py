@@ -31,6 +31,7 @@ class Course:
         rate_power: Each rate is multiplied by the batch's growth to this power; None for no rescaling.
         forecast: A sketch of the user's rates, where they are known ahead.
         peaks: For each parameter group, the rate that no rescaling may pass.
+        rescaled_to: The batch size at which a rescaling changes nothing.
     """
 
     timeline: Timeline
@@ -40,6 +41,7 @@ class Course:
     rate_power: float | None = None
     forecast: "Forecast | None" = None
     peaks: tuple[float, ...] = ()
+    rescaled_to: int = 1
 
     @property
     def headline(self) -> str:
@@ -64,7 +66,7 @@ class Course:
         """The rate of a whole batch, as far as it is known ahead."""
         if self.forecast is None:
             return self.plan.stage_at(position).lr
-        growth = self.timeline.batches.at(position) / self.baseline.first_batch
+        growth = self.timeline.batches.at(position) / self.rescaled_to
         return self.forecast.lr_at(position) * growth ** (self.rate_power or 0)
 
 
@@ -102,8 +104,10 @@ def plan_course(
         batches = past.batches.then(batches, past.position) if past.position < total else past.batches
         return dataclasses.replace(baseline, batches=batches, origin=(past.updates, past.position))
 
-    rates, peaks = forecast and forecast(), ()
+    rates, peaks, rescaled_to = forecast and forecast(), (), baseline.first_batch
     if config.batch_schedule is not None:
+        # Its sizes stay on fewer machines, so its rates must too.
+        rescaled_to = (past and past.rescaled_to) or rescaled_to
         batches, notes = written_batches(
             str(config.batch_schedule), baseline, limits, multiple, config.tokens_per_sample
         )
@@ -128,15 +132,8 @@ def plan_course(
 
     timeline = _as_run(timeline)
     starts = timeline.batches.starts
-    course = Course(
-        timeline,
-        baseline,
-        Plan((), None, None, ()),
-        False,
-        rate_power,
-        rates and rates.sketch(*starts),
-        peaks,
-    )
+    no_plan, sketch = Plan((), None, None, ()), rates and rates.sketch(*starts)
+    course = Course(timeline, baseline, no_plan, False, rate_power, sketch, peaks, rescaled_to)
     stages = [
         user_stage(config, rate_power, index, course.lr_at(start) if rates else math.nan, size)
         for index, (start, size) in enumerate(timeline.batches.entries)

@@ -17,7 +17,7 @@ _STORED = (
     "updates",
     "settings",
     "default_growth",
-    "rescaled",
+    "rescaled_to",
     "rates",
     "migrated",
     "rescaled_groups",
@@ -47,7 +47,7 @@ class Past:
         settings: Those of `IGOConfig`, the baseline's sizes, and what else the loop depends on.
         plan: The stages, if one of the paper's methods set the rates.
         default_growth: The cap that a trade without `max_batch_size` began under, and keeps.
-        rescaled: Whether the optimizer saw gradients that were rescaled to the baseline's noise.
+        rescaled_to: The batch size to whose noise its steps were rescaled, if they were.
         rates: Where the user's scheduler stood.
         migrated: It comes from another format, which held only some of the settings.
         rescaled_groups: For the released rule, which left its values in the parameter groups: what else
@@ -60,7 +60,7 @@ class Past:
     settings: Mapping[str, Any]
     plan: Plan | None = None
     default_growth: int = DEFAULT_GROWTH
-    rescaled: bool = False
+    rescaled_to: int | None = None
     rates: Mapping[str, Any] | None = None
     migrated: bool = False
     rescaled_groups: list[dict[str, Any]] | None = field(default=None, repr=False)

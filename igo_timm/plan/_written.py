@@ -74,6 +74,8 @@ def read_entries(text: str) -> list[Entry]:
         unit = match["unit"].lower()
         if unit not in (*_COUNTS, *_EPOCHS, "%"):
             raise _refusal(word, f"has the unknown unit {match['unit']!r}; use K, M, B, T, % or ep, or none")
+        if not unit and Fraction(match["amount"]).denominator != 1:
+            raise _refusal(word, "is at no whole sample; a part of the run is written as 50%, or as 0.5ep")
         entries.append(Entry(word, Fraction(match["amount"]), unit, bool(match["ramp"]), int(match["size"])))
     if not entries:
         raise IGOError('batch_schedule is empty; give entries such as "0:64 10%:128"')

@@ -99,6 +99,7 @@ def test_repeated_augmentation_shortens_the_epoch_as_timms_sampler_does():
         ("-c FILE --num-samples 999 --opt igo_sgd", "sched: cosin", "Unknown scheduler 'cosin'"),
         ("-c FILE --num-samples 999 --opt igo_sgd", "aug_repeats: 3", "--world-size"),
         ("-c FILE --num-samples 99 --opt igo_sgd", "lr: 0.1", "do not fill one batch of 128"),
+        ("-c FILE --num-samples 999 --opt igo_sgd", "batch_schedule: '0:256'", "move it under opt_kwargs"),
         ("-c FILE --num-samples 999", "lr: 0,1", "lr must be a number, not '0,1'"),
         ("-c FILE --num-samples 999", "warmup_prefix: 'false'", "must be true or false"),
         ("-c FILE --num-samples 999", "- lr", "one `name: value` a line"),
@@ -116,6 +117,11 @@ def test_without_a_yaml_the_trade_is_our_trainers(plan):
     flags = "--opt igo_adamw --sched step --sched-kwargs decay_epochs=2 decay_rate=0.4 --epochs 4"
     text = plan(f"{flags} --batch-size 10 --num-samples 1004")
     assert text.startswith("400 updates become 280; the batch grows from 10 to 25\n")
+
+
+def test_a_written_schedule_is_previewed_from_its_flag(plan):
+    text = plan("--opt adamw --sched cosine --epochs 4 --batch-size 10 --batch-schedule 0:100,1ep:500")
+    assert text.startswith("20,000 updates become 800; the batch grows from 100 to 500\n")
 
 
 def test_a_long_table_is_shortened_and_json_keeps_it_whole(plan):

@@ -87,7 +87,7 @@ def test_an_imagenet_recipe_runs_and_resumes(train_script, tmp_path, monkeypatch
     assert [update[1:] for update in train_script(resume, "second")] == [
         update[1:] for update in whole if update[0] > 2
     ]
-    with pytest.raises(IGOError, match="epochs was 6, now 8. To go on, give --epochs 6"):
+    with pytest.raises(IGOError, match=r"epochs was 6, now 8\. To go on, give --epochs 6"):
         train_script(f"{resume} --epochs 8", "third")
 
 

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The traded run has only")
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
 
 
-@pytest.mark.parametrize(("engine", "runs"), [("fsdp", 8), pytest.param("zero", 11, marks=needs_deepspeed)])
+@pytest.mark.parametrize(("engine", "runs"), [("fsdp", 8), pytest.param("zero", 12, marks=needs_deepspeed)])
 def test_two_sharded_processes_equal_one(tmp_path, engine, runs):
     kit.llama().save_pretrained(tmp_path / "model")
     kit.run_on_two_processes("transformers_sharded", tmp_path, engine, DS_ACCELERATOR="cpu")

@@ -250,7 +250,7 @@ def test_a_stock_checkpoint_goes_on_under_the_trade_and_resumes_again(tmp_path, 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"gradient_accumulation_steps": 1}, 'at about 8 samples a step.*batch_schedule="0:4"'),
+        ({"gradient_accumulation_steps": 1}, 'at 8 samples a step.*batch_schedule="0:4"'),
         ({"max_steps": 10}, "has trained on 119 samples, and this run has only 80"),
     ],
 )

@@ -60,6 +60,27 @@ def test_a_plain_run_goes_on_at_twice_the_batch(tmp_path, plain_checkpoint, capl
     )
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"seed": 1}, "To go on, set seed=42"),
+        ({"data_seed": 1}, "To go on, set data_seed=42"),
+        ({"data": POINTS[:792]}, "800 samples an epoch, not 792"),
+    ],
+)
+def test_a_plain_run_cannot_go_on_in_another_order(tmp_path, plain_checkpoint, changes, message):
+    with pytest.raises(IGOError, match=message):
+        written(tmp_path, "0:16", **changes).train(plain_checkpoint)
+
+
+@pytest.mark.parametrize("change", [{"per_device_train_batch_size": 8}, {"gradient_accumulation_steps": 4}])
+def test_a_plain_run_on_a_stream_must_be_given_its_batch(tmp_path, change):
+    run = {"data": kit.Stream(POINTS), "max_steps": 100}
+    kit.make_stock(tmp_path, **run | COSINE | SAVING).train()
+    with pytest.raises(IGOError, match=r'at 8 samples a step.*batch_schedule="0:16"'):
+        written(tmp_path, "0:16", **run | change).train(str(tmp_path / "checkpoint-40"))
+
+
 @pytest.mark.parametrize("length", [{}, {"max_steps": 100, "warmup_steps": 0}])
 def test_at_half_the_machines_the_run_keeps_its_length_and_its_rates(tmp_path, length):
     first = kit.make_traded(tmp_path, data=POINTS, trade={"max_batch_size": 8}, **COSINE | SAVING | length)

@@ -102,12 +102,11 @@ def zero(folder):
         yield f"paper {stage}", weights("paper", stage, folder)
         yield f"trade {stage}", weights("trade", stage, place, **SAVING)
         yield f"trade {stage} resumed", weights("trade", stage, folder, first(place))
+    yield "trade in pieces", weights("trade", 3, folder, other={"sub_group_size": 100})
     yield "written", weights("written", 2, folder)
     yield "frozen", weights("frozen", 2, folder)
     with pytest.raises(IGOError, match="offloading"):
         weights("trade", 2, folder, other={"offload_optimizer": {"device": "cpu"}})
-    with pytest.raises(IGOError, match="sub_group_size"):
-        weights("trade", 3, folder, other={"sub_group_size": 100})
 
 
 def first(folder):

@@ -264,3 +264,55 @@ def test_rescaling_a_written_schedule_also_works_under_the_baselines_batch():
     driver = drive(optimizer, None, IGOConfig(batch_schedule="0:1 50%:16", rescale=True))
     rates = [driver.begin(update) or driver.rates_used()[0] for update in driver.course.timeline.updates()]
     assert rates == pytest.approx([0.1 * math.sqrt(1 / 4)] * 80 + [0.2] * 5)
+
+
+def resumed(first, stop, scheduler=lambda optimizer: None, lr=0.1, loaded_first=False, **settings):
+    """A driver that goes on from `first` after `stop` samples."""
+    optimizer = torch.optim.AdamW(weights_of(first.optimizer), lr=lr)
+    if loaded_first:
+        optimizer.load_state_dict(first.optimizer.state_dict())
+    second = drive(optimizer, scheduler(optimizer), past=Past.from_dict(first.state_dict(stop)), **settings)
+    optimizer.load_state_dict(first.optimizer.state_dict())
+    return second
+
+
+def test_a_rescaled_written_schedule_keeps_its_steps_on_half_the_machines():
+    config = IGOConfig(batch_schedule="0:4 40:16", rescale=True)
+    whole, first = (drive(torch.optim.AdamW([weights()], lr=0.1), None, config) for _ in range(2))
+    run(whole), run(first, stop=72)
+    run(second := resumed(first, 72, config=config, batch=2, steps=80), stop=104)
+    run(third := resumed(second, 104, config=config, batch=2, steps=80))
+    torch.testing.assert_close(weights_of(third.optimizer), weights_of(whole.optimizer), rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize(("rescaled_first", "later"), [(True, 16), (True, 4), (False, 16)])
+def test_adams_squares_fit_the_noise_as_soon_as_rescaling_ends_or_begins(rescaled_first, later):
+    optimizer = torch.optim.AdamW([weight := weights()], lr=0.1)
+    first = drive(optimizer, None, IGOConfig(batch_schedule="0:16", rescale=rescaled_first))
+    for update in first.course.timeline.updates(stop=80):
+        first.begin(update)
+        weight.grad = torch.full_like(weight, 16**-0.5)  # As noise, of variance 1 a sample.
+        optimizer.step()
+    second = resumed(first, 80, config=IGOConfig(batch_schedule={0: later}, rescale=not rescaled_first))
+    second.begin(next(second.course.timeline.updates()))
+    squares = second.optimizer.state[weight]["exp_avg_sq"] / (1 - 0.999**5)
+    assert squares.mean().item() == pytest.approx(1 / later if rescaled_first else 1 / 4)
+
+
+@pytest.mark.parametrize("scheduler", [lambda optimizer: None, lr_scheduler.ReduceLROnPlateau])
+@pytest.mark.parametrize(("lr", "loaded_first", "expected"), [(0.3, False, 0.06), (0.1, True, 0.02)])
+def test_a_new_rate_holds_where_no_scheduler_can_be_replayed(scheduler, lr, loaded_first, expected):
+    optimizer, config = torch.optim.AdamW([weights()], lr=0.1), IGOConfig(batch_schedule="0:8")
+    first = drive(optimizer, scheduler(optimizer), config)
+    run(first, lambda update: optimizer.param_groups[0].update(lr=0.02), stop=40)
+    assert run(resumed(first, 40, scheduler, lr, loaded_first, config=config))[48] == pytest.approx(
+        [expected]
+    )
+
+
+def test_a_scheduler_with_other_settings_is_followed_from_the_resume_on(caplog):
+    optimizer, config = torch.optim.AdamW([weights()], lr=0.1), IGOConfig(batch_schedule="0:8")
+    run(first := drive(optimizer, lr_scheduler.CosineAnnealingLR(optimizer, 40), config), stop=80)
+    seen = run(resumed(first, 80, lambda new: lr_scheduler.CosineAnnealingLR(new, 80), config=config))
+    assert seen == {at: pytest.approx([0.1 * math.cos(math.pi * at / 640) ** 2]) for at in range(80, 160, 8)}
+    assert "now CosineAnnealingLR(T_max=80, eta_min=0.0)" in caplog.text

@@ -40,6 +40,7 @@ def test_every_spelling_gives_the_same_batches(schedule):
     ("schedule", "message"),
     [
         ("10:64", "'10:64' comes first"),
+        ({0: 8, 0.5: 32}, "'0.5:32' is at no whole sample"),
         ("0:..64", "'0:..64' comes first"),
         ("0:64 2ep:128 1ep:256", "'1ep:256' must come later than '2ep:128'"),
         ("0:64 5%:128 1K:256", "'1K:256' at sample 1,000, must come later than '5%:128', at 500,000,000"),

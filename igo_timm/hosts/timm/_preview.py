@@ -10,7 +10,7 @@ from typing import Any
 from igo_timm._checks import check_number, check_whole
 from igo_timm._errors import IGOError
 from igo_timm.hosts.timm._factories import SCHEDULER_NAMES
-from igo_timm.hosts.timm._script_run import ScriptRun
+from igo_timm.hosts.timm._script_run import ONLY_IN_OPT_KWARGS, ScriptRun
 from igo_timm.plan._config import MAX_STAGES
 from igo_timm.plan._course import Course
 from igo_timm.plan._noise import split_optimizer_name, with_igo
@@ -82,7 +82,7 @@ def script_args(settings: Mapping[str, Any], world_size: int) -> argparse.Namesp
     values = {
         name: _read(name, settings.get(name, default), kind) for name, (kind, default) in SCRIPT_FLAGS.items()
     }
-    checked = {name: settings[name] for name in _ONLY_CHECKED if name in settings}
+    checked = {name: settings[name] for name in (*_ONLY_CHECKED, *ONLY_IN_OPT_KWARGS) if name in settings}
     args = argparse.Namespace(**values, **checked, world_size=world_size, rank=None)  # Only rank 0 logs.
     args.grad_accum_steps = max(1, args.grad_accum_steps)
     check_whole("epochs", args.epochs, at_most=MAX_STAGES)

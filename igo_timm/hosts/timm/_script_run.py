@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _logger = logging.getLogger(__name__)
 _GRAPH_MODES = ("reduce-overhead", "max-autotune")
+ONLY_IN_OPT_KWARGS = ("batch_schedule", "max_batch_size", "batch_shape", "target_shape", "noise_model")
 # What shapes only timm's own schedules, with the script's defaults.
 _IDLE_UNDER_A_PLAN = {
     "decay_milestones": [90, 180, 270],
@@ -119,6 +120,9 @@ class ScriptRun:
                     f"{flag_of(flag)} varies the batch from step to step, which a plan cannot follow; "
                     f"leave it out, or use a plain optimizer with one of timm's schedules"
                 )
+        for name in ONLY_IN_OPT_KWARGS:  # The script takes any key of its YAML for a flag.
+            if getattr(self.args, name, None) is not None and getattr(config, name) is None:
+                raise IGOError(f"{name} has no effect at the top of the YAML; move it under opt_kwargs")
         for name in ("batch_size", "num_samples"):
             if getattr(config, name) is not None:
                 raise IGOError(f"the script decides {name}; leave it out of --opt-kwargs")

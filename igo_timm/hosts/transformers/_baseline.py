@@ -64,7 +64,7 @@ class Baseline:
         given: bool,
     ) -> None:
         """`given` tells whether the user made the scheduler."""
-        self._args, self._length, self.config = args, source.length, config
+        self._args, self._length, self._given, self.config = args, source.length, given, config
         self.batch_size = args.train_batch_size * args.world_size * args.gradient_accumulation_steps
         self.data_seed = args.seed if args.data_seed is None else args.data_seed
         if config.sets_rates:
@@ -107,7 +107,9 @@ class Baseline:
         if not config.sets_rates:
             kind = getattr(args.lr_scheduler_type, "value", args.lr_scheduler_type)
             sched = f"{kind}, warm-up {args.warmup_steps:g} {args.lr_scheduler_kwargs or ''}".strip()
-            return config, loop._replace(scheduler=scheduler, clock=steps, sched=sched)
+            return config, loop._replace(
+                scheduler=scheduler, clock=steps, sched=None if self._given else sched
+            )
         return self._for_a_plan(loop, lr)
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """Reading a checkpoint before it is resumed, ours or plain Trainer's; and keeping plain Trainer off ours."""
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 from transformers import TrainerState, TrainingArguments
-from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from igo_timm._errors import IGOError
 from igo_timm.optim._migration import planned_past, reading, traded_past
@@ -48,6 +50,11 @@ def last_whole_checkpoint(output_dir: str) -> str:
     raise IGOError(f"No valid checkpoint found in output directory ({output_dir})")
 
 
+class _Inert:
+    def __init__(self, *_: Any) -> None:
+        pass
+
+
 class Checkpoint:
     """`scheduler` is the stored scheduler's state: ours has the key `igo`."""
 
@@ -75,7 +82,9 @@ class Checkpoint:
                 else self.scheduler["steps"]
             )
 
-    def past(self, steps: Timeline, num_samples: int | None, sets_rates: bool) -> Past:
+    def past(
+        self, args: TrainingArguments, steps: Timeline, num_samples: int | None, sets_rates: bool
+    ) -> Past:
         """`steps` are those that Trainer makes of today's arguments, which must be a plain checkpoint's."""
         if (past := self._ours()) is not None:
             return past
@@ -84,21 +93,38 @@ class Checkpoint:
                 f"{self.folder} holds no plan, as another trainer saved it; resume it with "
                 f'IGOConfig(method="trade") or a batch_schedule, or load its model and start a new run'
             )
-        done, batch = self.state.global_step, steps.first_batch
+        first = self._arguments() or args
+        round_size = (self.state.train_batch_size or args.train_batch_size) * first.world_size
+        done, batch = self.state.global_step, round_size * first.gradient_accumulation_steps
+        if batch != steps.first_batch:
+            raise IGOError(
+                f"{self.folder} was saved by Trainer at {batch} samples a step. Make "
+                f"per_device_train_batch_size x gradient_accumulation_steps x processes that again. To go "
+                f'on at {steps.first_batch}, then add IGOConfig(batch_schedule="0:{steps.first_batch}")'
+            )
         epochs, rest = divmod(done, -(-num_samples // batch)) if num_samples else (0, done)
         position = epochs * (num_samples or 0) + rest * batch
-        # Trainer stores no batch size, and counts an epoch in micro-batches, of which the last may be short.
-        if num_samples and abs(self.state.epoch * num_samples - position) >= batch:
+        # Trainer counts an epoch in micro-batches, of which the last may be short.
+        rounds = -(-(num_samples or 0) // round_size)
+        if rounds and not math.isclose(self.state.epoch, epochs + rest * batch / round_size / rounds):
             raise IGOError(
-                f"{self.folder} was saved by Trainer at about {self.state.epoch * num_samples / done:.0f} "
-                f"samples a step, or on other data. Give it the same data, and make "
-                f"per_device_train_batch_size x gradient_accumulation_steps x processes what it was. To go "
-                f"on at {batch}, then add "
-                f'IGOConfig(batch_schedule="0:{batch}")'
+                f"{self.folder} was saved by Trainer with about {done * batch / self.state.epoch:,.0f} "
+                f"samples an epoch, not {num_samples:,}. Give it the train_dataset, the processes and the "
+                f"gradient_accumulation_steps that it had"
             )
+        seeds = {"seed": first.seed, "data_seed": first.seed if first.data_seed is None else first.data_seed}
         rates = [float(lr) for lr in self.scheduler.get("_last_lr", ())]
         stored = {"step": done, "lr": rates, "first_lr": None, "identity": None, "watched": self.scheduler}
-        return Past.of_baseline(steps, position, rates=stored if rates else None)
+        return Past.of_baseline(steps, position, settings=seeds, rates=stored if rates else None)
+
+    def _arguments(self) -> Any:
+        """Trainer's pickled arguments, with every class in them replaced, so that none of its code runs."""
+        if not (path := Path(self.folder, TRAINING_ARGS_NAME)).is_file():  # As beside sharded weights.
+            return None
+        with safe_globals([(_Inert, name) for name in get_unsafe_globals_in_checkpoint(path)]):
+            stored = torch.load(path, map_location="cpu", weights_only=True)
+        stored.world_size = getattr(stored.distributed_state, "num_processes", 1)
+        return stored
 
     def _ours(self) -> Past | None:
         saved = self.scheduler

@@ -50,17 +50,6 @@ def drop_empty_groups(optimizer: Optimizer) -> None:
     optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
 
 
-def zero_optimizer(wrapped: Any) -> Optimizer:
-    """The torch optimizer inside Accelerate's wrapper and ZeRO's, which steps it a group at a time."""
-    zero = wrapped.optimizer
-    if len(getattr(zero, "sub_group_to_group_id", ())) > len(zero.optimizer.param_groups):
-        raise IGOError(
-            "IGOTrainer needs ZeRO 3 to step each parameter group in one piece; raise sub_group_size over "
-            "the number of parameters that one process holds"
-        )
-    return zero.optimizer
-
-
 def without_exchange(trainer: Any, model: nn.Module) -> contextlib.AbstractContextManager[None]:
     """For all but an update's last micro-batch."""
     accelerator = trainer.accelerator

@@ -11,7 +11,6 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from accelerate.utils.deepspeed import DeepSpeedOptimizerWrapper
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -204,8 +203,6 @@ class IGOTrainer(Trainer):
             optimizer = self.create_optimizer()
             if self.is_deepspeed_enabled:
                 engines.drop_empty_groups(optimizer)
-        if isinstance(self.optimizer, DeepSpeedOptimizerWrapper):
-            return engines.zero_optimizer(self.optimizer)
         return check_optimizer(self._igo_config, self.optimizer)
 
     def _igo_course(self) -> Course:
@@ -248,9 +245,9 @@ class IGOTrainer(Trainer):
         if not config.sets_rates:
             with replaced(self, lr_scheduler=scheduler, _created_lr_scheduler=False):
                 scheduler = super().create_scheduler(baseline.steps.total_updates)
-        past = (
-            checkpoint.past(baseline.steps, baseline.num_samples, config.sets_rates) if checkpoint else None
-        )
+        past = None
+        if checkpoint is not None:
+            past = checkpoint.past(self.args, baseline.steps, baseline.num_samples, config.sets_rates)
         return baseline, Driver(optimizer, *baseline.loop(scheduler, lr), past, preview=preview)
 
     def _igo_progress(self) -> tuple[int, float]:
