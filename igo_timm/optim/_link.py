@@ -56,8 +56,8 @@ class PlanRequest:
 
 
 def innermost(optimizer: Any) -> Optimizer:
-    """The optimizer inside Accelerate's wrapper and timm's Lookahead, which share its groups."""
-    for wrapped in ("optimizer", "_base_optimizer"):
+    """The optimizer inside Accelerate's wrapper, ZeRO's and timm's Lookahead, which share its groups."""
+    for wrapped in ("optimizer", "optimizer", "_base_optimizer"):
         optimizer = getattr(optimizer, wrapped, optimizer)
     return optimizer
 

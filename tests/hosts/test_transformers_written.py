@@ -43,6 +43,14 @@ def test_it_equals_a_plain_loop_from_under_a_micro_batch_up_and_down_again(tmp_p
     assert_plain(trainer, [3] * 20 + [50] * 10 + [20] * 12, order=POINTS if stream else ORDER)
 
 
+def test_an_optimizer_that_trainer_makes_anew_as_for_deepspeed_is_the_one_driven(tmp_path):
+    trainer = written(tmp_path, "0:16")
+    prepare = trainer._prepare_for_training
+    trainer._prepare_for_training = lambda *given: setattr(trainer, "optimizer", None) or prepare(*given)
+    trainer.train()
+    assert_plain(trainer, [16] * 50)
+
+
 @pytest.fixture(scope="module")
 def plain_checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plain")

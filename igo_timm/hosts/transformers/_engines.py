@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.optim import Optimizer
 
 from igo_timm._errors import IGOError
 
@@ -43,11 +42,6 @@ def reshard(trainer: Any) -> None:
     for module in trainer.model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
-
-
-def drop_empty_groups(optimizer: Optimizer) -> None:
-    """DeepSpeed will, and the plan must have a rate for each group that is left."""
-    optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
 
 
 def without_exchange(trainer: Any, model: nn.Module) -> contextlib.AbstractContextManager[None]:

@@ -135,7 +135,11 @@ class IGOTrainer(Trainer):
     def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> Any:
         """The baseline's scheduler, or the plan's. The run's length comes from `args` alone."""
         run = self._igo_run if self.is_in_train else None
-        self.lr_scheduler: Any = (run or self._igo_prepare(self.get_train_dataloader())).driver.scheduler
+        # Under DeepSpeed, Trainer has made another optimizer since it asked for the run's length.
+        if run is None or innermost(run.driver.optimizer) is not innermost(self.optimizer):
+            run = self._igo_prepare(self.get_train_dataloader())
+        self._igo_run = run if self.is_in_train else self._igo_run
+        self.lr_scheduler: Any = run.driver.scheduler
         self._created_lr_scheduler = self._igo_given_scheduler is None
         return self.lr_scheduler
 
@@ -200,10 +204,9 @@ class IGOTrainer(Trainer):
     def _igo_optimizer(self) -> Optimizer:
         if self.optimizer is None:
             engines.reshard(self)
-            optimizer = self.create_optimizer()
-            if self.is_deepspeed_enabled:
-                engines.drop_empty_groups(optimizer)
-        return check_optimizer(self._igo_config, self.optimizer)
+            self.create_optimizer()
+        optimizer = innermost(self.optimizer) if self.is_deepspeed_enabled else self.optimizer
+        return check_optimizer(self._igo_config, optimizer)
 
     def _igo_course(self) -> Course:
         if self._igo_run is not None:
