@@ -56,7 +56,7 @@ def open_data(
 
     `pretrained` takes the preprocessing from `model_cfg`, timm's `pretrained_cfg`. A `stored` run keeps its
     classes, preprocessing and path, and gets the counts and fingerprints of the data as it is now; with
-    `eval_only` its `train` is empty. What `source`, the run of --init-from, trained on is never held out.
+    `eval_only` its `train` is empty. What `source`, the weights' own run, trained on is never held out.
     """
     splits = load_splits(dataset, settings, strict=stored is None or stored.reads_tables)
     if eval_only and stored is not None:
@@ -73,6 +73,8 @@ def open_data(
         eval_fingerprint=evaluation.fingerprint(),
         held_out=held_out,
     )
+    if source is not None:
+        info = replace(info, earlier_keys=sorted({*source.trained_keys, *source.earlier_keys}))
     train_arrays, size = None, image_bytes(info.in_chans, info.input_size)
     if stored is None and not pretrained:
         count = max(min(_MEASURED_SAMPLES, _MEASURED_BYTES // size), 1)
@@ -139,7 +141,7 @@ def _describe(
         data_path="disk" if settings.aa else _data_path(settings.data_path, augment, num_bytes),
         reads_tables=True,
         holdout_limit=selection.holdout_limit,
-        trained_keys=selection.train.spread(_REMEMBERED).keys.tolist(),
+        trained_keys=sorted(surveyed.keys.tolist())[:_REMEMBERED],  # The first to be held out later.
         blend_alpha=True,
         pixel_ranges=ranges,
     )
@@ -155,6 +157,10 @@ def _class_names(selection: Selection) -> list[str]:
             f"The split {selection.eval.split!r} shares no class with {selection.train.split!r} "
             f"({unseen[:3]} against {train.names[:3]}); use --val-split or --holdout."
         )
+    spellings = {name.casefold(): name for name in train.present()}
+    for name in unseen:
+        if other := spellings.get(name.casefold()):
+            raise IGOError(f"The training class {other!r} is {name!r} in evaluation; spell them alike.")
     if unseen:
         warnings.warn(f"{len(unseen)} evaluation classes have no training rows: {unseen[:5]}.", stacklevel=2)
     return merge_classes(train, evaluation)

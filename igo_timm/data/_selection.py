@@ -52,15 +52,17 @@ def select_for_training(
         if source.held_out and theirs.eval.fingerprint() == source.eval_fingerprint:
             return theirs
         raise IGOError(
-            "The run of --init-from may have trained on images that this run would hold out, which would "
-            "inflate the score. Keep that run's data and --holdout, or put images that it never saw in an "
-            "evaluation split, such as a folder val/."
+            "The starting weights may have trained on images that this run would hold out, which would "
+            "inflate the score. Keep their run's data and --holdout, or put images that they never saw in "
+            "an evaluation split, such as a folder val/."
         )
     return _hold_out(train, settings, limit)
 
 
 def _may_have_trained_on(run: DataInfo, samples: Samples, limit: float) -> bool:
     """Whether `run` may have trained on those of the samples whose keys are up to `limit`."""
+    if np.isin([key for key in run.earlier_keys if key <= limit], samples.keys).any():
+        return True
     if not run.trained_keys:  # An earlier release kept nothing to know its images by.
         return not set(run.class_names).isdisjoint(samples.labels.present())
     return limit > (run.holdout_limit or 0) and bool(np.isin(run.trained_keys, samples.keys).any())
@@ -86,7 +88,8 @@ def select_for_scoring(
         if len(splits) > 1:
             raise IGOError(f"No labelled split in {list(splits)} is for evaluation; give --val-split.")
         evaluation = train or reader.require(*splits)
-        if lost_holdout and _may_have_trained_on(stored, evaluation, 1):
+        can_tell = settings.val_split is None and (stored.held_out or stored.trained_keys)
+        if can_tell and _may_have_trained_on(stored, evaluation, 1):
             evaluation = _never_trained_on(stored, evaluation)
     return _limited(train or evaluation[np.arange(0)], evaluation, settings)
 
@@ -101,7 +104,7 @@ def _never_trained_on(run: DataInfo, samples: Samples) -> Samples:
         )
         return samples
     unseen = samples[samples.keys <= (run.holdout_limit or 0)]
-    if not unseen:
+    if not unseen or _may_have_trained_on(run, unseen, run.holdout_limit or 0):
         raise IGOError(
             f"The run trained on images of the split {samples.split!r}; to score them all the same, "
             f"give --val-split {samples.split}."

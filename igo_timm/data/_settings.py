@@ -104,6 +104,7 @@ class DataInfo:
     reads_tables: bool = False  # Whether tables beside the images count, and doubtful data is refused.
     holdout_limit: float | None = None  # Images whose `keys` are up to this are held out. None: by position.
     trained_keys: list[float] = field(default_factory=list)  # A few, by which to know the images again.
+    earlier_keys: list[float] = field(default_factory=list)  # Those of the runs whose weights it began from.
     blend_alpha: bool = False  # Whether a transparent image is laid on a ground, or only loses its alpha.
     pixel_ranges: dict[str, list[float]] = field(  # Black and white, for Pillow's modes of over 8 bits.
         default_factory=lambda: {"I;16": [0, 65535], "I": [0, 255], "F": [0, 255]}

@@ -32,6 +32,7 @@ _SYSTEM_FOLDERS = {
     "System Volume Information",
     "lost+found",
 }
+_PART_NAME = re.compile(r"(?i)(image|img|photo|part|batch|shard|chunk|fold|folder|data|vol)s?[-_ .]?\d+")
 _ALLOWED = "--dataset takes a Hub name, parquet files, a save_to_disk folder or class folders"
 
 
@@ -112,6 +113,12 @@ def _read_folder(root: Path, settings: DataSettings, strict: bool) -> _Loaded:
         raise IGOError(
             f"The folder {nested[0]!r} holds folders of images. If those are the classes, point --dataset at "
             f"it; if it is one class, give --target-key {FOLDER_LABELS}."
+        )
+    numbered = [name for split in splits.values() for name in _children(split) if _PART_NAME.fullmatch(name)]
+    if reads_tables and len(numbered) > 1:
+        raise IGOError(
+            f"The folders {numbered[:2]} look like parts of a download, not classes. List the labels in a "
+            f"metadata.csv beside them; if they are classes, give --target-key {FOLDER_LABELS}."
         )
     label_key = FOLDER_LABELS if settings.target_key == FOLDER_LABELS else "label"
     return {name: _as_dataset(split, label_key) for name, split in splits.items()}

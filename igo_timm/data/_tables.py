@@ -21,7 +21,7 @@ from igo_timm.data._settings import FOLDER_LABELS, DataSettings
 
 METADATA_NAMES = frozenset(ImageFolder.METADATA_FILENAMES)
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet", ".xlsx", ".ods")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".xml", ".parquet", ".xlsx", ".ods")
 _SEARCHED_BYTES = 2**22
 _OR_IGNORE = f"If the folders' names are the labels, give --target-key {FOLDER_LABELS}."
 _FORMAT = (

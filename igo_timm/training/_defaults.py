@@ -42,6 +42,10 @@ def default_rate(settings: Mapping[str, Any]) -> float:
     return usual / _FINE_TUNING_DIVISOR if _fine_tunes(settings) else usual
 
 
+def has_default_rate(settings: Mapping[str, Any]) -> bool:
+    return _usual_rate(settings["opt"]) is not None and settings["lr"] == default_rate(settings)
+
+
 def check_borrowed_rate(source: Mapping[str, Any], run: Mapping[str, Any]) -> None:
     """Refuse the rate of a file, a recipe or an earlier run where `run` is not what it was chosen for."""
     if "opt" not in source:

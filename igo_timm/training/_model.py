@@ -80,7 +80,8 @@ def _create(name: str, **arguments: Any) -> nn.Module:
     try:
         return create_model(name, **arguments)
     except (OSError, TypeError, ValueError, AssertionError, RuntimeError, KeyError) as error:
-        raise IGOError(f"timm cannot create the model {name}: {error}") from error
+        cause = str(error) or f"{type(error).__name__} for {arguments.get('checkpoint_path')}"
+        raise IGOError(f"timm cannot create the model {name}: {cause}") from error
 
 
 def load_weights(model: nn.Module, weights: dict[str, torch.Tensor]) -> None:

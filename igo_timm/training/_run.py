@@ -41,7 +41,7 @@ from igo_timm.training._processes import Processes
 from igo_timm.training._schedule import create_driver, create_optimizer, first_batch, report_epochs
 from igo_timm.training._settings import RunSettings
 from igo_timm.training._step import Stepper, WeightAverage, is_library_code
-from igo_timm.training._transfer import freeze_backbone, load_source, source_info
+from igo_timm.training._transfer import freeze_backbone, load_source, starting_info
 from igo_timm.training._trial import Trial, place_model
 
 
@@ -64,8 +64,7 @@ class Run:
         if earlier:
             check_same_run(folder, earlier, run_settings, hooks.loss_name, goes_on=not finished)
         stored = DataInfo(**earlier["data"]) if earlier else None
-        init_from = None if earlier else settings.init_from
-        source = processes.on_main(partial(source_info, init_from)) if init_from else None
+        source = None if earlier else processes.on_main(partial(starting_info, run_settings.model, settings))
         data = open_data(
             dataset,
             run_settings.data,

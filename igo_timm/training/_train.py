@@ -24,6 +24,7 @@ from igo_timm.plan._config import DEFAULT_METHOD, IGOConfig
 from igo_timm.plan._plan import Plan
 from igo_timm.report._plan import course_text, plan_summary
 from igo_timm.training._advice import check_new_settings
+from igo_timm.training._defaults import has_default_rate, names_weights
 from igo_timm.training._folder import earlier_config, former_defaults, lock_folder, read_config
 from igo_timm.training._hooks import Callback, Hooks, Loss
 from igo_timm.training._layers import OF_ONE_DATA_SET, inherited_settings, overlay, without_other_source
@@ -187,10 +188,15 @@ def _complete_from_source(
     config = read_config(folder)
     same_data = dataset is None or dataset_name(dataset) == config["dataset"]
     inherited = inherited_settings(config["settings"], settings, same_data)
+    if has_default_rate(config["settings"]):  # The default from trained weights is another.
+        del inherited["lr"]
+    other_weights = model != config["settings"]["model"] and names_weights({"model": model})
     unsaid = [name for name in OF_ONE_DATA_SET if name not in settings]
     taken = [f"{name}={inherited[name]!r}" for name in unsaid if inherited.get(name) is not None]
     if begun and "defaults_version" not in begun:  # It began before these refusals.
         settings = {"lr": begun["settings"]["lr"]} | settings
+    elif other_weights and settings.get("pretrained", True):
+        raise IGOError(f"--model {model} and --init-from {folder} both name weights; leave one of them out")
     elif config.get("loss") and loss is None:
         raise IGOError(
             f"{folder} trained with the loss {config['loss']}; pass that or another to igo_timm.train as loss"

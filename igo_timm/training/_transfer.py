@@ -12,6 +12,7 @@ from igo_timm.data._settings import DataInfo
 from igo_timm.training._export import read_weights
 from igo_timm.training._folder import read_config
 from igo_timm.training._model import load_weights
+from igo_timm.training._settings import TrainSettings
 
 _logger = logging.getLogger(__name__)
 
@@ -26,6 +27,20 @@ def source_folders(path: str) -> tuple[Path, Path]:
 
 def source_info(path: str) -> DataInfo:
     return DataInfo(**read_config(source_folders(path)[0])["data"])
+
+
+def starting_info(model: str, settings: TrainSettings) -> DataInfo | None:
+    """That of the run whose weights a new one starts from, however they are named."""
+    if settings.init_from:
+        return source_info(settings.init_from)
+    if file := settings.model_kwargs.get("checkpoint_path"):
+        folder = Path(file).resolve().parent
+    elif settings.pretrained and model.startswith("local-dir:"):
+        folder = Path(model.removeprefix("local-dir:")).resolve()
+    else:
+        return None
+    is_a_runs = folder.name in ("model", "best") and (folder.parent / "metrics.jsonl").exists()
+    return source_info(str(folder)) if is_a_runs else None
 
 
 def load_source(model: nn.Module, path: str, info: DataInfo) -> None:

@@ -55,6 +55,16 @@ def test_holding_out_what_the_starting_weights_saw_is_refused(photos, table, loa
         assert load(table([0, 1] * 10, first=600), after=source, holdout=holdout).info.held_out
 
 
+def test_what_earlier_weights_in_a_chain_saw_is_neither_held_out_nor_scored(photos, table, load):
+    first = load({"train": photos, "val": table([0, 1], first=500)}).info
+    second = load(table([0, 1, 2] * 10, first=600), after=first).info
+    with pytest.raises(IGOError, match="may have trained on"):
+        load(photos, after=second)
+    for run in (first, second):
+        with pytest.raises(IGOError, match="--val-split train"):
+            load(photos.select(range(1, 120)), stored=run, scoring=True)
+
+
 def test_a_released_runs_split_is_kept_for_it_and_its_heirs(photos, table, load, released_run):
     old = released_run(photos, load(photos).info)
     held = load(photos, stored=old, scoring=True).eval

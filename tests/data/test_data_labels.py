@@ -62,6 +62,7 @@ def test_shuffled_and_formatted_rows_keep_their_labels(pets, load, assert_same):
         ([0.5, 1.0], [1.0], "0.5"),
         ([[0], [1]], [[0]], "one label per row"),
         (["a", "a"], ["a"], "two classes"),
+        (["a", "b"], ["a", "B"], "'b' is 'B' in evaluation"),
         (["a", "b"], [0, 1], "shares no class"),
     ],
 )

@@ -108,6 +108,11 @@ def test_another_table_of_the_images_stops_a_new_run_only(scans, load, released_
     assert released_run(scans(), by_folders).train_samples == 11  # Its labels are still the folders' names.
 
 
+def test_numbered_parts_of_a_download_are_no_classes(scans, load):
+    with pytest.raises(IGOError, match="parts of a download"):
+        load(scans())
+
+
 def test_files_that_list_no_images_are_passed_over(scans, load):
     root = scans([f"{label}/{n}.png" for n, label in enumerate(LABELS)])
     (root / "README.txt").write_text("3 classes, 12 images, such as well/0.png")

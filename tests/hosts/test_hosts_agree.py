@@ -24,6 +24,7 @@ PLANS = {
     "lr_batch": {"method": "lr_batch", "batch_shape": "1,3.5,5", "stages": 3},
     "trade": {"method": "trade"},  # Of a rate that falls by DECAY each epoch.
     "written": {"batch_schedule": "0:4,1ep:20,50%:12,460:28"},  # Beside the same rate.
+    "rescaled": {"batch_schedule": "0:4,1ep:20,50%:12,460:28", "rescale": True},
 }
 
 
@@ -38,16 +39,19 @@ def cut(batch):
 def expected(host, settings):
     rows = []
     if "batch_schedule" in settings:
-        batches = enumerate((4, 20, 20, 12, 12, 28))
-        return [(size, LR * DECAY**epoch, 0.9) for epoch, batch in batches for size in cut(batch) if size]
-    if settings["method"] == "trade":
-        # timm's script would make two updates of the last window at 32, so it takes less.
+        batches = (4, 20, 20, 12, 12, 28)
+    else:  # timm's script would make two updates of an epoch's last at 32, so the trade takes less.
         batches = (8, 12, 20, 28, 28, 28) if host == "timm" else (8, 12, 20, 32, 32, 32)
+    if settings.keys() & {"batch_schedule", "rescale"} == {"batch_schedule"}:
+        return [
+            (size, LR * DECAY**at, 0.9) for at, batch in enumerate(batches) for size in cut(batch) if size
+        ]
+    if keeps_schedule(settings):
         for epoch, batch in enumerate(batches):
             *full, tail = cut(batch)
             replaced = (tail - MICRO) / FIRST + 1  # The stock run ends its epoch with a short update too.
             rows += [(batch, LR * DECAY**epoch * batch / FIRST, 0.9)] * len(full)
-            rows += [(tail, LR * DECAY**epoch * min(replaced, batch / FIRST), 0.9)]
+            rows += [(tail, LR * DECAY**epoch * min(replaced, batch / FIRST), 0.9)] * (tail > 0)
         return rows
     plan = make_plan(lr=LR, epochs=EPOCHS, batch_size=FIRST, num_samples=SAMPLES, **settings)
     for epoch in range(EPOCHS):

@@ -139,7 +139,11 @@ def test_a_loss_is_weighted_by_the_unit_that_the_user_names(tmp_path, loss, unit
         kit.llama(),
         kit.shuffled(SENTENCES, 1),
         trainer.plan,
-        kit.by_batches(8, lambda model, rows: loss(model, kit.pad(rows))),
+        kit.by_batches(
+            8,
+            lambda model, rows: loss(model, kit.pad(rows)),
+            len if unit == "sample" else lambda rows: unit(kit.pad(rows)),
+        ),
     )
     assert kit.distance(trainer.model, expected) < 1e-6
 

@@ -1,5 +1,6 @@
 """A written batch schedule in IGOTrainer, resuming at another batch size, and set-ups that users bring."""
 
+import itertools
 import math
 import random
 import shutil
@@ -73,6 +74,7 @@ def test_a_plain_run_goes_on_at_twice_the_batch(tmp_path, plain_checkpoint, capl
     [
         ({"seed": 1}, "To go on, set seed=42"),
         ({"data_seed": 1}, "To go on, set data_seed=42"),
+        ({"accelerator_config": {"use_seedable_sampler": False}}, "cannot be drawn again"),
         ({"data": POINTS[:792]}, "800 samples an epoch, not 792"),
     ],
 )
@@ -187,6 +189,22 @@ def test_a_larger_batch_does_not_give_long_rows_more_weight(tmp_path, config, li
     assert chances[2].item() == pytest.approx(0.5, abs=0.08)
 
 
+def test_a_batch_of_no_whole_baseline_batches_weighs_short_rows_as_the_baseline_does(tmp_path):
+    """With weights that never move, the losses average to the objective."""
+    rows = [[-100, 2, *[-100] * 14], [-100, *[3] * 15]]
+    run = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "learning_rate": 1e-12}
+    run["train_sampling_strategy"] = "sequential"
+
+    def short_rows_share(size):
+        every_batch = itertools.chain(*itertools.product(rows, repeat=size))
+        data = [{"input_ids": torch.ones(16).long(), "labels": torch.tensor(row)} for row in every_batch]
+        model = kit.llama()
+        model.lm_head.register_forward_hook(lambda _, __, out: out + 50 * (torch.arange(kit.VOCABULARY) == 3))
+        return written(tmp_path, {0: size}, model, data, **run).train().training_loss / 50
+
+    assert short_rows_share(5) == pytest.approx(short_rows_share(4), abs=0.01)
+
+
 def test_a_micro_batch_that_cannot_be_cut_into_rows_may_not_outgrow_the_baselines_batch(tmp_path):
     given = {
         "data_collator": transformers.DataCollatorWithFlattening(),
@@ -223,6 +241,18 @@ def test_after_a_kill_in_mid_save_the_last_whole_checkpoint_is_taken(tmp_path, c
     sizes = kit.micro_batch_sizes(again.model)
     again.train(True)
     assert (sum(sizes), kit.distance(again.model, whole.model)) == (480, 0)
+
+
+def test_a_checkpoint_that_was_being_replaced_at_a_kill_is_passed_over(tmp_path):
+    written(tmp_path, "0:8", **SAVING | {"save_steps": 50}).train()
+    killed, save = written(tmp_path, "0:8", **SAVING | {"save_steps": 100}), IGOTrainer._save_rng_state
+    killed._save_rng_state = lambda folder: save(killed, folder) or 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        killed.train()
+    again = written(tmp_path, "0:8")
+    sizes = kit.micro_batch_sizes(again.model)
+    again.train(True)
+    assert sum(sizes) == 400
 
 
 def test_endless_epochs_are_refused(tmp_path):

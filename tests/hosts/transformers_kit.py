@@ -87,12 +87,19 @@ def token_loss(model, samples):
     return F.cross_entropy(logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten())
 
 
-def by_batches(batch, loss=token_loss):
-    """The mean, by samples, of the loss of each baseline batch's worth, which is 0 if it has no label."""
+def by_batches(batch, loss=token_loss, tokens=lambda part: sum(len(row["input_ids"]) - 1 for row in part)):
+    """The mean, by samples, of each baseline batch's loss. A rest counts its tokens as if filled up."""
+
+    def weight(part, before):
+        filled = tokens(part) + (batch - len(part)) * tokens(before) / len(before)
+        return tokens(part) * batch / filled if before is not part and len(part) < batch else len(part)
 
     def mean(model, samples):
         parts = [samples[start : start + batch] for start in range(0, len(samples), batch)]
-        return sum(loss(model, part).nan_to_num() * len(part) for part in parts) / len(samples)
+        pairs = zip(parts, [parts[0], *parts], strict=False)
+        return sum(loss(model, part).nan_to_num() * weight(part, before) for part, before in pairs) / len(
+            samples
+        )
 
     return mean
 

@@ -68,6 +68,24 @@ def test_a_runs_settings_give_that_run_again(settings):
     assert check_run(stored["model"], **inherited_settings(stored, {}, same_data=True)).flat() == stored
 
 
+def test_a_runs_weights_get_the_same_care_however_they_are_named(toy_images, tmp_path):
+    short = {"epochs": 1, "augment": "none", "precision": "fp32", "holdout": 0.1}
+    for run in ("first", "other"):
+        igo_timm.train("convnet_cifar_small", toy_images, output=tmp_path / run, **short)
+    igo_timm.train(init_from=tmp_path / "first", output=tmp_path / "heir")
+    assert read_config(tmp_path / "heir")["settings"]["lr"] == 0.01
+    named, file = f"local-dir:{tmp_path / 'first/model'}", tmp_path / "first/best/model.safetensors"
+    for settings, message in (
+        ({"model": named, "init_from": tmp_path / "other"}, "both name weights"),
+        ({"model": named, "holdout": 0.5}, "may have trained on"),
+        ({"model_kwargs": {"checkpoint_path": str(file)}, "holdout": 0.5}, "may have trained on"),
+        ({"model_kwargs": {"checkpoint_path": "absent.pth"}}, r"absent\.pth"),
+    ):
+        given = {"model": "convnet_cifar_small", "dataset": toy_images} | short | settings
+        with pytest.raises(IGOError, match=message):
+            igo_timm.train(output=tmp_path / "refused", **given)
+
+
 def test_the_default_average_of_a_short_run_is_near_its_end(toy_images, tmp_path):
     steps = []
     train_net(

@@ -33,7 +33,7 @@ def test_a_finished_run_goes_on_in_a_new_folder(source, tmp_path):
     torch.testing.assert_close(weights(tmp_path), before, rtol=0, atol=1e-20)
     torch.testing.assert_close(weights(source), before, rtol=0, atol=0)
     old, new = read_config(source), read_config(tmp_path)
-    assert new["data"] == old["data"]
+    assert new["data"] == old["data"] | {"earlier_keys": old["data"]["trained_keys"]}
     assert (new["settings"]["smoothing"], new["settings"]["method"], len(more.metrics)) == (
         0.1,
         "constant",

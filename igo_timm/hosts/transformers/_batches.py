@@ -6,6 +6,7 @@ Accelerate's loaders cannot serve: their batch is fixed, and they fill a short o
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -44,17 +45,19 @@ class StreamEnded(Exception):
     """The stream ran out, and gave nothing when it was started again."""
 
 
+@dataclass
 class Batches:
     """Deals each update out in rounds, of one micro-batch for every process."""
 
-    def __init__(
-        self, baseline: Baseline, timeline: Timeline, args: TrainingArguments, micro: MicroBatchSize
-    ) -> None:
-        self._baseline = baseline
-        self._timeline = timeline
-        self._args = args
-        self.micro = micro
-        self._step = math.gcd(micro.first, *timeline.batches.sizes)
+    _baseline: Baseline
+    _timeline: Timeline
+    _args: TrainingArguments
+    micro: MicroBatchSize
+    _dataset: Any
+    _collate: Collator
+
+    def __post_init__(self) -> None:
+        args, self._step = self._args, math.gcd(self.micro.first, *self._timeline.batches.sizes)
         self._workers: dict[str, Any] = {
             "num_workers": args.dataloader_num_workers,
             "prefetch_factor": args.dataloader_prefetch_factor,
@@ -103,27 +106,19 @@ class Batches:
         return update.end / self._timeline.epoch_samples
 
 
+@dataclass
 class IndexedBatches(Batches):
     """A data set with random access, in the order of Trainer's sampler."""
 
-    def __init__(
-        self,
-        baseline: Baseline,
-        timeline: Timeline,
-        args: TrainingArguments,
-        micro: MicroBatchSize,
-        dataset: Any,
-        collate: Collator,
-        sampler: Any,
-    ) -> None:
-        super().__init__(baseline, timeline, args, micro)
-        self._dataset = dataset
-        self._sampler = sampler
+    _sampler: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._reader = Reader(
-            dataset,
-            collate,
-            pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
-            persistent_workers=args.dataloader_persistent_workers,
+            self._dataset,
+            self._collate,
+            pin_memory=self._args.dataloader_pin_memory and self._args.device.type != "cpu",
+            persistent_workers=self._args.dataloader_persistent_workers,
             **self._workers,
         )
 
@@ -158,21 +153,9 @@ class IndexedBatches(Batches):
 class StreamedBatches(Batches):
     """A stream, started again whenever it ends. Every process reads all of it and collates its own part."""
 
-    def __init__(
-        self,
-        baseline: Baseline,
-        timeline: Timeline,
-        args: TrainingArguments,
-        micro: MicroBatchSize,
-        stream: Any,
-        collate: Collator,
-    ) -> None:
-        super().__init__(baseline, timeline, args, micro)
-        self._stream = stream
-        self._collate = collate
-        self._micro_batches: Iterator[MicroBatch] | None = None
-        self._passes = 0
-        self._read_in_pass = 0
+    _micro_batches: Iterator[MicroBatch] | None = None
+    _passes = 0
+    _read_in_pass = 0
 
     def open_epoch(self, first: Update) -> Iterator[MicroBatch]:
         # An update may reach into the next pass, which keeps the count of updates known from the start.
@@ -213,11 +196,11 @@ class StreamedBatches(Batches):
                 raise StreamEnded if passes else IGOError("train_dataset gave no samples")
 
     def _one_pass(self, number: int) -> Iterable[Any]:
-        if hasattr(self._stream, "set_epoch"):
-            self._stream.set_epoch(number)
+        if hasattr(self._dataset, "set_epoch"):
+            self._dataset.set_epoch(number)
         reseed(self._baseline.data_seed, ORDER, number)
         chunk_size = self._args.train_batch_size
-        chunks = iter(DataLoader(self._stream, chunk_size, collate_fn=unchanged, **self._workers))
+        chunks = iter(DataLoader(self._dataset, chunk_size, collate_fn=unchanged, **self._workers))
         for index in itertools.count():
             # A stream that draws random numbers must draw the same ones in every process.
             reseed(self._baseline.data_seed, READING, number, index)

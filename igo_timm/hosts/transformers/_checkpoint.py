@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
+from torch.utils.data import RandomSampler, SequentialSampler
 from transformers import TrainerState, TrainingArguments
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
@@ -116,6 +117,17 @@ class Checkpoint:
         rates = [float(lr) for lr in self.scheduler.get("_last_lr", ())]
         stored = {"step": done, "lr": rates, "first_lr": None, "identity": None, "watched": self.scheduler}
         return Past.of_baseline(steps, position, settings=seeds, rates=stored if rates else None)
+
+    def check_order(self, args: Any, sampler: Any) -> None:
+        """Plain Trainer draws most orders from generators whose state at the epoch's start is lost."""
+        seeded = type(sampler) is RandomSampler and args.accelerator_config.use_seedable_sampler
+        known = seeded or isinstance(sampler, SequentialSampler | range) or "igo" in self.scheduler
+        if self.state.epoch % 1 and not known and not args.ignore_data_skip:
+            raise IGOError(
+                f"{self.folder} was saved by Trainer within an epoch, whose order under this "
+                f"{type(sampler).__name__} cannot be drawn again. Resume from an epoch's end, or set "
+                f"ignore_data_skip=True to let the rest of that epoch repeat some samples and miss others"
+            )
 
     def _arguments(self) -> Any:
         """Trainer's pickled arguments, with every class in them replaced, so that none of its code runs."""

@@ -120,6 +120,9 @@ def check_settings(trainer: Any) -> None:
             getattr(args, "batch_sampler", "batch_sampler") != "batch_sampler"
             or (hasattr(args, "batch_sampler") and isinstance(trainer.train_dataset, dict))
         ),
+        "SPLADE's warm-up of its regulariser, which counts updates; use another loss": any(
+            type(each).__name__.startswith("SpladeRegularizer") for each in trainer.callback_handler.callbacks
+        ),
         "dataloader_in_order=False, which moves samples between updates; leave it True": (
             not args.dataloader_in_order
         ),

@@ -38,10 +38,12 @@ class Gradient:
         self._rounds = -(-baseline.first_batch // self._round_size)  # Of a baseline batch.
         self._outgrows = micro.most_growth > self._rounds
         self._backward_options: dict[str, Any] = {}
+        self._last_density: Any = None  # The count for each sample, earlier in this update.
 
     def accumulate(self, update: Update, micro_batches: Iterator[MicroBatch], rounds: int) -> Tensor:
         """Leave the gradient in the model. The loss returned is to be averaged over processes."""
         loss, left, index = torch.zeros((), device=self._trainer.args.device), update.size, 0
+        self._last_density = None
         for group in self._groups(itertools.islice(micro_batches, rounds)):
             for (inputs, items, weight), part in zip(self._weigh(update, group), group, strict=True):
                 left -= part.whole
@@ -55,6 +57,17 @@ class Gradient:
     def _count(self, part: MicroBatch) -> float:
         """What its loss is a mean over."""
         raise NotImplementedError
+
+    def _filled_up(self, total: Any, group: list[MicroBatch]) -> Any:
+        """A group's count, as if a short one had been filled up to a baseline batch from the one before.
+
+        On its own, a small group would give its short samples more weight than the baseline does.
+        """
+        samples, whole = sum(part.whole for part in group), self._baseline.first_batch
+        before, self._last_density = self._last_density, total / samples
+        if before is None or samples >= whole:
+            return total
+        return (total + (whole - samples) * before) * samples / whole
 
     def _groups(self, passes: Iterator[MicroBatch]) -> Iterator[list[MicroBatch]]:
         """Each baseline batch's worth. A micro-batch that reaches past one is cut, where that matters."""
@@ -166,7 +179,7 @@ class MeanGradient(Gradient):
     def _weigh(self, update: Update, group: list[MicroBatch]) -> Weighted:
         self._trainer.current_gradient_accumulation_steps = 1
         counts = [self._counter.count(part.inputs, part.samples) for part in group]
-        total = self._sum_over_processes(sum(count for count, _ in counts))[0] or 1.0
+        total = self._filled_up(self._sum_over_processes(sum(count for count, _ in counts))[0], group) or 1.0
         share = self._trainer.args.world_size * sum(part.whole for part in group) / update.size
         for part, (count, items) in zip(group, counts, strict=True):
             yield part.inputs, items, share * count / total
@@ -200,7 +213,8 @@ class BaselineGradient(Gradient):
             yield from ((part.inputs, total, float(part.samples > 0)) for part in group)
             return
         if total is not None:  # A part of a batch may hold no labels.
-            total = torch.as_tensor(total).clamp(min=1) * update.size / sum(part.whole for part in group)
+            total = self._filled_up(torch.as_tensor(total), group)
+            total = total.where(total > 0, 1) * update.size / sum(part.whole for part in group)
         for part in group:
             weight = rounds * part.samples * args.world_size / update.size
             yield part.inputs, total if total is None or not weight else total * weight, weight

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer, TrainingArguments
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import TrainOutput, has_length
 
 from igo_timm._checks import check_whole
@@ -161,11 +162,8 @@ class IGOTrainer(Trainer):
                 if remark not in self._igo_remarks:
                     self._igo_remarks.add(remark)
                     logger.warning(remark)
-        total, epoch_size, first_batch = (
-            timeline.total_samples,
-            timeline.epoch_samples,
-            course.baseline.first_batch,
-        )
+        total, epoch_size = timeline.total_samples, timeline.epoch_samples
+        first_batch = course.baseline.first_batch
         epochs = math.ceil(total / epoch_size) if baseline.num_samples else sys.maxsize
         first_epoch = math.ceil(epoch_size / first_batch)
         return epochs, first_epoch, epoch_size, total, first_batch, None, timeline.total_updates
@@ -180,6 +178,12 @@ class IGOTrainer(Trainer):
         elif self.is_in_train and self._igo_run is not None:
             logs["igo/samples"], logs["igo/seconds"] = self._igo_progress()
         super().log(logs, start_time)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """A checkpoint's state marks it as whole, so that goes first where one is about to be replaced."""
+        if _internal_call and output_dir and self.is_in_train and self.args.should_save:
+            Path(output_dir, TRAINER_STATE_NAME).unlink(missing_ok=True)
+        super().save_model(output_dir, _internal_call)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """Trainer's card would name the schedule and optimizer in `args`, which did not run."""
@@ -227,22 +231,23 @@ class IGOTrainer(Trainer):
         if isinstance(dataset, IterableDataset):
             length = len(dataset) if has_length(dataset) else None
             baseline, driver = self._igo_plan(Source(length, drop_last=False, padded=False), preview)
-            run = (baseline, driver.course.timeline, args, micro)
-            return _Run(baseline, driver, StreamedBatches(*run, dataset, loader.collate_fn))
+            batches = StreamedBatches(
+                baseline, driver.course.timeline, args, micro, dataset, loader.collate_fn
+            )
+            return _Run(baseline, driver, batches)
         sampler: Any = self._get_train_sampler(loader.dataset)
         if sampler is None:
             sampler = range(self.num_examples(loader))
+        if self._igo_checkpoint is not None:
+            self._igo_checkpoint.check_order(args, sampler)
         padded = args.world_size > 1 and self.accelerator.even_batches
         baseline, driver = self._igo_plan(Source(len(sampler), args.dataloader_drop_last, padded), preview)
-        run = (baseline, driver.course.timeline, args, micro)
-        return _Run(baseline, driver, IndexedBatches(*run, loader.dataset, loader.collate_fn, sampler))
+        run = (baseline, driver.course.timeline, args, micro, loader.dataset, loader.collate_fn)
+        return _Run(baseline, driver, IndexedBatches(*run, sampler))
 
     def _igo_plan(self, source: Source, preview: bool) -> tuple[Baseline, Driver]:
-        optimizer, checkpoint, scheduler = (
-            self._igo_optimizer(),
-            self._igo_checkpoint,
-            self._igo_given_scheduler,
-        )
+        optimizer = self._igo_optimizer()
+        checkpoint, scheduler = self._igo_checkpoint, self._igo_given_scheduler
         config, lr = starting_point(optimizer, config_of(optimizer, self._igo_config))
         baseline = Baseline(config, self.args, source, checkpoint, given=scheduler is not None)
         if not config.sets_rates:
@@ -327,10 +332,8 @@ class IGOTrainer(Trainer):
         baseline, driver, batches = self._igo_run
         course = driver.course
         if self._igo_gradient is None:
-            self._igo_gradient, self._igo_clock_start = (
-                self._igo_make_gradient(model, course, batches),
-                time.monotonic(),
-            )
+            self._igo_gradient = self._igo_make_gradient(model, course, batches)
+            self._igo_clock_start = time.monotonic()
         gradient, micro_batches, grad_norm, lr = self._igo_gradient, None, None, None
         # Under the paper's methods there is no baseline to keep the intervals of.
         counting = (
