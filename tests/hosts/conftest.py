@@ -11,7 +11,7 @@ from PIL import Image
 from timm.optim import Lookahead
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from tests.hosts.timm_kit import rates_used
+from tests.hosts.timm_kit import rates_used, typed
 
 SCRIPT = os.environ.get("IGO_TIMM_TRAIN_SCRIPT", "")
 
@@ -57,9 +57,7 @@ def train_script(script_command, tmp_path, monkeypatch):
             done = sum(update[3] for update in updates)
             updates.append((done // 92, max(rates_used(optimizer)), top.get("momentum"), seen[0] - done))
 
-        monkeypatch.setattr(
-            sys, "argv", [*script_command, "--output", str(tmp_path / output), *flags.split()]
-        )
+        monkeypatch.setattr(sys, "argv", [*script_command, "--output", str(tmp_path / output), *typed(flags)])
         monkeypatch.setattr(logging.root, "handlers", [])
         monkeypatch.setattr(logging.root, "level", logging.root.level)
         with (

@@ -7,6 +7,7 @@ import argparse
 import functools
 import logging
 import os
+import re
 import socket
 import sys
 from contextlib import ExitStack
@@ -14,6 +15,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import timm
 import torch
 from timm.optim import Lookahead
 from timm.utils import ModelEmaV3
@@ -89,6 +91,12 @@ def script_names(*edits):
     return names
 
 
+def typed(flags):
+    """timm 1.0.29 reads a batch schedule only in quotes, as docs/batch-schedule.md says."""
+    quoted = re.sub(r"(?<=batch_schedule=)\S+", r"'\g<0>'", flags)
+    return (quoted if timm.__version__ == "1.0.29" else flags).split()
+
+
 def rates_used(optimizer):
     """For a global hook, which runs before ours rescales."""
     rescaling = vars(optimizer).get("_igo_rescaling")
@@ -119,7 +127,7 @@ def run_real(flags, output, samples=96, edits=(), **replaced):
 
     argv = [SCRIPT, *FLAGS.split(), "--output", str(output.parent), "--experiment", output.name]
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(sys, "argv", [*argv, *flags.split()]))
+        stack.enter_context(mock.patch.object(sys, "argv", [*argv, *typed(flags)]))
         stack.enter_context(mock.patch("timm.utils.setup_default_logging"))
         stack.enter_context(mock.patch.object(ModelEmaV3, "apply_update_", record_decay))
         stack.enter_context(register_optimizer_step_pre_hook(record))
