@@ -18,7 +18,8 @@ workloads have all three arms and seeds 30 to 34. The last three have no control
 At cpu scale the baselines' batches and rates were tuned on held-out training data with seed 100, by doubling
 and halving. So were the controls' rates, at batches of 14, 240 and 52, and vision's momentum and warm-up were
 tuned for each of the two arms. The trade is not tuned, and its rule is never tuned on these seeds. The other
-scales are not tuned. Runs with other seeds or with --cap are for diagnosis, and stay out of the final table.
+scales are not tuned. Runs with other seeds, --cap or --same-micro-batch are for diagnosis, and stay out of
+the final table.
 
 The measure is the last weights' top-1 on test images, or their loss on test text. A gain is the mean of the
 differences within a seed, with its 95% interval by Student's t. The goal is met if the trade keeps at most
@@ -42,7 +43,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 from trade_study_summary import Run, read_runs, write_summary
-from trade_study_workloads import Finetune, Language, Sft, Sources, Vision, Workload, read_text
+from trade_study_workloads import MICRO_BATCHES, Finetune, Language, Sft, Sources, Vision, Workload, read_text
 
 import igo_timm
 
@@ -97,8 +98,9 @@ def chosen_runs(args: argparse.Namespace) -> list[Run]:
     runs = [run for run in final_runs(args.scale) if run.workload in args.workloads and run.arm in args.arms]
     if args.seeds:
         runs = [run._replace(seed=seed) for seed in args.seeds for run in runs if run.seed == SEEDS[0]]
-    capped = f"trade-cap{args.cap}" if args.cap else "trade"
-    return [run._replace(arm=capped) if run.arm == "trade" else run for run in runs]
+    arms = {"trade": f"trade-cap{args.cap}"} if args.cap else {}
+    arms |= {"control": "control-same-micro-batch"} if args.same_micro_batch else {}
+    return [run._replace(arm=arms.get(run.arm, run.arm)) for run in runs]
 
 
 def machine() -> str:
@@ -120,7 +122,10 @@ def make_run(run: Run, cap: int | None, sources: Sources, table: Path) -> None:
             return
         print("Running", *run, flush=True)
         workload = SCALES[run.scale][run.workload]
-        workload = replace(workload, **workload.control) if run.arm == "control" else workload
+        micro = workload.batch_size // MICRO_BATCHES
+        workload = replace(workload, **workload.control) if run.arm.startswith("control") else workload
+        if run.arm == "control-same-micro-batch" and isinstance(workload, Finetune):
+            workload = replace(workload, micro_batch=micro, batch_size=workload.batch_size // micro * micro)
         trade = {"method": "trade"} | ({"max_batch_size": cap * workload.batch_size} if cap else {})
         code = b"".join(path.read_bytes() for path in sorted(Path(igo_timm.__file__).parent.rglob("*.py")))
         start, cpu_start = time.monotonic(), sum(os.times()[:4])
@@ -150,6 +155,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--cap", type=int, help="Trade up to this many starting batches, as an arm of its own."
     )
+    parser.add_argument(
+        "--same-micro-batch",
+        action="store_true",
+        help="Let BatchNorm see the baseline's micro-batch in finetune's control, as an arm of its own.",
+    )
     parser.add_argument("--dataset", default="uoft-cs/cifar100", help="CIFAR-100, on the Hub or in a folder.")
     parser.add_argument("--text", type=Path, help="A UTF-8 file. Default: the standard library's source.")
     parser.add_argument("--timm-script", type=Path, help="train.py from timm's repository, for finetune.")
@@ -162,6 +172,8 @@ def main(argv: list[str] | None = None) -> None:
     runs = [run for run in chosen_runs(args) if run not in read_runs(table)]
     if args.cap is not None and args.cap < 1:
         parser.error("--cap must be at least 1")
+    if args.same_micro_batch and args.workloads != ["finetune"]:
+        parser.error("--same-micro-batch needs --workloads finetune")
     if any(run.workload == "finetune" for run in runs) and not (
         args.timm_script and args.timm_script.is_file()
     ):

@@ -195,14 +195,16 @@ class Finetune(Workload):
     epochs: int
     images: int
     scored: int = 10_000
+    micro_batch: int | None = None
 
     def run(self, seed: int, trade: Settings, sources: Sources, folder: Path) -> Result:
+        micro = self.micro_batch or self.batch_size // MICRO_BATCHES
         flags = (
             f"--model {self.model} {'--pretrained' * ('.' in self.model)} --num-classes 100 "
             f"--img-size {self.img_size} --crop-pct 1 --scale 0.7 1 --color-jitter 0 --channels-last "
             f"--opt {'igo_' * bool(trade)}adamw --lr {self.lr} --weight-decay 0.05 --epochs {self.epochs} "
             f"--sched cosine --sched-on-updates --warmup-epochs 1 --seed {seed} "
-            f"-b {self.batch_size // MICRO_BATCHES} --grad-accum-steps {MICRO_BATCHES} -vb 256 -j 1 "
+            f"-b {micro} --grad-accum-steps {self.batch_size // micro} -vb 256 -j 1 "
             f"--val-interval {self.epochs} --checkpoint-hist 1 --log-interval 1000000 --experiment run "
             f"--val-split test --device {'cuda' if torch.cuda.is_available() else 'cpu'}"
         ).split()
