@@ -2,30 +2,35 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, default_collate, get_worker_info
 
-from igo_timm._seeding import own_randomness
+from igo_timm._seeding import generators_kept, reseed
 
 Collator = Callable[[list[Any]], Any]
 Job = tuple[Sequence[Any], tuple[int, ...]]  # A micro-batch's indices, and the counters of its randomness.
 
 
 class Reader:
-    """A DataLoader that is told each batch. Its keywords are DataLoader's."""
+    """A DataLoader that is told each batch. Its other keywords are DataLoader's.
+
+    A caller that `reseeds` the global generators before it next draws spares it putting them back.
+    """
 
     def __init__(
         self,
         dataset: Any,
         collate_fn: Collator = default_collate,
         worker_init_fn: Callable[[int], None] | None = None,
+        reseeds: bool = False,
         **options: Any,
     ) -> None:
         self._jobs: list[Job] = []  # One list and one loader for all epochs, so that workers may persist.
         self._loader = DataLoader(
-            _Fetcher(dataset, collate_fn),
+            _Fetcher(dataset, collate_fn, reseeds),
             sampler=self._jobs,
             batch_size=None,
             collate_fn=unchanged,
@@ -42,12 +47,13 @@ class Reader:
 class _Fetcher(Dataset[Any]):
     """Augmentation and collating draw from the job's counters, so the number of workers changes nothing."""
 
-    def __init__(self, dataset: Any, collate: Collator) -> None:
-        self.dataset, self._collate = dataset, collate
+    def __init__(self, dataset: Any, collate: Collator, reseeds: bool) -> None:
+        self.dataset, self._collate, self._reseeds = dataset, collate, reseeds
 
     def __getitem__(self, job: Job) -> Any:
         indices, counters = job
-        with own_randomness(torch.device("cpu"), counters):
+        with nullcontext() if self._reseeds else generators_kept(torch.device("cpu")):
+            reseed(*counters)
             if getattr(self.dataset, "__getitems__", None):
                 return self._collate(self.dataset.__getitems__(indices))
             return self._collate([self.dataset[index] for index in indices])

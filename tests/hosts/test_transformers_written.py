@@ -205,6 +205,13 @@ def test_a_batch_of_no_whole_baseline_batches_weighs_short_rows_as_the_baseline_
     assert short_rows_share(5) == pytest.approx(short_rows_share(4), abs=0.01)
 
 
+def test_the_count_of_operations_is_trainers(tmp_path):
+    run = {"data": kit.sentences(48), "given": {"data_collator": kit.pad}} | COSINE
+    plain, ours = kit.make_stock(tmp_path, kit.llama(), **run), written(tmp_path, "0:16", kit.llama(), **run)
+    plain.train(), ours.train()
+    assert ours.state.total_flos == plain.state.total_flos > 0
+
+
 def test_a_micro_batch_that_cannot_be_cut_into_rows_may_not_outgrow_the_baselines_batch(tmp_path):
     given = {
         "data_collator": transformers.DataCollatorWithFlattening(),

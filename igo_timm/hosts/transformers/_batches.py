@@ -117,6 +117,7 @@ class IndexedBatches(Batches):
         self._reader = Reader(
             self._dataset,
             self._collate,
+            reseeds=True,
             pin_memory=self._args.dataloader_pin_memory and self._args.device.type != "cpu",
             persistent_workers=self._args.dataloader_persistent_workers,
             **self._workers,

@@ -38,6 +38,7 @@ class Gradient:
         self._rounds = -(-baseline.first_batch // self._round_size)  # Of a baseline batch.
         self._outgrows = micro.most_growth > self._rounds
         self._backward_options: dict[str, Any] = {}
+        self._last_operations: tuple[Any, float] = (None, 0.0)
         self._last_density: Any = None  # The count for each sample, earlier in this update.
 
     def accumulate(self, update: Update, micro_batches: Iterator[MicroBatch], rounds: int) -> Tensor:
@@ -146,11 +147,19 @@ class Gradient:
             raise IGOError(
                 "training_step must call self.accelerator.backward(loss), where its loss is weighted"
             )
-        trainer.current_flos += float(trainer.floating_point_ops(inputs))
+        trainer.current_flos += self._operations(inputs)
         trainer._track_num_input_tokens(inputs)
         if not last:
             trainer.control = trainer.callback_handler.on_substep_end(args, trainer.state, trainer.control)
         return loss * weight if weight else torch.zeros_like(loss)  # A mean over no tokens may be NaN.
+
+    def _operations(self, inputs: Any) -> float:
+        """Trainer walks the whole model for this, and the same shapes give the same count."""
+        values = inputs.values() if isinstance(inputs, Mapping) else ()
+        shapes = [getattr(value, "shape", None) for value in values]
+        if not any(shapes) or shapes != self._last_operations[0]:
+            self._last_operations = shapes, float(self._trainer.floating_point_ops(inputs))
+        return self._last_operations[1]
 
     def _shown(self) -> contextlib.AbstractContextManager[None]:
         """The arguments as `training_step` is to see them."""
