@@ -40,6 +40,8 @@ class Reader:
         )
 
     def read(self, jobs: Sequence[Job]) -> Iterator[Any]:
+        if not (self._loader.num_workers or self._loader.pin_memory):  # The loader would only add its cost.
+            return map(self._loader.dataset.__getitem__, jobs)
         self._jobs[:] = jobs
         return iter(self._loader)
 

@@ -159,7 +159,7 @@ class Driver:
         power = self.course.rate_power
         size = update.batch_size if power is None else self._weight(update)
         used = user_stage(self._config, power, stage.stage, max(self.rates_used()), size)
-        return dataclasses.replace(used, batch_size=update.batch_size)
+        return used if size == update.batch_size else dataclasses.replace(used, batch_size=update.batch_size)
 
     def state_dict(self, position: int) -> dict[str, Any]:
         """What a checkpoint after `position` samples stores."""

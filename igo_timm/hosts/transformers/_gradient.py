@@ -133,7 +133,7 @@ class Gradient:
         def weighted_backward(loss: Tensor, **kwargs: Any) -> None:
             nonlocal weighted
             weighted = True
-            backward(loss * weight, **kwargs | self._backward_options)
+            backward(loss if weight == 1 else loss * weight, **kwargs | self._backward_options)
 
         reseed(args.seed, DROPOUT, update.number, index, args.process_index, device=args.device)
         accelerator.sync_gradients = last

@@ -1,7 +1,6 @@
 """The callbacks of Transformers and TRL that count steps, which must keep their span in samples."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -39,6 +38,6 @@ def _ask(
     **kwargs: Any,
 ) -> TrainerControl:
     for step in range(steps.number_at(update.start) + 1, steps.number_at(update.end) + 1):
-        counted = dataclasses.replace(state, global_step=step, max_steps=steps.total_updates)
-        control = on_step_end(args, counted, control, **kwargs) or control
+        with replaced(state, global_step=step, max_steps=steps.total_updates):
+            control = on_step_end(args, state, control, **kwargs) or control
     return control

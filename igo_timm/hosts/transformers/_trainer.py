@@ -407,13 +407,15 @@ class IGOTrainer(Trainer):
             loss = self._tr_loss / max(1, self.state.global_step - self._globalstep_last_logged)
         self._tr_loss += loss
         limit = self.args.max_grad_norm if self.args.max_grad_norm > 0 else math.inf
-        grad_norm = self.accelerator.clip_grad_norm_(model.parameters(), limit)
+        parameters = list(model.parameters())  # In a small model, finding them costs as much as using them.
+        grad_norm = self.accelerator.clip_grad_norm_(parameters, limit)
         self._igo_call("on_pre_optimizer_step")
         self.optimizer.step()  # type: ignore[union-attr]
         self._igo_call("on_optimizer_step")
         self._igo_stage, lr = driver.stage(update), driver.rates_used()[0]
         driver.end(update)
-        model.zero_grad()
+        for parameter in parameters:
+            parameter.grad = None
         self.state.global_step += 1
         self._igo_samples_run += update.size
         return grad_norm, lr
