@@ -131,6 +131,7 @@ def _experiment(
     paper_runs = make_runs(folder, list(grid("paper", paper["model"])), 1, paper)
 
     caption = f"{model} on {Path(dataset).name}, {scale} scale, {seeds} seed{'s' * (seeds > 1)}"
+    caption += ", too short to compare" * (scale == "smoke")
     if options.first_seed:
         caption += f" from seed {options.first_seed}"
     if changed := [name for name in flags if name not in {"dataset", *FREE_SETTINGS}]:

@@ -162,7 +162,9 @@ def _class_names(selection: Selection) -> list[str]:
         if other := spellings.get(name.casefold()):
             raise IGOError(f"The training class {other!r} is {name!r} in evaluation; spell them alike.")
     if unseen:
-        warnings.warn(f"{len(unseen)} evaluation classes have no training rows: {unseen[:5]}.", stacklevel=2)
+        warnings.warn(
+            f"{len(unseen)} evaluation classes have no training rows, such as {unseen[:5]}.", stacklevel=2
+        )
     return merge_classes(train, evaluation)
 
 

@@ -94,9 +94,9 @@ def trade_notes(
     updates, first = timeline.total_updates, baseline.first_batch
     if updates < min(SAFE_UPDATES, baseline.total_updates):
         warnings.warn(
-            f"The traded run has only {updates} updates. Under about {SAFE_UPDATES}, a run is often held "
-            f"back by its count of updates and not by their noise, so the trade may cost quality. Compare "
-            f"it with the baseline run, or lower max_batch_size.",
+            f"The traded run has only {updates} updates. Under about {SAFE_UPDATES}, fewer updates often "
+            f"cost quality. Compare it with the baseline run, or lower max_batch_size (for timm's script, in "
+            f"--opt-kwargs).",
             stacklevel=2,
         )
     if (kept := updates / baseline.total_updates) > _LITTLE_GAIN:

@@ -73,7 +73,7 @@ def test_the_plan_each_stage_and_the_warm_up_are_logged(caplog):
     plan, *stages = caplog.messages
     assert plan.startswith("72 updates become 48; the batch grows from 8 to 32")
     assert "Warm-up scales the plan's lr for 5 epochs" in plan
-    assert stages[-1] == "From epoch 5 the batch is 32 (8 x 4)."
+    assert stages[-1] == "From epoch 5 the batch is 32 (8 x 4); epochs count from 0."
 
 
 def test_only_the_first_process_logs(caplog):

@@ -158,7 +158,7 @@ def test_the_log_opens_with_the_headline_and_the_summary_holds_a_whole_batchs_ra
     first, *growths = [record.message for record in caplog.records if record.name.startswith("igo_timm")]
     assert first.startswith(f"184 updates become {len(run.updates)}; the batch grows from 4 to 28\n")
     assert "The batch stays under 32" in first
-    assert growths[-1] == "From epoch 7 the batch is 28 (7 x 4)."
+    assert growths[-1] == "From epoch 7 the batch is 28 (7 x 4); epochs count from 0."
     with (run.folder / "summary.csv").open() as file:
         assert float(list(csv.DictReader(file))[-1]["lr"]) == run.rates[-2][0] > run.rates[-1][0]
 

@@ -189,9 +189,8 @@ class ScriptScheduler(Scheduler):
         self._run.check_pace(self.driver.course.timeline, self._epoch, self._optimizer_steps)
         if (batch := self._update.batch_size) != self._announced:
             self._announced, micro_batch = batch, self._run.micro_batch
-            self._run.log(
-                f"From epoch {self._epoch} the batch is {batch} ({batch // micro_batch} x {micro_batch})."
-            )
+            parts = f"{batch // micro_batch} x {micro_batch}"
+            self._run.log(f"From epoch {self._epoch} the batch is {batch} ({parts}); epochs count from 0.")
 
     def _show_rates(self, *_: Any) -> None:
         """The script logs the groups' rates between a step and its next call here."""
