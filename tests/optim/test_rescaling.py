@@ -231,6 +231,7 @@ def second_half(build, cap, steps=STEPS, decay=0.03):
     tensors = [torch.nn.Parameter(each) for each in (noise(0, *SHAPE), noise(0, *SHAPE), noise(1, SHAPE[0]))]
     gradients = noise(2, 2 * steps, *SHAPE) + 0.03 * noise(3, *SHAPE)  # Of each sample, at a batch of two.
     gradients[:, 0, 0] = torch.arange(2 * steps) == 3 * steps // 2  # A weight with a single gradient.
+    torch.manual_seed(0)  # Kron draws from the global generator.
     decays = (1e-9, decay, 0)
     optimizer = build([{"params": [x], "weight_decay": own} for x, own in zip(tensors, decays, strict=True)])
     loop = Loop(
