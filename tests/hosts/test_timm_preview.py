@@ -96,7 +96,7 @@ def test_repeated_augmentation_shortens_the_epoch_as_timms_sampler_does():
         ("-c FILE --num-samples 999 --opt igo_admaw", RECIPE, "did you mean igo_adamw?"),
         ("-c FILE --num-samples 999 --opt igo_shb", RECIPE, "cannot honour min_lr"),
         ("-c FILE --num-samples 999 --opt igo_shb", "sched: step", "cannot follow --sched step"),
-        ("-c FILE --num-samples 999 --opt igo_sgd", "sched: cosin", "cosin"),
+        ("-c FILE --num-samples 999 --opt igo_sgd", "sched: cosin", "Unknown scheduler 'cosin'"),
         ("-c FILE --num-samples 999 --opt igo_sgd", "aug_repeats: 3", "--world-size"),
         ("-c FILE --num-samples 99 --opt igo_sgd", "lr: 0.1", "do not fill one batch of 128"),
         ("-c FILE --num-samples 999 --opt igo_sgd", "batch_schedule: '0:256'", "move it under opt_kwargs"),
