@@ -1,4 +1,4 @@
-"""The grid and its summaries. Most tests stand a scripted trainer in; the last uses the real one."""
+"""The grid and its summaries. Most tests stand a scripted trainer in; the last two use the real one."""
 
 import csv
 import shutil
@@ -14,6 +14,7 @@ from igo_timm.cli._main import main
 from igo_timm.experiments._grid import make_runs, shard_of
 from igo_timm.training._folder import _CONFIG_KEYS, read_metrics, write_config, write_metrics
 from igo_timm.training._settings import check_run
+from tests.training.toys import assert_same_weights, finish, start_ranks
 
 
 def table(path):
@@ -505,3 +506,21 @@ def test_a_real_grid_gives_what_train_gives_and_survives_divergence(tmp_path):
     )
     assert float(tame["train_loss"]) == alone.metrics[-1]["train_loss"]
     assert (tmp_path / "out/critical_batch.png").read_bytes().startswith(b"\x89PNG")
+
+
+def grid_and_single_run(data, output):
+    shared = {"opt": "igo_shb", "epochs": 2, "batch_size": 8, "precision": "fp32", "img_size": 16}
+    rates = {"wild": 1e30, "tame": 0.1}
+
+    def grid(scale, model):
+        return [{"group": "shb", "label": name, "lr": lr, **shared} for name, lr in rates.items()]
+
+    assert igo_timm.run_experiment("curves", grid, argv=["--dataset", data, "--output", str(output)]) == 0
+    igo_timm.train("convnet_cifar_small", data, output=output / "alone", lr=0.1, **shared)
+
+
+def test_a_grid_on_two_processes_gives_what_train_gives_on_them(toy_images, tmp_path):
+    assert finish(*start_ranks(2, grid_and_single_run, toy_images, tmp_path)) == [0, 0]
+    rows = table(tmp_path / "summary.csv")
+    assert [(row["label"], row["diverged"]) for row in rows] == [("wild", "1"), ("tame", "0")]
+    assert_same_weights(tmp_path / "runs/shb-tame-seed0", tmp_path / "alone")
