@@ -67,7 +67,7 @@ class Experiment:
             counts = Counter(each.conditions[name] for each in outcomes if name in each.conditions)
             shares = ", ".join(f"{count} in {value}" for value, count in sorted(counts.items()))
             notes += [f"The runs differ in {name}: {shares}."] if len(counts) > 1 else []
-        tables = {**summary.tables, "Departures from the paper": self.departures}
+        tables = {**summary.tables, "Departures from paper scale": self.departures}
         if shown:
             tables["Unfinished"] = left
         summary = replace(summary, tables=tables, notes=[*notes, *summary.notes])
