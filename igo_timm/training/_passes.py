@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from igo_timm._errors import IGOError
 from igo_timm.plan._config import with_settings
 from igo_timm.plan._cutting import micro_batches
 from igo_timm.plan._plan import Plan
@@ -97,13 +98,29 @@ class PassChooser:
         wanted = self._chosen_before("max_micro_batch_size") or wanted
         return Passes(size, max(size, self._fitting("max_micro_batch_size", _doubled(size, wanted))))
 
+    def check_growth(self, passes: Passes, plan: Plan) -> None:
+        """Try a given limit now, since the batch may reach it only in the last epochs."""
+        # What fits on a CPU is only estimated, and an estimate must not refuse a run.
+        if self._processes.device.type == "cpu" or self._settings.max_micro_batch_size in (None, "auto"):
+            return
+        shares = {-(-stage.batch_size // self._processes.count) for stage in plan}
+        largest = max(len(part) for share in shares for part in passes.cut(range(share)))
+        if largest > passes.size and (fitting := self._largest_fitting(largest)) < largest:
+            raise IGOError(
+                f"the micro-batch would grow to {largest}, which does not fit in memory; "
+                f"give --max-micro-batch-size {fitting}, or run less beside this run"
+            )
+
     def _chosen_before(self, name: str) -> int | None:
         same = self._earlier and self._earlier["settings"].get(name) == getattr(self._settings, name)
         return self._earlier.get(name) if self._earlier and same else None
 
-    def _fitting(self, name: str, size: int) -> int:
+    def _largest_fitting(self, size: int) -> int:
         here = self._trial.largest_micro_batch(size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        fitting = -self._processes.largest([-here])[0]
+        return -self._processes.largest([-here])[0]
+
+    def _fitting(self, name: str, size: int) -> int:
+        fitting = self._largest_fitting(size)
         if fitting < size and (before := self._chosen_before(name)):
             warnings.warn(
                 f"The run's {name} of {before} does not fit here, so it goes on with {fitting}. "

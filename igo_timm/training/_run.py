@@ -117,6 +117,8 @@ class Run:
         )
         course = driver.course
         passes = chooser.passes(micro_batch_size, course.plan, few_shapes=multiple is not None)
+        if not finished:
+            chooser.check_growth(passes, course.plan)
         if not earlier:
             processes.on_main(lambda: check_new_run(settings, course, passes.limit))
         is_timms = not earlier and (named or timm_rebuilds(model, data.info))

@@ -126,3 +126,17 @@ def test_a_devices_updates_mix_no_devices_and_never_wait(on_meta, settings):
 )
 def test_the_watcher_finds_each_kind_of_fault(on_meta, fault, found):
     assert on_meta(Net(stateful=True, fault=lambda _, images: fault(images))).fault == found
+
+
+def test_a_device_tries_the_grown_micro_batch_before_the_first_update(on_meta):
+    def holds_16(_, images):
+        if len(images) > 16:
+            raise torch.OutOfMemoryError
+        return images
+
+    net = Net(stateful=True, fault=holds_16)
+    growing = {"stages": 3, "batch_shape": [1, 2, 4]}
+    with pytest.raises(igo_timm.IGOError, match=r"would grow to 32, .* --max-micro-batch-size 16"):
+        on_meta(net, max_micro_batch_size=64, **growing)
+    assert on_meta(net, max_micro_batch_size=16, **growing).steps == 6
+    assert on_meta(net, max_micro_batch_size=64, method="constant").steps == 6
