@@ -2,7 +2,6 @@
 
 import re
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from igo_timm._errors import IGOError
 from igo_timm.experiments._accuracy import summarise_batch_sweep, summarise_curves
 from igo_timm.experiments._critical_batch import check_critical_run, summarise_critical_batch
 from igo_timm.experiments._grid import Run
-from igo_timm.experiments._outcomes import Outcome, read_outcome
+from igo_timm.experiments._outcomes import Outcome, condition_notes, read_outcome
 from igo_timm.experiments._smoothing import summarise_smoothing
 from igo_timm.experiments._summary import Summary
 from igo_timm.report._tables import Rows
@@ -63,10 +62,7 @@ class Experiment:
             if not each.ended
         ]
         notes = [f"Unfinished: {len(left)} of {len(outcomes)} runs, which are in no result."] if left else []
-        for name in dict.fromkeys(name for each in outcomes for name in each.conditions):
-            counts = Counter(each.conditions[name] for each in outcomes if name in each.conditions)
-            shares = ", ".join(f"{count} in {value}" for value, count in sorted(counts.items()))
-            notes += [f"The runs differ in {name}: {shares}."] if len(counts) > 1 else []
+        notes += condition_notes(outcomes)
         tables = {**summary.tables, "Departures from paper scale": self.departures}
         if shown:
             tables["Unfinished"] = left

@@ -1,6 +1,7 @@
 """How far a grid's run has come, recorded in its folder so that any shard, on any machine, can read it."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
@@ -22,6 +23,7 @@ from igo_timm.training._settings import FREE_SETTINGS
 OUTCOME_FILE = "outcome.json"
 _RESULT_FILE = "result.json"  # It stands for the whole folder on any machine, so it holds no path.
 _NUMBERS = ("eval_top1", "train_loss", "updates", "seconds", "batch_size", "updates_to_threshold")
+_PASSES = "micro-batch"
 Item = TypeVar("Item")
 
 
@@ -138,7 +140,32 @@ def _conditions(folder: Path) -> dict[str, str]:
         return {}
     config = read_config(folder)
     data, version = config["data"]["fingerprint"], config["igo_timm_version"]
-    return {"precision": config["precision"], "training data": data, "version": version}
+    found = {"precision": config["precision"], "training data": data, "version": version}
+    return found | {_PASSES: _passes(config["settings"])}
+
+
+def _passes(settings: Mapping[str, Any]) -> str:
+    given = [name for name in ("micro_batch_size", "max_micro_batch_size") if settings.get(name)]
+    return ", ".join(f"{name} {settings[name]}" for name in given) or "the default"
+
+
+def condition_notes(outcomes: Sequence[Outcome]) -> list[str]:
+    """What may differ between the runs of one grid, and yet changes their results."""
+    notes = []
+    for name in dict.fromkeys(name for each in outcomes for name in each.conditions if name != _PASSES):
+        counts = Counter(each.conditions[name] for each in outcomes if name in each.conditions)
+        shares = ", ".join(f"{count} in {value}" for value, count in sorted(counts.items()))
+        notes += [f"The runs differ in {name}: {shares}."] if len(counts) > 1 else []
+    # A sweep's micro-batch differs from row to row, so each run is held against what is asked of it now.
+    other = [
+        each for each in outcomes if each.conditions.get(_PASSES) not in (None, _passes(each.run.keywords))
+    ]
+    for passes, some in grouped(other, lambda each: each.conditions[_PASSES]).items():
+        names = ", ".join(each.run.name for each in some)
+        notes.append(
+            f"BatchNorm saw another micro-batch than this page's settings give, {passes}, in: {names}."
+        )
+    return notes
 
 
 def _recorded(run: Run, portable: bool = False) -> dict[str, Any]:

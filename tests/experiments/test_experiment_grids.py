@@ -142,6 +142,28 @@ def test_a_result_file_stands_for_its_run_on_another_machine(scripted, capsys):
     assert scripted("--dataset", "other/cifar100") == 2  # Here the whole path is known.
 
 
+@pytest.mark.parametrize("kept", ["*", "result.json"])
+def test_runs_with_another_micro_batch_are_named(scripted, kept):
+    assert scripted("--shard", "0/2", "--micro-batch-size", "2") == 0
+    assert "another micro-batch" not in page(scripted.output)
+    for path in set(scripted.output.glob("runs/*/*")) - set(scripted.output.glob(f"runs/*/{kept}")):
+        path.unlink()
+    assert scripted() == 0
+    assert "micro_batch_size 2, in: shb-lr_1-seed0, shb-lr_3-seed0." in page(scripted.output)
+    assert scripted("--micro-batch-size", "2") == 0
+    assert "the default, in: shb-lr_2-seed0." in page(scripted.output)
+
+
+def test_a_sweeps_own_micro_batches_get_no_note(scripted):
+    def sweep(scale, model):
+        shared = {"group": "a", "epochs": 1, "few_shapes": "always"}
+        return [shared | {"label": size, "batch_size": size} for size in (8, 16)]
+
+    assert scripted(grid=sweep) == 0
+    assert [given["max_micro_batch_size"] for given in scripted.given.values()] == [64, 128]
+    assert "micro-batch" not in page(scripted.output)
+
+
 def test_shards_are_balanced_by_cost_not_by_count(tmp_path):
     cells = [{"group": "a", "label": index, "epochs": epochs} for index, epochs in enumerate([1, 1, 1, 1, 4])]
     runs = make_runs(tmp_path, cells, 1, {})
