@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from igo_timm._errors import IGOError
 from igo_timm.plan._config import with_settings
-from igo_timm.plan._cutting import micro_batches
+from igo_timm.plan._cutting import micro_batches, process_share
 from igo_timm.plan._plan import Plan
 from igo_timm.training._processes import Processes
 from igo_timm.training._settings import RunSettings, TrainSettings
@@ -103,8 +103,8 @@ class PassChooser:
         # What fits on a CPU is only estimated, and an estimate must not refuse a run.
         if self._processes.device.type == "cpu" or self._settings.max_micro_batch_size in (None, "auto"):
             return
-        shares = {-(-stage.batch_size // self._processes.count) for stage in plan}
-        largest = max(len(part) for share in shares for part in passes.cut(range(share)))
+        shares = {process_share(0, stage.batch_size, 0, self._processes.count) for stage in plan}
+        largest = max(len(part) for share in shares for part in passes.cut(share))
         if largest > passes.size and (fitting := self._largest_fitting(largest)) < largest:
             raise IGOError(
                 f"the micro-batch would grow to {largest}, which does not fit in memory; "
