@@ -159,6 +159,13 @@ def test_refusals(tmp_path, changes, message):
         kit.make_trainer(tmp_path, **changes).train()
 
 
+def test_the_warm_up_of_splade_is_refused(tmp_path):
+    callbacks = pytest.importorskip("sentence_transformers.sparse_encoder.callbacks")
+    warm_up = object.__new__(callbacks.SpladeRegularizerWeightSchedulerCallback)  # Its loss needs a model.
+    with pytest.raises(IGOError, match="SPLADE's warm-up"):
+        kit.make_trainer(tmp_path, given={"callbacks": [warm_up]})
+
+
 def test_other_kinds_of_parallelism_are_refused(tmp_path):
     trainer = kit.make_trainer(tmp_path)
     trainer.is_fsdp_enabled = True
