@@ -1,4 +1,4 @@
-"""The exception for a user's mistake, and the two ways in which a run stops early."""
+"""The exception for a user's mistake, and the ways in which a run stops early."""
 
 
 class IGOError(ValueError):
@@ -7,6 +7,10 @@ class IGOError(ValueError):
 
 class Diverged(IGOError):
     """The loss or the weights stopped being finite."""
+
+
+class OutOfMemory(IGOError):
+    """A micro-batch does not fit on the device."""
 
 
 class Interrupted(IGOError):

@@ -7,7 +7,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -21,7 +22,7 @@ from igo_timm.data._settings import DEFAULT_DATASET
 from igo_timm.experiments._experiment import SUMMARIES, Experiment, Pages
 from igo_timm.experiments._grid import Grid, departures, make_runs, shard_of
 from igo_timm.experiments._outcomes import read_outcome, with_one_rule
-from igo_timm.experiments._running import SAVING_SECONDS, train_in_jobs, train_run
+from igo_timm.experiments._running import SAVING_SECONDS, Command, train_in_jobs, train_run
 from igo_timm.experiments._summary import check_unused, output_folder
 from igo_timm.experiments._timing import hours_text
 from igo_timm.report._tables import text_table
@@ -80,6 +81,10 @@ def run_experiment(
         parser.add_argument("--figures", nargs="+", type=int, metavar="N", help="Run only what these need.")
     add_training_flags(parser)
     flags = vars(parser.parse_args(argv))
+    if flags.get("resume") == "auto":  # A grid does that anyway, and the trainer's errors advise it.
+        del flags["resume"]
+
+    as_command = _without_smoke_warnings if flags.get("scale") == "smoke" else run_command
 
     def command() -> None:
         given = {each.name: flags.pop(each.name) for each in fields(_Options) if each.name in flags}
@@ -103,9 +108,9 @@ def run_experiment(
         if not several and not grid and (unused := flags.keys() - {"dataset"}):
             raise IGOError(f"this recipe trains nothing, so it has no use for {', '.join(unused)}")
         pages = Pages(experiments, output, folders if several else (), description or "")
-        _run(pages, options, deadline=start + 60 * (options.minutes or math.inf))
+        _run(pages, options, as_command, deadline=start + 60 * (options.minutes or math.inf))
 
-    return run_command(command)
+    return as_command(command)
 
 
 def _paper_model(model: str) -> str:
@@ -141,7 +146,14 @@ def _experiment(
     return experiment
 
 
-def _run(pages: Pages, options: _Options, deadline: float) -> None:
+def _without_smoke_warnings(function: Callable[[], object]) -> int:
+    """That scale has few images and updates by design, which its caption says once."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"This run makes only|\d+ evaluation classes have no training rows")
+        return run_command(function)
+
+
+def _run(pages: Pages, options: _Options, as_command: Command, deadline: float) -> None:
     every = [run for experiment in pages.experiments for run in experiment.runs]
     outcomes = {run.folder: read_outcome(run) for run in every}
     left = [outcomes[run.folder] for run in shard_of(every, options.shard) if not outcomes[run.folder].ended]
@@ -172,7 +184,7 @@ def _run(pages: Pages, options: _Options, deadline: float) -> None:
         if is_main:
             stack.callback(conclude)
         if runs and (options.jobs > 1 or options.minutes):
-            train_in_jobs(runs, options.jobs, run_command, seconds_left, publish_finished)
+            train_in_jobs(runs, options.jobs, as_command, seconds_left, publish_finished)
             return
         for number, run in enumerate(runs, start=1):
             publish_finished()

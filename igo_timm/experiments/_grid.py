@@ -84,7 +84,7 @@ def make_runs(
     if not cells or not all(name in cell for cell in cells for name in ("group", "label", "epochs")):
         raise IGOError("a grid needs at least one run, each with a group, a label and epochs")
     if overrides.keys() & {"seed", "resume"}:
-        raise IGOError("a grid takes no --seed or --resume: it always resumes, and its seeds are --seeds")
+        raise IGOError("a grid takes no --seed or --resume FOLDER: it always resumes, and takes --seeds")
     for name, flag in (("model", "--model"), ("dataset", "--dataset"), ("seed", "--seeds")):
         if any(name in cell and cell[name] != overrides.get(name) for cell in cells):
             raise IGOError(f"a run of a grid cannot set its own {name}; use {flag}")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import igo_timm
-from igo_timm._errors import Diverged, IGOError, Interrupted
+from igo_timm._errors import Diverged, IGOError, Interrupted, OutOfMemory
 from igo_timm.experiments._grid import Run
 from igo_timm.experiments._outcomes import record_end
 
@@ -29,8 +29,13 @@ def train_run(run: Run, is_main: bool = True, **machine: Any) -> None:
     except Diverged as error:
         diverged = str(error)
         _logger.warning("%s diverged, and the grid goes on: %s", run.name, diverged)
-    except Interrupted as stop:  # Its own advice is for a single run.
+    except Interrupted as stop:  # The trainer's own advice is for a single run.
         raise Interrupted(f"stopped and saved in {run.folder}. To continue, repeat the command.") from stop
+    except OutOfMemory as error:
+        raise IGOError(
+            f"{run.name} ran out of memory. Repeat the command with fewer --jobs, or start anew with another "
+            f"--output and a lower --micro-batch-size or --max-micro-batch-size"
+        ) from error
     if is_main:
         record_end(run, diverged)
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from igo_timm._errors import IGOError
+from igo_timm._errors import IGOError, OutOfMemory
 from igo_timm._seeding import generators_kept
 from igo_timm.data._regularisers import check_auto_augment
 from igo_timm.data._settings import DEFAULT_DATASET
@@ -167,7 +167,7 @@ def _train_to_the_end(run: Run) -> None:
             raise
         size, limit = run.passes
         remedy = "--max-micro-batch-size" if limit > size else "--micro-batch-size or set it to auto"
-        raise IGOError(
+        raise OutOfMemory(
             f"out of memory with up to {limit} samples at a time; lower {remedy}, "
             f"and continue with --resume {run.folder}"
         ) from error

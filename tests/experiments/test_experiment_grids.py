@@ -3,6 +3,7 @@
 import csv
 import shutil
 import time
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -528,6 +529,35 @@ def test_a_real_grid_gives_what_train_gives_and_survives_divergence(tmp_path):
     )
     assert float(tame["train_loss"]) == alone.metrics[-1]["train_loss"]
     assert (tmp_path / "out/critical_batch.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.filterwarnings("always")
+@pytest.mark.parametrize(("scale", "warns"), [("cpu", True), ("smoke", False)])
+def test_only_the_smoke_scale_is_spared_the_advice_to_run_longer(toy_images, tmp_path, capsys, scale, warns):
+    def grid(scale, model):
+        shared = {"epochs": 1, "batch_size": 2, "train_num_samples": 2, "img_size": 16, "mixup_prob": 0.5}
+        return [{"group": "shb", "label": "short", "precision": "fp32", **shared}]
+
+    flags = ["--scale", scale, "--dataset", str(toy_images), "--output", str(tmp_path)]
+    assert igo_timm.run_experiment("curves", grid, argv=flags) == 0
+    said = capsys.readouterr().err
+    assert ("This run makes only 1 update" in said, "have no training rows" in said) == (warns, warns)
+    assert "--mixup-prob has no effect" in said
+
+
+def test_the_advice_after_a_failure_is_one_that_a_grid_takes(toy_images, tmp_path, monkeypatch, capsys):
+    def grid(scale, model):
+        return [{"group": "shb", "label": "big", "epochs": 1, "img_size": 16, "precision": "fp32"}]
+
+    flags = ["--dataset", str(toy_images), "--output", str(tmp_path)]
+    with monkeypatch.context() as patch:
+        patch.setattr("igo_timm.training._step.Stepper.update", Mock(side_effect=MemoryError))
+        assert igo_timm.run_experiment("curves", grid, argv=flags) == 2
+    said = capsys.readouterr().err
+    assert "shb-big-seed0 ran out of memory. Repeat the command with fewer --jobs" in said
+    assert "--resume" not in said
+    assert igo_timm.run_experiment("curves", grid, argv=[*flags, "--resume", "auto"]) == 0  # A full disk's.
+    assert len(table(tmp_path / "runs.csv")) == 1
 
 
 def grid_and_single_run(data, output):
