@@ -19,6 +19,10 @@ def setting(default: Any, help: str, *, changes_run: bool = True) -> Any:
     return field(default=default, metadata=metadata)
 
 
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def check_number(
     name: str,
     value: Any,

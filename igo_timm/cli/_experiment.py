@@ -17,7 +17,7 @@ from typing import Any
 from igo_timm._checks import check_choice, check_number, check_whole, setting
 from igo_timm._errors import IGOError
 from igo_timm.cli._flags import add_flags
-from igo_timm.cli._support import add_training_flags, is_main_process, make_parser, run_command
+from igo_timm.cli._support import Parser, add_training_flags, is_main_process, run_command
 from igo_timm.data._settings import DEFAULT_DATASET
 from igo_timm.experiments._experiment import SUMMARIES, Experiment, Pages
 from igo_timm.experiments._grid import Grid, departures, make_runs, shard_of
@@ -75,7 +75,7 @@ def run_experiment(
         if (part.get("grid") is None) != (part["summary"] == "smoothing"):
             raise IGOError("every summary needs a grid, except smoothing, which takes none")
     epilog = "The training, plan and data flags change all runs alike, and their defaults depend on --scale."
-    parser = make_parser(description=description, epilog=epilog)
+    parser = Parser(description=description, epilog=epilog)
     add_flags(parser, "the grid", _Options)
     if several:
         parser.add_argument("--figures", nargs="+", type=int, metavar="N", help="Run only what these need.")

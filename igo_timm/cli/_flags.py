@@ -7,6 +7,8 @@ from collections.abc import Collection
 from dataclasses import Field, fields
 from typing import Any
 
+from igo_timm._checks import flag_of
+
 
 def add_flags(
     parser: argparse.ArgumentParser, title: str, settings: Any, names: Collection[str] | None = None
@@ -18,8 +20,7 @@ def add_flags(
             help = field.metadata["help"].replace("%", "%%")
             if isinstance(field.default, str | int | float) and not isinstance(field.default, bool):
                 help += f" [{field.default}]"
-            flag = f"--{field.name.replace('_', '-')}"
-            group.add_argument(flag, default=argparse.SUPPRESS, help=help, **_reading(field))
+            group.add_argument(flag_of(field.name), default=argparse.SUPPRESS, help=help, **_reading(field))
 
 
 def _reading(field: Field[Any]) -> dict[str, Any]:

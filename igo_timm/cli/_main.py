@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import igo_timm
 from igo_timm.cli import _demo, _evaluate, _measure, _plan, _predict, _report, _train
-from igo_timm.cli._support import make_parser, run_command
+from igo_timm.cli._support import Parser, run_command
 
 _COMMANDS = {
     "demo": (_demo, "Train on small digits, offline: a cosine and its trade, and the paper's method."),
@@ -18,7 +18,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = make_parser(prog="igo-timm", description="Implicit graduated optimization for image models.")
+    parser = Parser(prog="igo-timm", description="Implicit graduated optimization for image models.")
     parser.add_argument("--version", action="version", version=igo_timm.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (module, summary) in _COMMANDS.items():

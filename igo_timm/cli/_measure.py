@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from igo_timm._checks import check_whole
+from igo_timm._checks import check_whole, flag_of
 from igo_timm._errors import IGOError
 from igo_timm.cli._flags import add_flags
 from igo_timm.cli._support import is_main_process
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
     if max_samples is not None:
         check_whole("--max-samples", max_samples)
     if folder is not None and (settled := [name for name in flags if name not in _FREE_WITH_RUN]):
-        raise IGOError(f"--{settled[0].replace('_', '-')} is settled by the run; it goes with --model")
+        raise IGOError(f"{flag_of(settled[0])} is settled by the run; it goes with --model")
 
     from igo_timm.training._measuring import describe, measure_model, measure_run
 

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from igo_timm._checks import check_whole
+from igo_timm._checks import check_whole, flag_of
 from igo_timm._errors import IGOError
 from igo_timm.cli._flags import add_flags
 from igo_timm.cli._yaml import read_yaml
 from igo_timm.hosts.timm._preview import SCRIPT_FLAGS, preview_script
-from igo_timm.hosts.timm._script_run import flag_of
 from igo_timm.plan._config import PLAN_SETTING_NAMES, IGOConfig
 from igo_timm.plan._course import Course, plan_course
 from igo_timm.plan._plan import stage_rows

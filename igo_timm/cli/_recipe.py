@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from igo_timm._checks import check_choice
-from igo_timm.cli._support import make_parser, run_command
+from igo_timm.cli._support import Parser, run_command
 from igo_timm.cli._train import add_arguments, check_flags, names_a_run, train_by_flags, with_config_file
 from igo_timm.plan._noise import PAPER_CONSTANTS, UNCOVERED, formula_of, paper_constants
 from igo_timm.training._layers import overlay
@@ -38,7 +38,7 @@ def run_recipe(
         paper_model: `"resnet18"` or `"wrn28_10"`, to take the paper's C² and K for that model.
         argv: The flags; by default the process's own.
     """
-    parser = make_parser(description=description, epilog=_DEPARTURES if paper_model else None)
+    parser = Parser(description=description, epilog=_DEPARTURES if paper_model else None)
     parser.add_argument("--scale", choices=list(scales), default=next(iter(scales)), help="[%(default)s]")
     parser.add_argument("--dry-run", action="store_true", help="Give the hours on this machine, and stop.")
     add_arguments(parser)

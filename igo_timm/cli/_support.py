@@ -19,16 +19,12 @@ _MISTAKE = 2
 _INTERRUPTED = 130
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(allow_abbrev=False, **kwargs)
 
     def error(self, message: str) -> NoReturn:
         self.exit(_MISTAKE, f"error: {message}\n")
-
-
-def make_parser(**kwargs: Any) -> argparse.ArgumentParser:
-    return _Parser(**kwargs)
 
 
 def add_training_flags(parser: argparse.ArgumentParser) -> None:

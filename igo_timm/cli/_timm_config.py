@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from igo_timm._errors import IGOError
-from igo_timm.hosts.timm._factories import REFUSED_OPTIONS, SCHEDULER_NAMES
+from igo_timm.hosts.timm._factories import REFUSED_OPTIONS
 from igo_timm.hosts.timm._preview import SCRIPT_FLAGS, script_args
-from igo_timm.plan._noise import split_optimizer_name
+from igo_timm.plan._noise import PLAN_SCHEDULERS, split_optimizer_name
 from igo_timm.training._defaults import check_borrowed_rate
 from igo_timm.training._layers import overlay
 from igo_timm.training._settings import MIXING_OPTIONS, gather_settings, keeps_schedule
@@ -143,9 +143,9 @@ def from_script(script: Mapping[str, Any], flags: Mapping[str, Any], path: str) 
         check_borrowed_rate(source, {**settings, **flags})
 
     trades = keeps_schedule({**settings, **flags})
-    planned = args.sched in SCHEDULER_NAMES or (split_optimizer_name(args.opt)[1] and args.sched == "cosine")
+    planned = args.sched in PLAN_SCHEDULERS or (split_optimizer_name(args.opt)[1] and args.sched == "cosine")
     if planned and not trades:
-        schedule = {"sched": args.sched if args.sched in SCHEDULER_NAMES else None, "epochs": args.epochs}
+        schedule = {"sched": args.sched if args.sched in PLAN_SCHEDULERS else None, "epochs": args.epochs}
         lacking += _refused_by_plans(args)
     else:
         schedule = _schedule(args)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from igo_timm._checks import check_choice, check_number, check_whole, setting
+from igo_timm._checks import check_choice, check_number, check_whole, flag_of, setting
 from igo_timm._errors import IGOError
 
 DEFAULT_DATASET = "uoft-cs/cifar100"
@@ -54,10 +54,10 @@ class DataSettings:
         for name in (*HUB_SETTINGS, "input_key", "target_key", "train_split", "val_split", "aa"):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, str) and value):
-                raise IGOError(f"{_flag(name)} must be a name, not {value!r}")
+                raise IGOError(f"{flag_of(name)} must be a name, not {value!r}")
         for name in ("train_num_samples", "val_num_samples", "img_size"):
             if getattr(self, name) is not None:
-                check_whole(_flag(name), getattr(self, name), at_most={"img_size": MAX_IMG_SIZE}.get(name))
+                check_whole(flag_of(name), getattr(self, name), at_most={"img_size": MAX_IMG_SIZE}.get(name))
                 object.__setattr__(self, name, int(getattr(self, name)))  # A NumPy number is not JSON.
         check_whole("--workers", self.workers, at_least=0)
         object.__setattr__(self, "workers", int(self.workers))
@@ -75,10 +75,6 @@ class DataSettings:
             object.__setattr__(self, "holdout", float(self.holdout))
             if self.val_split is not None:
                 raise IGOError("--holdout and --val-split both choose the evaluation data; give only one.")
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True)

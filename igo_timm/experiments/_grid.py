@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
-from igo_timm._checks import check_whole
+from igo_timm._checks import check_whole, flag_of
 from igo_timm._errors import IGOError
 from igo_timm.plan._config import PLAN_SETTING_NAMES
 from igo_timm.plan._make_plan import DEFAULT_BATCH_SIZE
-from igo_timm.training._settings import RunSettings, check_run
+from igo_timm.training._settings import FEW_SHAPES_GROWTH, RunSettings, check_run
 
 Cell = Mapping[str, Any]
 Grid = Callable[[str, str], Iterable[Cell]]
@@ -19,7 +19,6 @@ Grid = Callable[[str, str], Iterable[Cell]]
 MAX_SEEDS = 100
 EVALUATION_COST = 0.3  # In training samples, as is the next: what makes short epochs and tiny batches slow.
 _UPDATE_COST = 7
-_MICRO_BATCH_GROWTH = 8
 _SAVE_MINUTES = 2  # On a GPU, a save takes nearly as long as an epoch of CIFAR-100.
 
 
@@ -39,7 +38,7 @@ class Run:
         given = {name: value for name, value in self.settings.items() if name not in self.overruled}
         if given.get("few_shapes") == "always" and "micro_batch_size" not in given:
             # The trainer's own limit follows the free memory, so runs that share a GPU would differ.
-            given.setdefault("max_micro_batch_size", _MICRO_BATCH_GROWTH * self.batch_size)
+            given.setdefault("max_micro_batch_size", FEW_SHAPES_GROWTH * self.batch_size)
         return {"save_minutes": _SAVE_MINUTES} | given
 
     def checked(self, **defaults: Any) -> RunSettings:
@@ -91,8 +90,7 @@ def make_runs(
     # The trainer also takes a plan's settings from opt_kwargs.
     for name in (*overrides, *overrides.get("opt_kwargs", ())):
         if any(cell.get(name) != cells[0].get(name) for cell in cells):
-            flag = "--" + name.replace("_", "-")
-            raise IGOError(f"{flag} is what this grid varies; to change it, edit a copy of the recipe")
+            raise IGOError(f"{flag_of(name)} is what this grid varies; change it in a copy of the recipe")
     overruled = set(overrides.get("opt_kwargs", ())).intersection(PLAN_SETTING_NAMES) - overrides.keys()
     runs = []
     for seed, cell in itertools.product(range(first_seed, first_seed + seeds), cells):

@@ -1,15 +1,13 @@
 """Opening what earlier releases stored of a run: format 1, with or without stored plans and the trade."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
 
-from igo_timm._errors import IGOError
 from igo_timm.optim._link import innermost
 from igo_timm.plan._past import Past
-from igo_timm.plan._plan import Plan
+from igo_timm.plan._plan import Plan, reading
 from igo_timm.plan._timeline import BatchSchedule, Timeline
 
 _DEFAULT_GROWTH = 8
@@ -23,14 +21,6 @@ _RENAMED = {
     "the optimizer": "opt",
     "the starting batch (--batch-size x --grad-accum-steps x processes)": "batch_size",
 }
-
-
-@contextmanager
-def reading() -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, TypeError) as error:
-        raise IGOError(f"the stored state is damaged: {error!r}") from error
 
 
 def renamed(settings: Mapping[str, Any]) -> dict[str, Any]:

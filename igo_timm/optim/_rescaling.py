@@ -42,9 +42,7 @@ class Rescaling:
     def of(cls, optimizer: Optimizer, traits: Traits) -> "Rescaling":
         """An optimizer has one, however many runs it serves: two would multiply."""
         inner = innermost(optimizer)
-        own = vars(inner).get("_igo_rescaling") or vars(inner).setdefault(
-            "_igo_rescaling", cls(inner, traits)
-        )
+        own = vars(inner)["_igo_rescaling"] = vars(inner).get("_igo_rescaling") or cls(inner, traits)
         own._traits = traits
         return own
 
@@ -116,9 +114,7 @@ class Rescaling:
                 _multiply(parameters, 1 / amends)
                 torch._foreach_add_(parameters, gradients, alpha=-sign * fresh / amends)
             elif momentum is not None and traits.is_adam:
-                if (
-                    coupled
-                ):  # Once the weights have moved, the gradient that Adam saw could not be formed again.
+                if coupled:  # Once the weights have moved, Adam's gradient could not be formed again.
                     group["weight_decay"] = 0
                     torch._foreach_add_(gradients, parameters, alpha=sign * coupled)
                     self._undo.callback(

@@ -72,9 +72,7 @@ class IGOScheduler(Scheduler):
         self._updates_per_epoch = updates_per_epoch or math.ceil((self._num_samples or 0) / first_batch)
         self._settings = primitives(asdict(config) | {"lr": lr, "epochs": epochs})
         self._warmup = primitives({"warmup_epochs": warmup_epochs, "warmup_lr": warmup_lr})
-        self._epoch_samples = samples = (
-            self._num_samples or 1
-        )  # Without a data set's size, it counts in epochs.
+        self._epoch_samples = samples = self._num_samples or 1  # Without a size, it counts in epochs.
         self._counted = replace(self._plan, total_samples=epochs * samples)
         self._rates = PlanRates(optimizer, self._counted, warmup_epochs * samples, warmup_lr)
         self._position = Fraction(0)  # In epochs, and exact, so that no stage starts an update late.

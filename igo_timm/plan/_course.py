@@ -122,10 +122,8 @@ def plan_course(
         )
         timeline = cut(traded_batches(rates, baseline, cap, multiple, limits))
         limits = limits._replace(multiple=multiple, finest=None) if config.batch_multiple else limits
-        notes, peaks = (
-            list(trade_notes(timeline, rates, baseline, cap, limits)),
-            tuple(rates.rates.max(axis=0).tolist()),
-        )
+        notes = list(trade_notes(timeline, rates, baseline, cap, limits))
+        peaks = tuple(rates.rates.max(axis=0).tolist())
     if rate_power is not None:
         rule = {1.0: "k", 0.5: "sqrt(k)"}.get(rate_power, "1")
         notes.insert(0, f"At k times the baseline's batch, the learning rate is the baseline's times {rule}.")

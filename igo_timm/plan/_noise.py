@@ -12,6 +12,7 @@ from igo_timm._errors import IGOError
 DEFAULT_NU = 0.7
 OWN_OPTIMIZERS = ("shb", "qhm", "nshb")
 PLANNED_OPTIMIZERS = tuple(f"igo_{name}" for name in OWN_OPTIMIZERS)
+PLAN_SCHEDULERS = ("igo", *OWN_OPTIMIZERS, *PLANNED_OPTIMIZERS)
 VARIANTS = ("paper", "ma_yarats")
 UNCOVERED = "uncovered"  # The formula of an optimizer that the paper does not treat.
 

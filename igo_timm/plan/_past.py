@@ -8,7 +8,7 @@ from typing import Any, Self
 from igo_timm._checks import check_whole
 from igo_timm._errors import IGOError
 from igo_timm.plan._config import DEFAULT_GROWTH
-from igo_timm.plan._plan import Difference, Plan, plan_differences, primitives, setting_differences
+from igo_timm.plan._plan import Difference, Plan, plan_differences, primitives, reading, setting_differences
 from igo_timm.plan._timeline import BatchSchedule, Timeline
 
 FORMAT_VERSION = 2
@@ -88,7 +88,7 @@ class Past:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
-        try:
+        with reading():
             if (version := stored["format_version"]) != FORMAT_VERSION:
                 raise IGOError(
                     f"this state has format {version}, and igo_timm reads {FORMAT_VERSION}; upgrade it"
@@ -102,8 +102,6 @@ class Past:
             check_whole(
                 "the state's position", past.position, at_least=0, at_most=past.settings["total_samples"]
             )
-        except (KeyError, TypeError) as error:
-            raise IGOError(f"the stored state is damaged: {error!r}") from error
         return past
 
     def on_epochs_of(self, samples: int) -> Self:

@@ -7,6 +7,7 @@ import json
 import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from fractions import Fraction
 from typing import Any, NamedTuple, Self, overload
@@ -102,7 +103,7 @@ class Plan(Sequence[Stage]):
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         """The plan that `to_dict` gave."""
-        try:
+        with reading("plan"):
             rows, total = [dict(stage["values"]) for stage in stored["stages"]], stored["total_samples"]
             stages = tuple(Stage(index, *map(row.pop, _STAGE_VALUES)) for index, row in enumerate(rows))
             return cls(
@@ -112,8 +113,6 @@ class Plan(Sequence[Stage]):
                 tuple(stored["notes"]),
                 uneven_starts=None if total is None else tuple(stage["start"] for stage in stored["stages"]),
             )
-        except (KeyError, TypeError) as error:
-            raise IGOError(f"the stored plan is damaged: {error!r}") from error
 
     def _length(self) -> int:
         if self.total_samples is None:
@@ -122,6 +121,14 @@ class Plan(Sequence[Stage]):
 
     def _even_starts(self) -> tuple[int, ...]:
         return tuple(-(-index * self._length() // len(self)) for index in range(len(self)))
+
+
+@contextmanager
+def reading(what: str = "state") -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError) as error:
+        raise IGOError(f"the stored {what} is damaged: {error!r}") from error
 
 
 def stage_rows(plan: Plan) -> list[dict[str, Any]]:

@@ -43,10 +43,8 @@ class Forecast:
 
     def sketch(self, *positions: int) -> "Forecast":
         """Enough of it for a figure, denser at the start for a short warm-up, and exact at `positions`."""
-        count, asked = (
-            len(self.steps),
-            [self.clock.number_at(each) for each in (*positions, self.peak_position)],
-        )
+        count = len(self.steps)
+        asked = [self.clock.number_at(each) for each in (*positions, self.peak_position)]
         spread = (np.linspace(0, count - 1, _DRAWN_STEPS), np.geomspace(1, count, 200) - 1)
         rows = np.unique(
             np.concatenate([*spread, np.searchsorted(self.steps, asked, "right") - 1]).astype(int)
@@ -110,9 +108,8 @@ def trade_notes(
         yield f"There is little to gain: {kept:.0%} of the updates remain, since {cause}."
     if limits.finest is not None and limits.finest < limits.multiple:
         finer = traded_batches(forecast, baseline, cap, limits.finest, limits)
-        if (
-            fewer := dataclasses.replace(timeline, batches=finer).total_updates
-        ) < _WORTH_FINER_STEPS * updates:
+        fewer = dataclasses.replace(timeline, batches=finer).total_updates
+        if fewer < _WORTH_FINER_STEPS * updates:
             yield (
                 f"The batch grows in whole micro-batches. With batch_multiple={limits.finest} the run would "
                 f"take {fewer:,} updates, in micro-batches of varying size."

@@ -140,10 +140,8 @@ def _ramp(first: int, last: int, multiple: int) -> list[tuple[Fraction, int]]:
 def _check_size(entry: Entry, limits: Limits, epoch_samples: int) -> None:
     size, step = min(entry.size, epoch_samples), limits.multiple
     if not limits.can_make(size):
-        below, above = (
-            range(size // step * step, 0, -step),
-            range(-(-size // step) * step, epoch_samples + 1, step),
-        )
+        below = range(size // step * step, 0, -step)
+        above = range(-(-size // step) * step, epoch_samples + 1, step)
         nearest = [
             str(each)
             for side in (below, above)

@@ -8,6 +8,7 @@ import warnings
 from timm.optim import get_optimizer_info
 from torch import nn
 
+from igo_timm._checks import flag_of
 from igo_timm._errors import IGOError
 from igo_timm.plan._course import Course
 from igo_timm.plan._noise import split_optimizer_name
@@ -40,7 +41,7 @@ def check_new_settings(run: RunSettings, loss: Loss | None) -> None:
     ):
         for name in () if is_on else names:
             if getattr(group, name) != getattr(type(group), name):
-                warnings.warn(f"--{name.replace('_', '-')} has no effect {switch}.", stacklevel=3)
+                warnings.warn(f"{flag_of(name)} has no effect {switch}.", stacklevel=3)
 
 
 def check_new_run(settings: TrainSettings, course: Course, micro_batch_size: int) -> None:

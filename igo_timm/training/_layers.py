@@ -5,9 +5,9 @@ from typing import Any
 
 from igo_timm.data._settings import HUB_SETTINGS
 from igo_timm.plan._config import DEFAULT_METHOD, PLAN_SETTING_NAMES, IGOConfig
-from igo_timm.plan._noise import trades_by_default
+from igo_timm.plan._noise import PLAN_SCHEDULERS, trades_by_default
 from igo_timm.training._defaults import check_borrowed_rate, names_weights
-from igo_timm.training._settings import PLAN_SCHEDULERS, TrainSettings, check_run
+from igo_timm.training._settings import TrainSettings, check_run
 
 OF_ONE_DATA_SET = (
     *(*HUB_SETTINGS, "input_key", "target_key", "train_split", "val_split"),

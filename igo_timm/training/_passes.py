@@ -11,10 +11,8 @@ from igo_timm.plan._config import with_settings
 from igo_timm.plan._cutting import micro_batches, process_share
 from igo_timm.plan._plan import Plan
 from igo_timm.training._processes import Processes
-from igo_timm.training._settings import RunSettings, TrainSettings
+from igo_timm.training._settings import FEW_SHAPES_GROWTH, RunSettings, TrainSettings
 from igo_timm.training._trial import Trial
-
-_FEW_SHAPES_GROWTH = 8  # Each doubling is one more shape, and late ones gain little.
 
 
 class Passes(NamedTuple):
@@ -94,7 +92,7 @@ class PassChooser:
         # A tail that joins an update makes it up to half as large again.
         wanted = max(2 * size, -(-3 * max(stage.batch_size for stage in plan) // (2 * self._processes.count)))
         if few_shapes and self._settings.max_micro_batch_size is None:
-            wanted = min(wanted, _FEW_SHAPES_GROWTH * size)
+            wanted = min(wanted, FEW_SHAPES_GROWTH * size)
         wanted = self._chosen_before("max_micro_batch_size") or wanted
         return Passes(size, max(size, self._fitting("max_micro_batch_size", _doubled(size, wanted))))
 

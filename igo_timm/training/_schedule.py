@@ -91,10 +91,8 @@ def create_driver(
     total = settings.epochs * num_samples
     if settings.follows_plan:
         follows_plan(optimizer, settings.sched or "igo")
-        baseline, warmup = (
-            Timeline.fixed(settings.batch_size, num_samples, total),
-            settings.warmup_epochs * num_samples,
-        )
+        baseline = Timeline.fixed(settings.batch_size, num_samples, total)
+        warmup = settings.warmup_epochs * num_samples
         return Driver(optimizer, config, Loop(baseline, warmup=(warmup, 0.0), remedies=_REMEDIES), past)
     baseline = Timeline.fixed(first_batch(run, num_samples), num_samples, total, joins=True)
     if config.sets_rates:  # A plain run has a batch schedule of one entry.

@@ -13,14 +13,14 @@ from igo_timm._errors import IGOError
 from igo_timm.data._settings import HUB_SETTINGS, DataSettings
 from igo_timm.plan._config import MAX_STAGES, PLAN_SETTING_NAMES, IGOConfig, with_settings
 from igo_timm.plan._make_plan import make_plan
-from igo_timm.plan._noise import OWN_OPTIMIZERS, PLANNED_OPTIMIZERS, split_optimizer_name, trades_by_default
+from igo_timm.plan._noise import PLAN_SCHEDULERS, split_optimizer_name, trades_by_default
 from igo_timm.training._defaults import default_rate, names_weights
 
 DEFAULT_MODEL = "resnet18_cifar"
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 SCORING_DATA_SETTINGS = (*HUB_SETTINGS, "input_key", "target_key", "val_split", "val_num_samples", "workers")
 MIXING_OPTIONS = ("mixup_prob", "mixup_switch_prob", "mixup_mode", "mixup_off_epoch")
-PLAN_SCHEDULERS = ("igo", *OWN_OPTIMIZERS, *PLANNED_OPTIMIZERS)
+FEW_SHAPES_GROWTH = 8  # Each doubling is one more shape, and late ones gain little.
 # Without a plan these would do nothing. The other plan settings still shape the optimizer or the logged δ.
 _NEED_A_PLAN = ("method", "power", "batch_power", "max_batch_size", "stages", "target_shape", "batch_shape")
 _KINDS: tuple[tuple[tuple[str, ...], Any, str], ...] = (

@@ -3,7 +3,7 @@ import csv
 import pytest
 
 from igo_timm.cli import _report
-from igo_timm.cli._support import make_parser
+from igo_timm.cli._support import Parser
 
 
 @pytest.fixture
@@ -11,7 +11,7 @@ def report(tmp_path, monkeypatch):
     """Gives the command's rows of summary.csv and curves.csv. `panels` holds what it would draw."""
 
     def run(*arguments):
-        parser = make_parser()
+        parser = Parser()
         _report.add_arguments(parser)
         _report.run(parser.parse_args(["--output", str(tmp_path / "out"), *map(str, arguments)]))
         files = (tmp_path / "out" / f"{stem}.csv" for stem in ("summary", "curves"))

@@ -22,13 +22,13 @@ from igo_timm.optim._baseline_rates import watches_metric
 from igo_timm.optim._driver import Driver, Loop
 from igo_timm.optim._groups import config_of
 from igo_timm.optim._link import innermost
-from igo_timm.optim._migration import planned_past, reading, traded_past
+from igo_timm.optim._migration import planned_past, traded_past
 from igo_timm.optim._rates import Rates
 from igo_timm.plan._config import IGOConfig, with_settings
 from igo_timm.plan._cutting import micro_batches, process_share
 from igo_timm.plan._make_plan import DEFAULT_BATCH_SIZE
 from igo_timm.plan._past import Past
-from igo_timm.plan._plan import Plan, Stage
+from igo_timm.plan._plan import Plan, Stage, reading
 from igo_timm.plan._timeline import Limits, Timeline, Update
 from igo_timm.plan._trade import Forecast
 

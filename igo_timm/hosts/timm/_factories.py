@@ -25,14 +25,8 @@ from igo_timm.hosts.timm._script import (
 )
 from igo_timm.hosts.timm._script_run import ScriptRun
 from igo_timm.plan._config import SETTING_NAMES
-from igo_timm.plan._noise import (
-    OWN_OPTIMIZERS,
-    PLANNED_OPTIMIZERS,
-    check_optimizer_name,
-    split_optimizer_name,
-)
+from igo_timm.plan._noise import OWN_OPTIMIZERS, PLAN_SCHEDULERS, check_optimizer_name, split_optimizer_name
 
-SCHEDULER_NAMES = ("igo", *OWN_OPTIMIZERS, *PLANNED_OPTIMIZERS)
 _OPTIMIZERS = {
     "shb": ("igo_timm.optim._shb.SHB", "Stochastic heavy ball"),
     "qhm": ("igo_timm.optim._qhm.QHM", "Quasi-hyperbolic momentum"),
@@ -135,7 +129,7 @@ def _wrap_scheduler_kwargs(convert: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(convert)
     def scheduler_kwargs(cfg: Any, *args: Any, **kwargs: Any) -> Any:
         options = convert(cfg, *args, **kwargs)
-        ours = options["sched"] in SCHEDULER_NAMES or "igo_" in str(getattr(cfg, "opt", "")).lower()
+        ours = options["sched"] in PLAN_SCHEDULERS or "igo_" in str(getattr(cfg, "opt", "")).lower()
         ours = ours or not {"method", "batch_schedule"}.isdisjoint(getattr(cfg, "opt_kwargs", None) or ())
         if ours and has_live_batch(cfg):
             options["sched"] = ScriptSchedule(options["sched"], cfg)
@@ -185,7 +179,7 @@ def _keeps_schedule(optimizer: Any, sched: str | None) -> bool:
     request = plan_request(optimizer)
     if request is None or request.config().sets_rates:
         return False
-    if sched in SCHEDULER_NAMES:
+    if sched in PLAN_SCHEDULERS:
         raise IGOError(
             f"{request.name} as set follows one of timm's schedules, such as --sched cosine, and {sched} is "
             f"none; for the paper's plan, give --opt-kwargs method=lr_batch"
@@ -216,7 +210,7 @@ def follows_plan(optimizer: Any, sched: str | None) -> bool:
     from igo_timm.optim._link import describe, plan_request
 
     request = plan_request(optimizer)
-    if sched in SCHEDULER_NAMES:
+    if sched in PLAN_SCHEDULERS:
         named, actual = sched.removeprefix("igo_"), describe(optimizer)["optimizer"]
         if named not in ("igo", actual) and (named, actual) not in (("shb", "momentum"), ("qhm", "nshb")):
             raise IGOError(f"the scheduler {sched} contradicts the optimizer, {actual}; use --sched igo")

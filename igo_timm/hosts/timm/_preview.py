@@ -9,11 +9,10 @@ from typing import Any
 
 from igo_timm._checks import check_number, check_whole
 from igo_timm._errors import IGOError
-from igo_timm.hosts.timm._factories import SCHEDULER_NAMES
 from igo_timm.hosts.timm._script_run import ONLY_IN_OPT_KWARGS, ScriptRun
 from igo_timm.plan._config import MAX_STAGES
 from igo_timm.plan._course import Course
-from igo_timm.plan._noise import split_optimizer_name, with_igo
+from igo_timm.plan._noise import PLAN_SCHEDULERS, split_optimizer_name, with_igo
 
 # The script's flags that shape its updates: the type of a value or of a list's items, and the default.
 SCRIPT_FLAGS: dict[str, tuple[Any, Any]] = {
@@ -63,7 +62,7 @@ def preview_script(settings: Mapping[str, Any], num_samples: int, world_size: in
     args = script_args(settings, world_size)
     run = ScriptRun.of(args, world_size, _loader_length(args, num_samples))
     asks = args.opt_kwargs.get("method") == "trade" or "batch_schedule" in args.opt_kwargs
-    if not split_optimizer_name(args.opt)[1] and args.sched not in SCHEDULER_NAMES and not asks:
+    if not split_optimizer_name(args.opt)[1] and args.sched not in PLAN_SCHEDULERS and not asks:
         raise IGOError(
             f"{args.opt} under --sched {args.sched} follows no plan; to trade that schedule, add "
             f"--opt {with_igo(args.opt)}"

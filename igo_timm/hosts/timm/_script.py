@@ -7,13 +7,12 @@ import inspect
 import warnings
 from collections.abc import Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from igo_timm._errors import IGOError
 from igo_timm.plan._noise import with_igo
-
-if TYPE_CHECKING:
-    from igo_timm.plan._past import Past
+from igo_timm.plan._past import Past
+from igo_timm.plan._plan import reading
 
 SUPPORTED = "igo_timm supports timm's train.py of version 1.0.29"
 STORED = "igo"
@@ -77,10 +76,9 @@ def refusal_in_script(name: str) -> str | None:
     )
 
 
-def take_stored(optimizer: Any) -> tuple["Past | None", list[dict[str, int]]]:
+def take_stored(optimizer: Any) -> tuple[Past | None, list[dict[str, int]]]:
     """What a restored optimizer holds of ours, and the record of its epochs. It is left an ordinary one."""
-    from igo_timm.optim._migration import planned_past, reading, traded_past
-    from igo_timm.plan._past import Past
+    from igo_timm.optim._migration import planned_past, traded_past
 
     stored, planned, traded = (
         optimizer.param_groups[0].pop(key, None) for key in (STORED, "igo_plan", "igo_trade")

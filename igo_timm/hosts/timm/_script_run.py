@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+from igo_timm._checks import flag_of
 from igo_timm._errors import IGOError
 from igo_timm.hosts.timm._script import SUPPORTED
 from igo_timm.plan._config import IGOConfig, with_settings
@@ -163,7 +164,3 @@ class ScriptRun:
         if getattr(self.args, "device", "cuda") != "cpu":
             raise IGOError(fault)
         warnings.warn(f"On a GPU this run would be refused: {fault}.", stacklevel=2)
-
-
-def flag_of(name: str) -> str:
-    return f"--{name.replace('_', '-')}"

@@ -9,10 +9,10 @@ from typing import Any
 from timm.scheduler.scheduler import Scheduler
 from torch.optim import Optimizer
 
-from igo_timm._checks import check_whole
+from igo_timm._checks import check_whole, flag_of
 from igo_timm._errors import IGOError
 from igo_timm.hosts.timm._script import STORED, SUPPORTED, find_ema, take_stored
-from igo_timm.hosts.timm._script_run import ScriptRun, flag_of
+from igo_timm.hosts.timm._script_run import ScriptRun
 from igo_timm.optim._baseline_rates import watches_metric
 from igo_timm.optim._driver import Driver, Loop
 from igo_timm.optim._groups import config_of

@@ -9,6 +9,7 @@ from transformers import TrainingArguments
 from igo_timm._checks import check_number
 from igo_timm._errors import IGOError
 from igo_timm.hosts.transformers._checkpoint import Checkpoint
+from igo_timm.hosts.transformers._setup import scheduler_type
 from igo_timm.optim._driver import Loop
 from igo_timm.plan._config import IGOConfig, with_settings
 from igo_timm.plan._make_plan import make_plan
@@ -105,11 +106,9 @@ class Baseline:
         baseline = Timeline.fixed(self.batch_size, steps.epoch_samples, steps.total_samples)
         loop = Loop(baseline, limits, fixed=fixed, remedies=_REMEDIES, logs=args.process_index == 0)
         if not config.sets_rates:
-            kind = getattr(args.lr_scheduler_type, "value", args.lr_scheduler_type)
-            sched = f"{kind}, warm-up {args.warmup_steps:g} {args.lr_scheduler_kwargs or ''}".strip()
-            return config, loop._replace(
-                scheduler=scheduler, clock=steps, sched=None if self._given else sched
-            )
+            sched = f"{scheduler_type(args)}, warm-up {args.warmup_steps:g} {args.lr_scheduler_kwargs or ''}"
+            named = None if self._given else sched.strip()
+            return config, loop._replace(scheduler=scheduler, clock=steps, sched=named)
         return self._for_a_plan(loop, lr)
 
     def state_dict(self) -> dict[str, Any]:
@@ -137,9 +136,7 @@ class Baseline:
                 config, lr=lr, total_samples=total, batch_size=self.batch_size, num_samples=epoch
             )
         if epoch and total > epoch and 0 < 2 * (total % epoch) < plan[-1].batch_size:
-            total -= (
-                total % epoch
-            )  # So few samples would be an update of their own: the last, and the noisiest.
+            total -= total % epoch  # So few would be an update of their own: the last, and the noisiest.
         first = plan[0].batch_size
         warmup = (args.get_warmup_steps(math.ceil(total / first)) * first, 0.0)
         baseline = Timeline.fixed(self.batch_size, epoch or total, total)

@@ -13,8 +13,9 @@ from transformers import TrainerState, TrainingArguments
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from igo_timm._errors import IGOError
-from igo_timm.optim._migration import planned_past, reading, traded_past
+from igo_timm.optim._migration import planned_past, traded_past
 from igo_timm.plan._past import Past
+from igo_timm.plan._plan import reading
 from igo_timm.plan._timeline import Timeline
 
 _REASON = (

@@ -75,7 +75,7 @@ def remarks(args: TrainingArguments, course: Course) -> list[str]:
         return []
     plan, warmup = course.plan, ", and keeps its warm-up" if args.warmup_steps else ""
     said = [
-        f"The plan replaces lr_scheduler_type={_scheduler_type(args)}{warmup}. It has {plan_summary(plan)}."
+        f"The plan replaces lr_scheduler_type={scheduler_type(args)}{warmup}. It has {plan_summary(plan)}."
     ]
     if plan[0].lr != args.learning_rate:
         said.append(
@@ -99,7 +99,7 @@ def card_settings(config: IGOConfig, args: TrainingArguments, course: Course, lr
         ran = f"igo_timm, method {config.resolved().method} in {plan_summary(course.plan)}"
     else:
         how = f"with the batch schedule {config.batch_schedule}" if config.batch_schedule else "traded"
-        ran = f"{_scheduler_type(args)}, {how} by igo_timm: {course.headline}"
+        ran = f"{scheduler_type(args)}, {how} by igo_timm: {course.headline}"
     return {
         "learning_rate": lr,
         "lr_scheduler_type": SimpleNamespace(value=ran),
@@ -107,5 +107,5 @@ def card_settings(config: IGOConfig, args: TrainingArguments, course: Course, lr
     }
 
 
-def _scheduler_type(args: TrainingArguments) -> str:
+def scheduler_type(args: TrainingArguments) -> str:
     return getattr(args.lr_scheduler_type, "value", args.lr_scheduler_type)
