@@ -22,8 +22,8 @@ from torchvision import transforms
 
 import igo_timm
 from igo_timm.cli._allocator import keep_freed_memory
-from igo_timm.training._folder import read_metrics
-from igo_timm.training._model import Numerics, choose_precision, has_fast_bf16
+from igo_timm.trainer._folder import read_metrics
+from igo_timm.trainer._model import Numerics, choose_precision, has_fast_bf16
 
 BATCH = 256
 WORKERS = 2

@@ -42,9 +42,9 @@ def read_epoch(folder: Path, rows: int) -> None:
     import datasets
     import torch
 
-    from igo_timm.data._open import open_data
-    from igo_timm.data._order import epoch_order
-    from igo_timm.data._settings import DataSettings
+    from igo_timm.trainer.data._open import open_data
+    from igo_timm.trainer.data._order import epoch_order
+    from igo_timm.trainer.data._settings import DataSettings
 
     multiprocessing.set_start_method("fork", force=True)  # Linux's default, which being spawned replaced.
     datasets.disable_progress_bars()

@@ -14,8 +14,8 @@ from harness import parser, print_hardware, spread, wait_for_device
 
 import igo_timm
 from igo_timm.cli._allocator import keep_freed_memory
-from igo_timm.training import _loop
-from igo_timm.training._step import Stepper, SummedLoss
+from igo_timm.trainer import _loop
+from igo_timm.trainer._step import Stepper, SummedLoss
 
 
 def main() -> None:

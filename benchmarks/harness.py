@@ -11,8 +11,8 @@ from functools import partial
 
 import torch
 
-from igo_timm.data._settings import DEFAULT_DATASET
-from igo_timm.training._model import has_fast_bf16
+from igo_timm.trainer._model import has_fast_bf16
+from igo_timm.trainer.data._settings import DEFAULT_DATASET
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -64,7 +64,7 @@ def alone(function: Callable[..., float], *args: object, **kwargs: object) -> Ca
 
     def run() -> float:
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["igo_timm.training._train"])
+        context.set_forkserver_preload(["igo_timm.trainer._train"])
         with ProcessPoolExecutor(1, context, initializer=_start_workers_as_usual) as pool:
             return pool.submit(partial(function, *args, **kwargs)).result()
 

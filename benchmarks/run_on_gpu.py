@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from igo_timm.data._settings import DEFAULT_DATASET
+from igo_timm.trainer.data._settings import DEFAULT_DATASET
 
 _HERE = Path(__file__).resolve().parent
 
@@ -27,8 +27,7 @@ def jobs(dataset: str, timm_script: str | None) -> dict[str, list[str]]:
             "-q",
             "-m",
             "gpu",
-            str(_HERE.parent / "tests" / "training"),
-            str(_HERE.parent / "tests" / "data"),
+            str(_HERE.parent / "tests"),
         ],
         "figure_5_hours": benchmark("../recipes/reproduce.py", "--scale paper --figures 5 --dry-run"),
         "optimizer_step": benchmark("optimizer_step.py"),

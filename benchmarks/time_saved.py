@@ -43,7 +43,7 @@ from transformers.distributed import DistributedConfig
 
 import igo_timm
 from igo_timm.plan._config import DEFAULT_GROWTH
-from igo_timm.training._model import has_fast_bf16
+from igo_timm.trainer._model import has_fast_bf16
 
 CASES = ("adamw", "muon", "link", "fsdp", "timm", "ddp")
 LINKED = {"link": "DDP", "fsdp": "FSDP2"}

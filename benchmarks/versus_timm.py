@@ -18,8 +18,8 @@ from pathlib import Path
 from contenders import BATCH, FULL_EPOCH, WORKERS, Task, write_class_folders
 from harness import DEVICE, in_turn, parser, print_hardware, print_ratio
 
-from igo_timm.training._folder import read_metrics
-from igo_timm.training._model import has_fast_bf16
+from igo_timm.trainer._folder import read_metrics
+from igo_timm.trainer._model import has_fast_bf16
 
 SHARED = f"--opt momentum --lr 0.4 --weight-decay 5e-4 --smoothing 0 --batch-size {BATCH} --channels-last"
 SHARED += f" --sched cosine --warmup-epochs 0 --device {DEVICE.type}"

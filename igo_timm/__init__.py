@@ -14,16 +14,16 @@ _HOMES = {
     "SHB": "optim._shb",
     "IGOConfig": "plan._config",
     "IGOError": "_errors",
-    "IGOLoader": "hosts.loop._loader",
+    "IGOLoader": "integrations.loop._loader",
     "IGOScheduler": "optim._scheduler",
-    "IGOTrainer": "hosts.transformers._trainer",
-    "evaluate": "training._evaluate",
+    "IGOTrainer": "integrations.transformers._trainer",
+    "evaluate": "trainer._evaluate",
     "make_plan": "plan._make_plan",
     "measure_noise": "measure._noise",
-    "predict": "training._predict",
+    "predict": "trainer._predict",
     "run_experiment": "cli._experiment",
     "run_recipe": "cli._recipe",
-    "train": "training._train",
+    "train": "trainer._train",
 }
 
 __all__ = list(_HOMES)
@@ -33,17 +33,17 @@ if TYPE_CHECKING:
     from igo_timm._errors import IGOError as IGOError
     from igo_timm.cli._experiment import run_experiment as run_experiment
     from igo_timm.cli._recipe import run_recipe as run_recipe
-    from igo_timm.hosts.loop._loader import IGOLoader as IGOLoader
-    from igo_timm.hosts.transformers._trainer import IGOTrainer as IGOTrainer
+    from igo_timm.integrations.loop._loader import IGOLoader as IGOLoader
+    from igo_timm.integrations.transformers._trainer import IGOTrainer as IGOTrainer
     from igo_timm.measure._noise import measure_noise as measure_noise
     from igo_timm.optim._qhm import QHM as QHM
     from igo_timm.optim._scheduler import IGOScheduler as IGOScheduler
     from igo_timm.optim._shb import SHB as SHB
     from igo_timm.plan._config import IGOConfig as IGOConfig
     from igo_timm.plan._make_plan import make_plan as make_plan
-    from igo_timm.training._evaluate import evaluate as evaluate
-    from igo_timm.training._predict import predict as predict
-    from igo_timm.training._train import train as train
+    from igo_timm.trainer._evaluate import evaluate as evaluate
+    from igo_timm.trainer._predict import predict as predict
+    from igo_timm.trainer._train import train as train
 
 
 def __getattr__(name: str) -> object:

@@ -29,7 +29,7 @@ def _register() -> None:
         return
     timm["_igo_timm_seen"] = True
     try:
-        from igo_timm.hosts.timm._factories import install
+        from igo_timm.integrations.timm._factories import install
 
         install()
     except Exception as error:  # Whatever our fault is, it must not break `import timm`.

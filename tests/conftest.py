@@ -4,7 +4,7 @@ import datasets
 import pytest
 import torch
 
-from tests.training.toys import write_images
+from tests.trainer.toys import write_images
 
 
 def pytest_configure(config):

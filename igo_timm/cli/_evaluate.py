@@ -6,9 +6,9 @@ import json
 import igo_timm
 from igo_timm.cli._flags import add_flags
 from igo_timm.cli._support import is_main_process
-from igo_timm.data._settings import DataSettings
 from igo_timm.report._tables import text_table
-from igo_timm.training._settings import PRECISIONS, SCORING_DATA_SETTINGS
+from igo_timm.trainer._settings import PRECISIONS, SCORING_DATA_SETTINGS
+from igo_timm.trainer.data._settings import DataSettings
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:

@@ -18,15 +18,15 @@ from igo_timm._checks import check_choice, check_number, check_whole, setting
 from igo_timm._errors import IGOError
 from igo_timm.cli._flags import add_flags
 from igo_timm.cli._support import Parser, add_training_flags, is_main_process, run_command
-from igo_timm.data._settings import DEFAULT_DATASET
-from igo_timm.experiments._experiment import SUMMARIES, Experiment, Pages
-from igo_timm.experiments._grid import Grid, departures, make_runs, shard_of
-from igo_timm.experiments._outcomes import read_outcome, with_one_rule
-from igo_timm.experiments._running import SAVING_SECONDS, Command, train_in_jobs, train_run
-from igo_timm.experiments._summary import check_unused, output_folder
-from igo_timm.experiments._timing import hours_text
 from igo_timm.report._tables import text_table
-from igo_timm.training._settings import FREE_SETTINGS
+from igo_timm.trainer._settings import FREE_SETTINGS
+from igo_timm.trainer.data._settings import DEFAULT_DATASET
+from igo_timm.trainer.experiments._experiment import SUMMARIES, Experiment, Pages
+from igo_timm.trainer.experiments._grid import Grid, departures, make_runs, shard_of
+from igo_timm.trainer.experiments._outcomes import read_outcome, with_one_rule
+from igo_timm.trainer.experiments._running import SAVING_SECONDS, Command, train_in_jobs, train_run
+from igo_timm.trainer.experiments._summary import check_unused, output_folder
+from igo_timm.trainer.experiments._timing import hours_text
 
 _logger = logging.getLogger(__name__)
 _SCALES = ("paper", "small_net", "cpu", "smoke")

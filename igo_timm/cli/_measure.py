@@ -7,8 +7,8 @@ from igo_timm._checks import check_whole, flag_of
 from igo_timm._errors import IGOError
 from igo_timm.cli._flags import add_flags
 from igo_timm.cli._support import is_main_process
-from igo_timm.data._settings import DEFAULT_DATASET, DataSettings
-from igo_timm.training._settings import TrainSettings
+from igo_timm.trainer._settings import TrainSettings
+from igo_timm.trainer.data._settings import DEFAULT_DATASET, DataSettings
 
 _PASS_FLAGS = ("smoothing", "seed", "precision", "device")
 # A run's weights, samples and preprocessing are settled.
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
     if folder is not None and (settled := [name for name in flags if name not in _FREE_WITH_RUN]):
         raise IGOError(f"{flag_of(settled[0])} is settled by the run; it goes with --model")
 
-    from igo_timm.training._measuring import describe, measure_model, measure_run
+    from igo_timm.trainer._measuring import describe, measure_model, measure_run
 
     measure, source = (measure_model, model) if folder is None else (measure_run, folder)
     result = measure(source, dataset, max_samples, **flags)

@@ -11,14 +11,14 @@ from igo_timm._checks import check_whole, flag_of
 from igo_timm._errors import IGOError
 from igo_timm.cli._flags import add_flags
 from igo_timm.cli._yaml import read_yaml
-from igo_timm.hosts.timm._preview import SCRIPT_FLAGS, preview_script
+from igo_timm.integrations.timm._preview import SCRIPT_FLAGS, preview_script
 from igo_timm.plan._config import PLAN_SETTING_NAMES, IGOConfig
 from igo_timm.plan._course import Course, plan_course
 from igo_timm.plan._plan import stage_rows
 from igo_timm.plan._timeline import Limits, Timeline
 from igo_timm.report._plan import course_text, plot_course
-from igo_timm.training._defaults import check_optimizer
-from igo_timm.training._settings import TrainSettings, check_run, gather_settings, keeps_schedule
+from igo_timm.trainer._defaults import check_optimizer
+from igo_timm.trainer._settings import TrainSettings, check_run, gather_settings, keeps_schedule
 
 _logger = logging.getLogger(__name__)
 _RUN_FLAGS = (
@@ -98,7 +98,7 @@ def _preview_trainer(args: argparse.Namespace, typed: dict[str, Any]) -> tuple[C
     check_optimizer(typed.get("opt", TrainSettings.opt))
     if keeps_schedule(typed):
         checked = check_run(**typed)
-        from igo_timm.training._schedule import create_driver, toy_optimizer
+        from igo_timm.trainer._schedule import create_driver, toy_optimizer
 
         return create_driver(toy_optimizer(checked), checked, num_samples).course, []
     settings = TrainSettings(**{name: typed[name] for name in _RUN_FLAGS if name in typed})

@@ -9,8 +9,8 @@ from igo_timm._errors import IGOError
 from igo_timm.cli._evaluate import add_model_arguments
 from igo_timm.cli._flags import add_flags
 from igo_timm.cli._support import is_main_process
-from igo_timm.data._settings import DataSettings
 from igo_timm.report._tables import text_table, write_csv
+from igo_timm.trainer.data._settings import DataSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

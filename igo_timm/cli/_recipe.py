@@ -8,8 +8,8 @@ from igo_timm._checks import check_choice
 from igo_timm.cli._support import Parser, run_command
 from igo_timm.cli._train import add_arguments, check_flags, names_a_run, train_by_flags, with_config_file
 from igo_timm.plan._noise import PAPER_CONSTANTS, UNCOVERED, formula_of, paper_constants
-from igo_timm.training._layers import overlay
-from igo_timm.training._settings import TrainSettings, gather_settings, keeps_schedule
+from igo_timm.trainer._layers import overlay
+from igo_timm.trainer._settings import TrainSettings, gather_settings, keeps_schedule
 
 _logger = logging.getLogger(__name__)
 _DEPARTURES = (
@@ -68,7 +68,7 @@ def run_recipe(
 
 
 def _print_hours(settings: dict[str, Any]) -> None:
-    from igo_timm.experiments._timing import hours_text
+    from igo_timm.trainer.experiments._timing import hours_text
 
     check_flags(settings)
     print(hours_text({"from its start": (settings, 0)}))

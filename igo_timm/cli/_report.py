@@ -8,14 +8,14 @@ from pathlib import Path
 
 from igo_timm._errors import IGOError
 from igo_timm.cli._yaml import read_yaml
-from igo_timm.experiments._outcomes import OUTCOME_FILE, checked_metrics, read_record
-from igo_timm.experiments._summary import Summary, check_unused, output_folder
 from igo_timm.report._history import History, comparison_panels, own_history, results_table, run_notes
 from igo_timm.report._panels import curve_panels
 from igo_timm.report._tables import Rows, printable, text_table
 from igo_timm.report._timm_output import ARGS_FILE, SUMMARY_FILE, timm_history
 from igo_timm.report._trainer_state import STATE_FILE, state_files, trainer_history
-from igo_timm.training._folder import is_finished, read_config
+from igo_timm.trainer._folder import is_finished, read_config
+from igo_timm.trainer.experiments._outcomes import OUTCOME_FILE, checked_metrics, read_record
+from igo_timm.trainer.experiments._summary import Summary, check_unused, output_folder
 
 MAX_RUNS = 20  # Beyond this, two runs would share a colour.
 _RECEIPT = ".igo-timm-report.sha256"  # What the last report in a folder wrote there.

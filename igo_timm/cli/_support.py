@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 from igo_timm._errors import IGOError, Interrupted
 from igo_timm.cli._allocator import keep_freed_memory
 from igo_timm.cli._flags import add_flags
-from igo_timm.data._settings import DEFAULT_DATASET, DataSettings
 from igo_timm.plan._config import PLAN_SETTING_NAMES, IGOConfig
-from igo_timm.training._settings import DEFAULT_MODEL, TrainSettings
+from igo_timm.trainer._settings import DEFAULT_MODEL, TrainSettings
+from igo_timm.trainer.data._settings import DEFAULT_DATASET, DataSettings
 
 _MISTAKE = 2
 _INTERRUPTED = 130

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from igo_timm._errors import IGOError
-from igo_timm.hosts.timm._factories import REFUSED_OPTIONS
-from igo_timm.hosts.timm._preview import SCRIPT_FLAGS, script_args
+from igo_timm.integrations.timm._factories import REFUSED_OPTIONS
+from igo_timm.integrations.timm._preview import SCRIPT_FLAGS, script_args
 from igo_timm.plan._noise import PLAN_SCHEDULERS, split_optimizer_name
-from igo_timm.training._defaults import check_borrowed_rate
-from igo_timm.training._layers import overlay
-from igo_timm.training._settings import MIXING_OPTIONS, gather_settings, keeps_schedule
+from igo_timm.trainer._defaults import check_borrowed_rate
+from igo_timm.trainer._layers import overlay
+from igo_timm.trainer._settings import MIXING_OPTIONS, gather_settings, keeps_schedule
 
 _logger = logging.getLogger(__name__)
 _SAME = (

@@ -13,10 +13,10 @@ from igo_timm._checks import check_names
 from igo_timm._errors import IGOError
 from igo_timm.cli._support import add_training_flags
 from igo_timm.cli._yaml import read_yaml, with_exponents
-from igo_timm.data._settings import DataSettings
 from igo_timm.plan._config import IGOConfig
-from igo_timm.training._layers import inherited_settings, overlay
-from igo_timm.training._settings import SETTING_NAMES, TrainSettings, check_run, gather_settings
+from igo_timm.trainer._layers import inherited_settings, overlay
+from igo_timm.trainer._settings import SETTING_NAMES, TrainSettings, check_run, gather_settings
+from igo_timm.trainer.data._settings import DataSettings
 
 _logger = logging.getLogger(__name__)
 _NOT_SETTINGS = ("dataset", "output", "resume")
@@ -78,7 +78,7 @@ def names_a_run(config: str | Path) -> bool:
 
 
 def _of_run(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
-    from igo_timm.training._folder import read_config
+    from igo_timm.trainer._folder import read_config
 
     config = read_config(path.parent, path.name)
     model, dataset = config["settings"]["model"], config["dataset"]

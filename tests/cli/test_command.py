@@ -9,7 +9,7 @@ from PIL import Image
 
 from igo_timm import make_plan, run_recipe
 from igo_timm.cli._main import main
-from igo_timm.training._folder import read_config, read_metrics
+from igo_timm.trainer._folder import read_config, read_metrics
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 
@@ -82,7 +82,7 @@ def test_quick_commands_load_no_library(arguments):
 )
 def test_a_mistake_is_one_line_before_any_data(flags, words, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("igo_timm.training._run.open_data", lambda *_, **__: pytest.fail("data was opened"))
+    monkeypatch.setattr("igo_timm.trainer._run.open_data", lambda *_, **__: pytest.fail("data was opened"))
     assert exit_code("train", *flags.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line
@@ -134,7 +134,7 @@ def test_a_recipe_takes_flags_and_its_models_constants(
 
 def test_opt_kwargs_override_a_recipes_own_settings(monkeypatch):
     trained = []
-    monkeypatch.setattr("igo_timm.training._train.train", lambda **settings: trained.append(settings))
+    monkeypatch.setattr("igo_timm.trainer._train.train", lambda **settings: trained.append(settings))
     argv = ["--opt-kwargs", "method=momentum", "variance=3"]
     assert run_recipe("", {"only": {"model": "m", "method": "lr"}}, paper_model="resnet18", argv=argv) == 0
     assert [(run["method"], run["variance"]) for run in trained] == [("momentum", 3)]

@@ -14,8 +14,8 @@ import igo_timm
 from igo_timm import IGOError
 from igo_timm._errors import Interrupted
 from igo_timm.cli._main import main
-from igo_timm.training._measuring import Prober
-from igo_timm.training._step import Stepper
+from igo_timm.trainer._measuring import Prober
+from igo_timm.trainer._step import Stepper
 
 RUN = {"epochs": 2, "batch_size": 16, "micro_batch_size": 8, "precision": "fp32", "progress": False}
 
@@ -23,8 +23,8 @@ RUN = {"epochs": 2, "batch_size": 16, "micro_batch_size": 8, "precision": "fp32"
 @pytest.fixture(autouse=True)
 def _quick(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr("igo_timm.training._run.draw_curves", lambda run: None)
-    monkeypatch.setattr("igo_timm.training._loop.draw_curves", lambda run: None)
+    monkeypatch.setattr("igo_timm.trainer._run.draw_curves", lambda run: None)
+    monkeypatch.setattr("igo_timm.trainer._loop.draw_curves", lambda run: None)
 
 
 def pictures(pixels, labels):

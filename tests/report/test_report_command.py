@@ -6,7 +6,7 @@ import pytest
 
 from igo_timm import IGOError
 from igo_timm.cli import _report
-from igo_timm.training._folder import _CONFIG_KEYS, write_config
+from igo_timm.trainer._folder import _CONFIG_KEYS, write_config
 
 
 def report(*arguments):

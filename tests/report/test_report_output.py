@@ -9,10 +9,10 @@ import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from igo_timm import IGOError
-from igo_timm.experiments._accuracy import _by_updates, final_results, summarised
 from igo_timm.report._figures import draw_panels, plot_curves
 from igo_timm.report._panels import curve_panels
 from igo_timm.report._tables import for_reading, markdown_table, text_table, write_csv
+from igo_timm.trainer.experiments._accuracy import _by_updates, final_results, summarised
 
 
 def metrics(*accuracies, **more):

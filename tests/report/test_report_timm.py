@@ -10,7 +10,7 @@ import yaml
 from timm.utils import CheckpointSaver, update_summary
 
 from igo_timm import IGOError
-from tests.hosts.timm_kit import SCRIPT, run_real
+from tests.integrations.timm_kit import SCRIPT, run_real
 
 
 def write_run(folder, epochs=range(4), *, evaluated=True, top1=10, **args):

@@ -7,8 +7,8 @@ from transformers import Trainer
 
 import igo_timm
 from igo_timm import IGOConfig, IGOError
-from tests.hosts.transformers_kit import Classifier, arguments, logged, make_trainer, points
-from tests.training.toys import Net
+from tests.integrations.transformers_kit import Classifier, arguments, logged, make_trainer, points
+from tests.trainer.toys import Net
 
 SETTINGS = {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_steps": 5}
 

@@ -1,0 +1,98 @@
+"""timm's `config.json` for a model, with the preprocessing that it was really trained with.
+
+Transformers opens the same file. timm's own writer is private, and puts `num_classes` among the `model_args`,
+where Transformers passes it a second time.
+"""
+
+import inspect
+import json
+import tempfile
+from pathlib import Path
+from typing import Any, cast
+
+import timm
+from timm.models._hub import load_model_config_from_hf, load_model_config_from_path
+from torch import nn
+
+from igo_timm.trainer.data._settings import DataInfo
+
+PREPROCESSING = ("mean", "std", "crop_pct", "crop_mode", "interpolation")
+# What still holds of the source's config. The rest describes its own weights, classes and preprocessing.
+_INHERITED = (
+    "tag",
+    "fixed_input_size",
+    "first_conv",
+    "classifier",
+    "license",
+    "origin_url",
+    "paper_name",
+    "paper_ids",
+)
+# Before 1.0.31, a model does not know the arguments that it was built with.
+_TIMM_RECORDS = hasattr(timm.models, "get_model_args")
+_LOADING_ARGUMENTS = {
+    *inspect.signature(timm.create_model).parameters,
+    "pretrained_strict",
+    "device",
+    "dtype",
+}
+
+
+def create_model(name: str, **arguments: Any) -> nn.Module:
+    """`timm.create_model`, for a model that `timm_config` can describe under any version of timm."""
+    model: Any = timm.create_model(name, **arguments)
+    if not _TIMM_RECORDS:
+        source, place = timm.models.parse_model_name(name)
+        read = load_model_config_from_hf if source == "hf-hub" else load_model_config_from_path
+        given = {key: value for key, value in arguments.items() if value is not None}
+        model.igo_model_args = {
+            key: value
+            for key, value in ((read(place)[2] if source else {}) | given).items()
+            if key not in _LOADING_ARGUMENTS and not ("drop" in key and key.endswith("_rate"))
+        }
+    return cast("nn.Module", model)
+
+
+def timm_config(model: Any, info: DataInfo) -> dict[str, Any]:
+    source = model.pretrained_cfg
+    arguments = timm.models.get_model_args(model) if _TIMM_RECORDS else dict(model.igo_model_args)
+    arguments.pop("num_classes", None)
+    return {
+        "architecture": source["architecture"],
+        "num_classes": model.num_classes,
+        "num_features": model.num_features,
+        "label_names": [output_name(info, index) for index in range(model.num_classes)],
+        "model_args": arguments,
+        "pretrained_cfg": {
+            **{name: source[name] for name in _INHERITED if source.get(name) is not None},
+            **preprocessing_config(info),
+            "num_classes": model.num_classes,
+        },
+    }
+
+
+def preprocessing_config(info: DataInfo) -> dict[str, Any]:
+    """What the weights were trained on, in the form of timm's `pretrained_cfg`."""
+    kept = {name: getattr(info, name) for name in PREPROCESSING}
+    return kept | {"input_size": [info.in_chans, *info.input_size]}
+
+
+def output_name(info: DataInfo, index: int) -> str:
+    """A user's module may have more outputs than the data has classes."""
+    return info.class_names[index] if index < len(info.class_names) else f"unused output {index}"
+
+
+def timm_rebuilds(model: nn.Module, info: DataInfo) -> bool:
+    """Whether that config gives this module back. It does not if the user has replaced a layer.
+
+    Under a timm that records no arguments, there is no telling, and the answer is no.
+    """
+    if not hasattr(model, "pretrained_cfg"):
+        return False
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            Path(folder, "config.json").write_text(json.dumps(timm_config(model, info)))
+            rebuilt = timm.create_model(f"local-dir:{folder}")
+        except (ValueError, TypeError, RuntimeError, KeyError, AttributeError, AssertionError):
+            return False
+    return type(rebuilt) is type(model) and repr(rebuilt) == repr(model)

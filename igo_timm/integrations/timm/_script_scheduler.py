@@ -1,0 +1,245 @@
+"""The scheduler that makes timm's train.py follow a run's course."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from timm.scheduler.scheduler import Scheduler
+from torch.optim import Optimizer
+
+from igo_timm._checks import check_whole, flag_of
+from igo_timm._errors import IGOError
+from igo_timm.integrations.timm._script import STORED, SUPPORTED, find_ema, take_stored
+from igo_timm.integrations.timm._script_run import ScriptRun
+from igo_timm.optim._baseline_rates import watches_metric
+from igo_timm.optim._driver import Driver, Loop
+from igo_timm.optim._groups import config_of
+from igo_timm.optim._link import innermost, plan_request
+from igo_timm.optim._qhm import QHM
+from igo_timm.optim._rates import current_rates, write_rates
+from igo_timm.plan._config import IGOConfig
+from igo_timm.plan._noise import with_igo
+from igo_timm.plan._past import Past
+from igo_timm.plan._plan import plan_differences
+from igo_timm.plan._timeline import Timeline, Update
+from igo_timm.report._plan import course_text
+
+# A restored optimizer overrides these, so a change in one would go unheeded.
+_RESTORED_FLAGS = ("lr", "momentum", "weight_decay")
+_PLAN_FLAGS = ("epochs", "warmup_epochs", "warmup_lr")
+_REMEDIES = {
+    **{name: f"give {flag_of(name)} {{value}}" for name in ("opt", *_RESTORED_FLAGS, *_PLAN_FLAGS)},
+    "optimizer": "keep the optimizer",
+    "batch_size": "make --batch-size x --grad-accum-steps x processes {value}",
+    "": "give --opt-kwargs {name}={value}",
+    "anew": "add --no-resume-opt, which takes a fresh optimizer",
+}
+
+
+class ScriptScheduler(Scheduler):
+    """Sets `args.grad_accum_steps` for each epoch, and moves timm's scheduler or ours for each update.
+
+    It counts the script's calls of `step_update`, which come even where a loss scaler skips the step.
+    The script's own `num_updates` goes backwards as accumulation grows.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, users: Scheduler | None, run: ScriptRun, epochs: int, options: Any
+    ) -> None:
+        """`options` are those of timm's scheduler factory, and `users` is what it made of them."""
+        check_whole("--epochs", epochs)
+        # timm's constructor is left out: it would overwrite the rates of the user's scheduler.
+        self.optimizer, self._run, self._epochs, self._users = optimizer, run, epochs, users
+        self.t_in_epochs = users.t_in_epochs if users else options["step_on_epochs"]
+        self._started, self._announced = False, 0
+        self._hidden_rates: list[float] | None = None
+        self._ahead: Iterator[Update] = iter(())
+        self._optimizer_steps = self._told = 0  # In this epoch: the steps, and the calls of `step_update`.
+        config = run.checked(_typed_config(optimizer, run.args), epochs)
+        past, self._records = take_stored(optimizer)
+
+        inner = innermost(optimizer)
+        inner.register_step_pre_hook(self._before_update)  # Before the rescaling, which reads the rates.
+        self.driver = Driver(optimizer, config, self._loop(config, options), preview=True)
+        inner.register_step_post_hook(self._show_rates)
+        inner.register_state_dict_post_hook(self._store)
+        self._epoch = self._resume(past)
+        course = self.driver.course
+        run.check_compiling(course.timeline.batches)
+        if getattr(run.args, "model_ema", False) and course.timeline.batches.sizes != (run.first_batch,):
+            self._keep_horizon(find_ema(run.args))
+        if (request := plan_request(optimizer)) is not None:
+            request.refusal = None
+        run.log("\n".join([course_text(course), *run.notes(course)]))
+        self._open(self._epoch)
+
+    def step(self, epoch: float, metric: float | None = None) -> None:
+        if epoch != math.floor(epoch):
+            return
+        self._hide_rates()
+        course = self.driver.course
+        joins = not self._started and epoch != self._epoch  # From a checkpoint that holds nothing of ours.
+        if not course.sets_rates and (joins or epoch * self._run.epoch_samples < course.timeline.origin[1]):
+            baseline = course.baseline
+            done = min(int(epoch), self._epochs) * baseline.epoch_samples
+            self.driver.plan_from(Past.of_baseline(baseline, done))
+            self._run.log(self.driver.course.headline)
+        if self._users is not None and watches_metric(self._users):
+            self._users.step(int(epoch), metric)
+        self._recorded()
+        self._open(int(epoch))
+
+    def step_update(self, num_updates: int, metric: float | None = None) -> None:
+        if not self._started and metric is None and num_updates % self._run.first_updates == 0:
+            self.step(num_updates // self._run.first_updates)  # How --sched-on-updates resumes.
+            return
+        self._hide_rates()
+        self._started, self._told = True, self._told + 1
+        if (update := next(self._ahead, None)) is not None:
+            self._begin(update)
+        else:  # summary.csv now reads the epoch's rate, and that of a short last update would mislead.
+            self.driver.begin_whole(self._update, self._update.end - self._run.micro_batch)
+            self._show_rates()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": self._epoch}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.step(state_dict["epoch"])
+
+    def _get_lr(self, t: int) -> list[float]:
+        raise NotImplementedError("the rates are those of the scheduler that this one moves")
+
+    def _loop(self, config: IGOConfig, options: Any) -> Loop:
+        run, args = self._run, self._run.args
+        total = self._epochs * run.epoch_samples
+        fixed = {name: getattr(args, name, None) for name in _RESTORED_FLAGS}
+        opt = getattr(args, "opt", "")
+        fixed["opt"] = opt if config.sets_rates else with_igo(opt)
+        if config.sets_rates:
+            fixed |= {"epochs": self._epochs} | {name: options[name] for name in _PLAN_FLAGS[1:]}
+        warmup = (options["warmup_epochs"] * run.epoch_samples, options["warmup_lr"])
+        return Loop(
+            Timeline.fixed(run.first_batch, run.epoch_samples, total),
+            run.limits,
+            self._users,
+            Timeline.fixed(run.epoch_samples, run.epoch_samples, total) if self.t_in_epochs else None,
+            warmup if config.sets_rates else (0, 0.0),
+            fixed,
+            None if config.sets_rates else str(options["sched"]),
+            _REMEDIES,
+            getattr(args, "rank", 0) == 0,
+        )
+
+    def _resume(self, past: Past | None) -> int:
+        """Check a stored run against this one. Returns the script's first epoch, if that is known."""
+        args, course = self._run.args, self.driver.course
+        if past is None:
+            resumed = getattr(args, "resume", "") and not getattr(args, "no_resume_opt", False)
+            if resumed and course.sets_rates and innermost(self.optimizer).state:
+                warnings.warn(
+                    "The checkpoint was not made under a plan, so the run joins this plan part of the way "
+                    "through. To run all of it from those weights, use --initial-checkpoint in place of "
+                    "--resume.",
+                    stacklevel=2,
+                )
+            return 0
+        if past.followed_a_plan:  # Its batches may round otherwise, on other processes or data.
+            derived = {"epoch_samples", "total_samples", "warmup_samples"}
+            if past.migrated:
+                derived |= {"nu", "variant"}
+            settings = {name: value for name, value in past.settings.items() if name not in derived}
+            self.driver.plan_from(dataclasses.replace(past, settings=settings, plan=None, migrated=True))
+            if past.plan and (changes := plan_differences(past.plan, course.plan)):
+                warnings.warn(
+                    f"The micro-batch or the data set is not the checkpoint's, so the run goes on under a "
+                    f"plan that differs: {'; '.join(map(str, changes))}.",
+                    stacklevel=2,
+                )
+            return 0
+        past = past.on_epochs_of(self._run.epoch_samples)
+        if getattr(args, "start_epoch", None) is not None:
+            past = dataclasses.replace(past, position=args.start_epoch * self._run.epoch_samples)
+        self.driver.plan_from(past)
+        return past.position // self._run.epoch_samples
+
+    def _open(self, epoch: int) -> None:
+        self._epoch, self._optimizer_steps, self._told = epoch, 0, 0
+        if epoch >= self._epochs:  # Another run on these `args` must start from the user's value.
+            self.driver.end()
+            self._run.args.grad_accum_steps = self._run.first_steps
+            return
+        self._ahead = self.driver.course.timeline.epoch(epoch)
+        self._begin(next(self._ahead))
+        self._run.args.grad_accum_steps = self._update.batch_size // self._run.micro_batch
+
+    def _begin(self, update: Update) -> None:
+        self._update = update
+        self.driver.begin(update)
+
+    def _before_update(self, *_: Any) -> None:
+        if self._hidden_rates is not None:
+            self._hide_rates()
+            if not self._told and not self.driver.course.sets_rates:
+                raise IGOError(f"the script must call scheduler.step_update after each update; {SUPPORTED}")
+        self._started = True
+        self._optimizer_steps += 1
+        self._run.check_pace(self.driver.course.timeline, self._epoch, self._optimizer_steps)
+        if (batch := self._update.batch_size) != self._announced:
+            self._announced, micro_batch = batch, self._run.micro_batch
+            parts = f"{batch // micro_batch} x {micro_batch}"
+            self._run.log(f"From epoch {self._epoch} the batch is {batch} ({parts}); epochs count from 0.")
+
+    def _show_rates(self, *_: Any) -> None:
+        """The script logs the groups' rates between a step and its next call here."""
+        if self._hidden_rates is None:
+            self._hidden_rates, used = current_rates(self.optimizer), self.driver.rates_used()
+            write_rates(self.optimizer, used)
+
+    def _hide_rates(self) -> None:
+        if self._hidden_rates is not None:
+            write_rates(self.optimizer, self._hidden_rates)
+        self._hidden_rates = None
+
+    def _store(self, _: Optimizer, saved: dict[str, Any]) -> None:
+        """The script saves no scheduler, and saves the optimizer before it tells us of the epoch's end."""
+        shown = self._hidden_rates is not None
+        self._hide_rates()
+        for group, lr in zip(saved["param_groups"], current_rates(self.optimizer), strict=True):
+            group["lr"] = lr
+        done = min(self._epoch + 1, self._epochs) * self._run.epoch_samples
+        saved["param_groups"][0][STORED] = self.driver.state_dict(done) | {"epochs": self._recorded()}
+        if shown:
+            self._show_rates()
+
+    def _recorded(self) -> list[dict[str, int]]:
+        """What each epoch under this scheduler really did, for `igo-timm report`."""
+        if self._told:
+            counts = {
+                "batch_size": self._update.batch_size,
+                "updates": self._told,
+                "samples": self._run.epoch_samples,
+            }
+            self._records = [row for row in self._records if row["epoch"] < self._epoch]
+            self._records.append({"epoch": self._epoch, **counts})
+        return list(self._records)
+
+    def _keep_horizon(self, ema: Any) -> None:
+        """Average over as many samples as the baseline run does, and warm the average up by samples too."""
+        baseline_decay = ema.get_decay
+
+        def get_decay(step: int | None = None) -> float:
+            update, course = self._update, self.driver.course
+            if step is not None and update.batch_size != self._run.first_batch:
+                step = course.baseline.count_before(update.end)
+            return baseline_decay(step) ** course.growth(update)
+
+        ema.get_decay = get_decay
+
+
+def _typed_config(optimizer: Optimizer, args: Any) -> IGOConfig:
+    """QHM's own two settings come from `args`, since a checkpoint overwrites them."""
+    typed = (getattr(args, "opt_kwargs", None) or {}) if isinstance(innermost(optimizer), QHM) else {}
+    return config_of(optimizer, **{name: typed[name] for name in ("nu", "variant") if name in typed})

@@ -1,0 +1,161 @@
+"""Scoring a model, in a run or by `evaluate`, and opening a run's stored model for that."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from torch import Tensor, nn
+
+from igo_timm._checks import check_choice, check_names, check_whole
+from igo_timm._errors import IGOError
+from igo_timm._outputs import logits_of
+from igo_timm.plan._cutting import process_share
+from igo_timm.trainer._export import read_weights
+from igo_timm.trainer._folder import read_config
+from igo_timm.trainer._model import Numerics, load_weights
+from igo_timm.trainer._processes import Processes
+from igo_timm.trainer._settings import PRECISIONS, SCORING_DATA_SETTINGS
+from igo_timm.trainer.data._batches import Split
+from igo_timm.trainer.data._open import ImageData, open_data
+from igo_timm.trainer.data._settings import HUB_SETTINGS, DataInfo, DataSettings
+from igo_timm.trainer.data._sources import Source
+
+
+def evaluate(
+    run: str | os.PathLike[str],
+    dataset: Source | None = None,
+    *,
+    model: nn.Module | None = None,
+    best: bool = False,
+    precision: str = "auto",
+    device: str | None = None,
+    micro_batch_size: int | None = None,
+    per_class: bool = False,
+    confusion: str | os.PathLike[str] | None = None,
+    **data_settings: Any,
+) -> dict[str, Any]:
+    """Score a run's stored model, and return `eval_top1`, `eval_top5`, `eval_loss` and `eval_samples`.
+
+    The keywords are the flags of `igo-timm evaluate`. `model` is a module to load the weights into, for a
+    run whose model timm cannot rebuild.
+    """
+    check_names(data_settings, SCORING_DATA_SETTINGS)
+    if confusion is not None:
+        from igo_timm.report._confusion import check_picture, plot_confusion
+
+        check_picture(Path(confusion))
+    config = read_config(run)
+    batch_size = stored_batch_size(config, micro_batch_size)
+    stored = {f.name: config["settings"].get(f.name, f.default) for f in fields(DataSettings)}
+    if dataset not in (None, config["dataset"]):
+        stored |= dict.fromkeys(HUB_SETTINGS)
+    if data_settings.get("val_split"):
+        stored["holdout"] = None
+    processes = Processes(device=device)
+    instead = "igo_timm.evaluate(run, model=your_module)"
+    model, numerics = stored_model(run, model, best, precision, processes.device, instead)
+    settings = DataSettings(**(stored | data_settings))
+    data = stored_data(run, config, dataset, settings, seed=0, device=processes.device, eval_only=True)
+    scores, truth, predicted = score(model, data.eval, numerics, processes, batch_size)
+    names = data.info.class_names
+    if per_class:
+        scores["per_class"] = _class_rows(names, truth, predicted)
+    if confusion is not None:
+        processes.on_main(lambda: plot_confusion(names, truth, predicted, Path(confusion)))
+    return scores
+
+
+def stored_model(
+    run: str | os.PathLike[str],
+    model: nn.Module | None,
+    best: bool,
+    precision: str,
+    device: torch.device,
+    instead: str,
+) -> tuple[nn.Module, Numerics]:
+    """The run's weights on `device`, in `model` or else in the one that timm rebuilds."""
+    check_choice("precision", precision, PRECISIONS)
+    config, folder = read_config(run), Path(run, "best" if best else "model")
+    weights = read_weights(folder)
+    if model is None:
+        if not (folder / "config.json").exists():
+            raise IGOError(f"{run} trained a model that timm cannot rebuild; call {instead}")
+        model = timm.create_model(f"local-dir:{folder}")
+    load_weights(model, weights)
+    precision = config["precision"] if precision == "auto" else precision
+    numerics = Numerics(device, precision, config["channels_last"])
+    numerics.place(model)
+    return model, numerics
+
+
+def stored_batch_size(config: dict[str, Any], asked: int | None) -> int:
+    size = config["micro_batch_size"] if asked is None else asked
+    check_whole("micro_batch_size", size)
+    return size
+
+
+def stored_data(
+    run: object, config: dict[str, Any], dataset: Source | None, settings: DataSettings, **options: Any
+) -> ImageData:
+    """The run's data, or `dataset`, with the run's classes and preprocessing."""
+    if dataset is None and not config["dataset"]:
+        raise IGOError(f"{run} was given its data as an object; name the data with --dataset")
+    source = config["dataset"] if dataset is None else dataset
+    return open_data(source, settings, stored=DataInfo(**config["data"]), **options)
+
+
+def batch_logits(
+    model: nn.Module, split: Split, rows: range, numerics: Numerics, batch_size: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The logits and labels of those rows, batch by batch, as evaluation sees them."""
+    index_batches = [np.arange(start, min(start + batch_size, rows.stop)) for start in rows[::batch_size]]
+    model.eval()
+    for images, labels in split.batches(index_batches, epoch=None, **numerics.batch_format(model)):
+        with torch.no_grad(), numerics.autocast():
+            logits = logits_of(model(images))
+        yield logits.to(torch.promote_types(logits.dtype, torch.float32)), labels
+
+
+def ranked(logits: Tensor, count: int) -> Tensor:
+    """The likeliest classes. Ties, which are common in bf16, go to the first, as `argmax` has it."""
+    return logits.sort(dim=1, descending=True, stable=True).indices[:, :count]
+
+
+def score(
+    model: nn.Module, split: Split, numerics: Numerics, processes: Processes, batch_size: int
+) -> tuple[dict[str, Any], np.ndarray, np.ndarray]:
+    """The scores, and each sample's label and predicted class."""
+    share = process_share(0, len(split), processes.rank, processes.count)
+    outcomes = torch.zeros((3, len(split)), dtype=torch.int64, device=numerics.device)
+    loss = torch.zeros((), device=numerics.device)
+    start = share.start
+    for logits, labels in batch_logits(model, split, share, numerics, batch_size):
+        top = ranked(logits, 5)
+        in_top = (top == labels[:, None]).any(1)
+        outcomes[:, start : start + len(labels)] = torch.stack([labels, top[:, 0], in_top.long()])
+        loss += nn.functional.cross_entropy(logits, labels, reduction="sum")
+        start += len(labels)
+    truth, predicted, hits = processes.sum(outcomes).cpu().numpy()
+    samples = len(split)
+    mean_loss = processes.sum(loss) / samples
+    scores = {
+        "eval_top1": 100 * int((truth == predicted).sum()) / samples,
+        "eval_top5": 100 * int(hits.sum()) / samples,
+        "eval_loss": mean_loss.item() if mean_loss.isfinite() else None,  # JSON has no NaN.
+        "eval_samples": samples,
+    }
+    return scores, truth, predicted
+
+
+def _class_rows(names: list[str], truth: np.ndarray, predicted: np.ndarray) -> list[dict[str, Any]]:
+    samples = np.bincount(truth, minlength=len(names)).tolist()
+    correct = np.bincount(truth[truth == predicted], minlength=len(names)).tolist()
+    return [
+        {"label": name, "samples": count, "correct": right, "top1": 100 * right / count if count else None}
+        for name, count, right in zip(names, samples, correct, strict=True)
+    ]

@@ -1,0 +1,51 @@
+"""What a Python caller adds to a run: a loss, and callbacks."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from torch import Tensor, nn
+
+from igo_timm._errors import IGOError
+from igo_timm.trainer._settings import TrainSettings
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+Callback = Callable[[dict[str, Any], nn.Module], Any]
+
+
+@dataclass(frozen=True)
+class Hooks:
+    loss: Loss | None = None
+    on_update: Callback | None = None
+    on_epoch: Callback | None = None
+
+    @property
+    def loss_name(self) -> str | None:
+        """All that a run's folder can store of it."""
+        return None if self.loss is None else getattr(self.loss, "__name__", type(self.loss).__name__)
+
+    def check(self, settings: TrainSettings) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, type) or not (value is None or callable(value)):
+                raise IGOError(f"{field.name} must be a function or a callable object, not {value!r}")
+        if self.loss is None:
+            return
+        if settings.smoothing:
+            raise IGOError("smoothing belongs to the built-in loss; do it in yours, and leave it out")
+        if getattr(self.loss, "reduction", None) == "sum":
+            raise IGOError('loss must give a value per sample, or their mean; use reduction="none"')
+        if isinstance(self.loss, nn.Module) and any(p.requires_grad for p in self.loss.parameters()):
+            raise IGOError("the loss has parameters, which nothing would train; make them part of the model")
+
+
+def asks_to_stop(callback: Callback, values: Mapping[str, Any], model: nn.Module) -> bool:
+    """Only True stops a run: a callback that ends in `file.write(...)` returns a number."""
+    trainable = [parameter.requires_grad for parameter in model.parameters()]
+    answer = callback(dict(values), model)
+    if trainable != [parameter.requires_grad for parameter in model.parameters()]:
+        raise IGOError(  # The optimizer, the clipping, the other processes and a resumed run would miss it.
+            "a callback froze or unfroze parameters, which a run cannot follow; stop the run, and go on "
+            "with another call of train"
+        )
+    return (answer.item() if getattr(answer, "ndim", None) == 0 else answer) is True

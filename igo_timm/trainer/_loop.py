@@ -1,0 +1,297 @@
+"""The epochs of a run. Its place in them is all that it needs to go on: randomness comes from counters."""
+
+import dataclasses
+import itertools
+import logging
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+from igo_timm._errors import Diverged, Interrupted
+from igo_timm.optim._baseline_rates import groups_kept
+from igo_timm.optim._rates import write_rates
+from igo_timm.plan._cutting import process_share
+from igo_timm.plan._plan import Stage
+from igo_timm.plan._timeline import Update
+from igo_timm.trainer._evaluate import score
+from igo_timm.trainer._hooks import asks_to_stop
+from igo_timm.trainer._model import start_training
+from igo_timm.trainer._run import Run, draw_curves
+from igo_timm.trainer._schedule import report_epochs
+from igo_timm.trainer._step import Outcome, mixer
+from igo_timm.trainer.data._order import epoch_order
+
+_logger = logging.getLogger(__name__)
+
+
+class Tally:
+    """What an epoch notes of its updates. It stays on the device until a save, so no step waits for it."""
+
+    def __init__(self, updates: Sequence[Update], device: torch.device) -> None:
+        self.done = 0
+        self.skipped = 0
+        self.seconds = 0.0
+        self._sizes, self._updates_before = np.array([update.size for update in updates]), updates[0].number
+        dtype = torch.float64 if device.type == "cpu" else torch.float32
+        self._losses, self._grad_norms = torch.zeros((2, len(updates)), dtype=dtype, device=device)
+
+    def add(self, outcome: Outcome) -> None:
+        self._losses[self.done] = outcome.loss
+        if outcome.grad_norm is not None:
+            self._grad_norms[self.done] = outcome.grad_norm
+        self.skipped += outcome.skipped
+        self.done += 1
+
+    def check_finite(self) -> None:
+        faults = self._losses.isfinite().logical_not().nonzero()
+        if len(faults):
+            raise Diverged(
+                f"the loss is not finite at update {self._updates_before + int(faults[0]) + 1}; "
+                f"nothing after it was saved. Try a lower --lr, --warmup-epochs or --clip-grad"
+            )
+
+    def summary(self) -> dict[str, Any]:
+        loss = np.average(self._losses.cpu().numpy(), weights=self._sizes)
+        return {
+            "updates": self.done,
+            "samples": int(self._sizes.sum()),
+            "skipped_updates": self.skipped,
+            "train_loss": float(loss),
+        }
+
+    def gradient_summary(
+        self, history: Sequence[Mapping[str, Any]], threshold: float, tested: bool
+    ) -> dict[str, Any]:
+        """The running mean of the gradient norm from the run's first update, and where it met `threshold`."""
+        norms = self._grad_norms.cpu().double().numpy()
+        counted = np.flatnonzero(np.isfinite(norms))  # fp16 skips the updates that overflow.
+        if not len(counted):
+            return {}
+        earlier = [row for row in history if "batch_grad_norm" in row]
+        counts = [row["updates"] - row["skipped_updates"] for row in earlier]
+        total = sum(count * row["batch_grad_norm"] for count, row in zip(counts, earlier, strict=True))
+        running = (total + norms[counted].cumsum()) / (sum(counts) + 1 + np.arange(len(counted)))
+        summary: dict[str, Any] = {
+            "batch_grad_norm": float(norms[counted].mean()),
+            "batch_grad_norm_max": float(norms[counted].max()),
+            "running_grad_norm": float(running[-1]),
+        }
+        if tested and (running <= threshold).any():
+            summary["updates_to_threshold"] = self._updates_before + int(counted[running <= threshold][0]) + 1
+        return summary
+
+    def state_dict(self) -> dict[str, Any]:
+        counters = {"done": self.done, "skipped": self.skipped, "seconds": self.seconds}
+        return counters | {"losses": self._losses, "grad_norms": self._grad_norms}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.done, self.skipped, self.seconds = state["done"], state["skipped"], state["seconds"]
+        self._losses[: self.done].copy_(state["losses"][: self.done])
+        self._grad_norms[: self.done].copy_(state["grad_norms"][: self.done])
+
+
+class _Halted(Exception):
+    """A callback has stopped the run, which is saved."""
+
+
+class Loop:
+    def __init__(self, run: Run, signals: list[int]) -> None:
+        self._run, self._signals = run, signals
+        self._last_save = self._last_epoch_save = time.monotonic()
+        self._halt = False  # A callback has asked for it, on the main process.
+
+    def train(self) -> None:
+        """To the run's end, or until a callback stops it."""
+        run = self._run
+        watched = sys.stderr.isatty() or sys.stdout.isatty()  # `accelerate launch` relays stderr by a pipe.
+        # The bar counts samples: updates grow, so their count would misjudge the time left.
+        self._bar = tqdm(
+            total=run.driver.course.timeline.total_samples,
+            initial=run.driver.course.timeline.start_of(run.updates),
+            unit="img",
+            unit_scale=True,
+            leave=False,
+            dynamic_ncols=True,
+            disable=not (run.settings.progress and run.processes.is_main and watched),
+        )
+        with self._bar, suppress(_Halted):
+            while not run.finished:
+                row = self._epoch(len(run.history))
+                run.history.append(row)
+                run.unfinished_epoch = None
+                report_epochs(run.driver, [row])
+                saved = self._save_or_hold()
+                self._report(row)
+                if run.hooks.on_epoch and run.processes.is_main:
+                    self._halt |= asks_to_stop(run.hooks.on_epoch, row, run.result)
+                # Also after the last epoch, or a caller's loop over runs would go on to the next.
+                stop, halt = run.processes.largest([max(self._signals, default=0), self._halt])
+                if (stop or halt) and not saved:
+                    self._save()
+                self._stop_if(stop, halt)
+
+    def _epoch(self, epoch: int) -> dict[str, Any]:
+        run = self._run
+        updates = self._updates(epoch)
+        tally = Tally(updates, run.numerics.device)
+        if run.unfinished_epoch:
+            tally.load_state_dict(run.unfinished_epoch)
+        start = time.perf_counter() - tally.seconds
+        stage = self._train_updates(epoch, updates[tally.done :], tally, start)
+        tally.check_finite()
+
+        run.processes.copy_from_main(run.model.buffers())  # Score the statistics that are saved.
+        scoring = (run.data.eval, run.numerics, run.processes, run.passes.size)
+        if run.average:
+            run.processes.copy_from_main(run.average.module.buffers())
+        row = {
+            "epoch": epoch,
+            **{name: getattr(stage, name) for name in ("lr", "momentum", "batch_size", "delta")},
+            **tally.summary(),
+            **score(run.result, *scoring)[0],
+        }
+        if run.average:
+            raw, *_ = score(run.model, *scoring)
+            row |= {"raw_top1": raw["eval_top1"], "raw_loss": raw["eval_loss"]}
+        if run.settings.stop_grad_norm is not None:
+            tested = epoch >= run.settings.stop_after_epochs
+            row |= tally.gradient_summary(run.history, run.settings.stop_grad_norm, tested)
+        row["seconds"] = time.perf_counter() - start
+        with groups_kept(optimizer := run.stepper.optimizer):
+            write_rates(optimizer, run.driver.rates_used())
+            return row | run.prober.after_epoch(epoch, optimizer, stage.batch_size)
+
+    def _updates(self, epoch: int) -> list[Update]:
+        """With those that a resumed run has behind it, which its timeline leaves out."""
+        run, timeline = self._run, self._run.driver.course.timeline
+        position = timeline.start_of(run.updates)
+        origin = (sum(row["updates"] for row in run.history), epoch * timeline.epoch_samples)
+        done = dataclasses.replace(timeline, origin=origin, longest_tail=0).updates(stop=position)
+        return [
+            *(done if run.unfinished_epoch else ()),
+            *timeline.updates(position, (epoch + 1) * timeline.epoch_samples),
+        ]
+
+    def _train_updates(self, epoch: int, updates: list[Update], tally: Tally, start: float) -> Stage:
+        run = self._run
+        order = epoch_order(len(run.data.train), run.settings.seed, epoch)
+        shares = [self._share(update, order) for update in updates]
+        index_batches = list(itertools.chain.from_iterable(shares))
+        start_training(run.model, run.settings)
+        mix = mixer(run.settings, run.data.train.num_classes, epoch)
+        batch_format = run.numerics.batch_format(run.model)
+        with closing(run.data.train.batches(index_batches, epoch=epoch, **batch_format)) as batches:
+            for update, share in zip(updates, shares, strict=True):
+                run.driver.begin(update)
+                own = map(mix, itertools.islice(batches, len(share)))  # Lazy: the update seeds the mixing.
+                outcome = run.stepper.update(own, len(share), update.size, update.number)
+                tally.add(outcome)
+                if run.average:
+                    run.average.follow(update)
+                self._call_back(epoch, update, outcome)
+                self._bar.update(update.size)
+                if update is not updates[-1]:  # The epoch's own save follows that one.
+                    wishes = [max(self._signals, default=0), self._halt, self._save_is_due(update.number + 1)]
+                    stop, halt, due = run.processes.largest(wishes)
+                    if stop or halt or due:
+                        tally.check_finite()
+                        tally.seconds = time.perf_counter() - start
+                        run.unfinished_epoch = tally.state_dict()
+                        self._save()
+                        self._stop_if(stop, halt)
+        return run.driver.stage(updates[-1])
+
+    def _call_back(self, epoch: int, update: Update, outcome: Outcome) -> None:
+        run = self._run
+        if run.hooks.on_update and run.processes.is_main:
+            values = {
+                "epoch": epoch,
+                "updates": update.number + 1,
+                "samples": update.end,
+                "batch_size": update.size,
+                "lr": max(run.driver.rates_used()),
+                "loss": outcome.loss.item(),
+            }
+            self._halt |= asks_to_stop(run.hooks.on_update, values, run.model)
+            start_training(run.model, run.settings)  # It may have scored the model.
+
+    def _share(self, update: Update, order: np.ndarray) -> list[np.ndarray]:
+        run = self._run
+        share = process_share(update.start % len(order), update.size, run.processes.rank, run.processes.count)
+        return [order[places.start : places.stop] for places in run.passes.cut(share)]
+
+    def _save_is_due(self, updates: int) -> bool:
+        every, minutes = self._run.settings.checkpoint_updates, self._run.settings.checkpoint_minutes
+        return bool(every and updates % every == 0) or bool(
+            minutes and time.monotonic() - self._last_save >= 60 * minutes
+        )
+
+    def _save_or_hold(self) -> bool:
+        """After an epoch. Return whether it was saved."""
+        run = self._run
+        waited = time.monotonic() - self._last_epoch_save >= 60 * run.settings.save_minutes
+        (due,) = run.processes.largest([waited or run.finished])
+        if due:
+            self._save()
+            self._last_epoch_save = self._last_save
+        else:
+            run.processes.on_main(run.hold)
+        return bool(due)
+
+    def _save(self) -> None:
+        self._run.processes.on_main(self._run.save)
+        self._last_save = time.monotonic()
+
+    def _stop_if(self, number: int, halt: int) -> None:
+        if number or halt:
+            run = self._run
+            run.processes.on_main(lambda: draw_curves(run))
+            if not number:
+                raise _Halted
+            stopped = f"stopped by {signal.Signals(number).name} and saved after update {run.updates}"
+            if run.finished:
+                raise Interrupted(f"{stopped}, the last: the run in {run.folder} is finished")
+            raise Interrupted(f"{stopped}. To continue, repeat the command with --resume {run.folder}")
+
+    def _report(self, row: dict[str, Any]) -> None:
+        run = self._run
+        if not run.processes.is_main:
+            return
+        run.processes.accelerator.log({k: v for k, v in row.items() if v is not None}, step=row["epoch"])
+        self._bar.clear()
+        parts = [f"loss {row['train_loss']:.3f}", f"top-1 {row['eval_top1']:.2f}%"]
+        if run.average:
+            parts[-1] += f" ({row['raw_top1']:.2f}% unaveraged)"
+        parts += [f"lr {row['lr']:.4g}", f"batch {row['batch_size']}"]
+        if run.settings.verbose:
+            parts += [f"momentum {row['momentum']:.3g}", f"noise level δ {row['delta']:.4g}"]
+        parts.append(f"{row['seconds']:.1f} s")
+        if row["skipped_updates"]:
+            parts.append(f"{row['skipped_updates']} updates skipped by fp16 scaling")
+        _logger.info("Epoch %d/%d: %s", row["epoch"] + 1, run.settings.epochs, ", ".join(parts))
+
+
+@contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """Yield a list that collects SIGTERM and Ctrl-C, for a clean stop. A second Ctrl-C stops at once."""
+    received: list[int] = []
+
+    def note(number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    in_main_thread = threading.current_thread() is threading.main_thread()  # No other may set handlers.
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread else ():
+            stack.callback(signal.signal, number, signal.signal(number, note))
+        yield received

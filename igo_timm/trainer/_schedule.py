@@ -1,0 +1,139 @@
+"""A run's optimizer and scheduler, and the driver that takes them through its course."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from timm.optim import create_optimizer_v2
+from timm.scheduler import create_scheduler_v2
+from torch import nn
+from torch.optim import Optimizer
+
+from igo_timm._errors import IGOError
+from igo_timm.integrations.timm._factories import check_created, follows_plan
+from igo_timm.optim._baseline_rates import watches_metric
+from igo_timm.optim._driver import Driver, Loop
+from igo_timm.optim._traits import Traits
+from igo_timm.plan._config import with_settings
+from igo_timm.plan._make_plan import make_plan
+from igo_timm.plan._noise import split_optimizer_name
+from igo_timm.plan._past import Past
+from igo_timm.plan._timeline import Timeline
+from igo_timm.trainer._defaults import check_optimizer
+from igo_timm.trainer._settings import RunSettings, TrainSettings, with_constants
+
+_REMEDIES = {"": "give {name}={value}, as in its config.json", "anew": "give its folder to --init-from"}
+
+
+def create_optimizer(model: nn.Module, run: RunSettings) -> Optimizer:
+    settings = run.train
+    arguments: dict[str, Any] = {
+        "lr": settings.lr,
+        "momentum": settings.momentum,
+        "weight_decay": settings.weight_decay,
+    }
+    if settings.layer_decay is not None:
+        arguments["layer_decay"] = settings.layer_decay
+    if split_optimizer_name(settings.opt)[0] == "qhm":
+        arguments |= {
+            name: getattr(run.plan, name) for name in ("nu", "variant") if getattr(run.plan, name) is not None
+        }
+    name = settings.opt
+    if not run.plan.sets_rates:  # Under an igo_ name, timm's factory would not give its own scheduler.
+        check_optimizer(name)
+        name = name.lower().replace("igo_", "")
+    try:
+        return create_optimizer_v2(model, name, **arguments, **settings.opt_kwargs)
+    except IGOError:
+        raise
+    except (ValueError, TypeError, ImportError, AssertionError, IndexError, RuntimeError) as error:
+        check_optimizer(settings.opt)
+        raise IGOError(f"timm cannot create the optimizer {settings.opt}: {error}") from error
+
+
+def toy_optimizer(run: RunSettings) -> Optimizer:
+    opt_kwargs = {name: value for name, value in run.train.opt_kwargs.items() if name != "layer_decay"}
+    toy = replace(run, train=replace(run.train, opt_kwargs=opt_kwargs, layer_decay=None))  # It has no layers.
+    return create_optimizer(nn.Linear(2, 2), toy)
+
+
+def try_schedule(run: RunSettings) -> None:
+    """Find a wrong optimizer or schedule before any data."""
+    with warnings.catch_warnings(action="ignore"):
+        optimizer, samples = toy_optimizer(run), run.train.batch_size
+        if run.plan.sets_rates:
+            create_driver(optimizer, run, 2**40 if run.train.follows_plan else samples)
+            return
+        Traits(optimizer, run.plan.noise_model if run.plan.rescales else "paper")
+        _create_scheduler(optimizer, run.train, Timeline.fixed(samples, samples, run.train.epochs * samples))
+
+
+def first_batch(run: RunSettings, num_samples: int) -> int:
+    """The baseline's, once it is fitted to the data."""
+    if not run.plan.sets_rates:
+        return min(run.train.batch_size, num_samples)
+    sizes = {name: getattr(run.plan, name) for name in ("batch_multiple", "max_batch_size")}
+    return make_plan(
+        method="constant", epochs=1, batch_size=run.train.batch_size, num_samples=num_samples, **sizes
+    )[0].batch_size
+
+
+def create_driver(
+    optimizer: Optimizer,
+    run: RunSettings,
+    num_samples: int,
+    measured: dict[str, Any] | None = None,
+    past: Past | None = None,
+) -> Driver:
+    settings, config = run.train, with_constants(run.plan, measured)
+    total = settings.epochs * num_samples
+    if settings.follows_plan:
+        follows_plan(optimizer, settings.sched or "igo")
+        baseline = Timeline.fixed(settings.batch_size, num_samples, total)
+        warmup = settings.warmup_epochs * num_samples
+        return Driver(optimizer, config, Loop(baseline, warmup=(warmup, 0.0), remedies=_REMEDIES), past)
+    baseline = Timeline.fixed(first_batch(run, num_samples), num_samples, total, joins=True)
+    if config.sets_rates:  # A plain run has a batch schedule of one entry.
+        config = with_settings(config, method=None, batch_schedule={0: baseline.first_batch})
+    scheduler = _create_scheduler(optimizer, settings, baseline)
+    clock = (
+        Timeline.fixed(num_samples, num_samples, total) if getattr(scheduler, "t_in_epochs", False) else None
+    )
+    sched = f"{settings.sched}, warm-up {settings.warmup_epochs:g} {settings.sched_kwargs or ''}".strip()
+    loop = Loop(
+        baseline,
+        scheduler=scheduler,
+        clock=clock,
+        sched=sched,
+        remedies=_REMEDIES,
+        logs=os.environ.get("RANK", "0") == "0",
+    )
+    return Driver(optimizer, config, loop, past, preview=True)
+
+
+def report_epochs(driver: Driver, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Tell a plateau schedule the scores. A resumed run replays all: timm stores too little."""
+    for row in rows if watches_metric(driver.scheduler) else ():
+        driver.scheduler.step(row["epoch"] + 1, row["eval_top1"])
+
+
+def _create_scheduler(optimizer: Optimizer, settings: TrainSettings, baseline: Timeline) -> Any:
+    if not settings.follows_timm_schedule:
+        warmup = settings.warmup_epochs / settings.epochs
+        return lambda done: 1.0 if done >= warmup else done / warmup
+    try:
+        scheduler, epochs = create_scheduler_v2(
+            optimizer,
+            str(settings.sched),
+            warmup_epochs=settings.warmup_epochs,  # type: ignore[arg-type]
+            updates_per_epoch=baseline.total_updates // settings.epochs,
+            **{"num_epochs": settings.epochs, **settings.sched_kwargs},
+        )
+    except (ValueError, TypeError, AssertionError) as error:
+        raise IGOError(f"timm cannot create the schedule {settings.sched}: {error}") from error
+    check_created(scheduler, settings.sched)
+    if epochs != settings.epochs:
+        raise IGOError(f"sched_kwargs make the schedule {epochs} epochs long, not {settings.epochs}")
+    return scheduler

@@ -1,0 +1,395 @@
+"""From what the user gave as `dataset` to named splits: the Hub, parquet files and folders."""
+
+import glob
+import os
+import re
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+from huggingface_hub.errors import HfHubHTTPError
+
+from igo_timm._errors import IGOError
+from igo_timm.trainer.data._cache import cache_entry
+from igo_timm.trainer.data._samples import stores_images
+from igo_timm.trainer.data._settings import FOLDER_LABELS, DataSettings
+from igo_timm.trainer.data._tables import METADATA_NAMES, read_metadata, refuse_other_tables
+
+Source: TypeAlias = str | os.PathLike[str] | datasets.DatasetDict | datasets.Dataset
+_Loaded: TypeAlias = Mapping[str, datasets.Dataset] | datasets.Dataset
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_SYSTEM_FOLDERS = {
+    "__MACOSX",
+    "__pycache__",
+    "@eaDir",
+    "$RECYCLE.BIN",
+    "System Volume Information",
+    "lost+found",
+}
+_PART_NAME = re.compile(r"(?i)(image|img|photo|part|batch|shard|chunk|fold|folder|data|vol)s?[-_ .]?\d+")
+_ALLOWED = "--dataset takes a Hub name, parquet files, a save_to_disk folder or class folders"
+
+
+def load_splits(source: Source, settings: DataSettings, strict: bool = True) -> dict[str, datasets.Dataset]:
+    """Return the splits that have rows. Only a Hub name touches the network.
+
+    Runs of earlier releases are not `strict`: they ignore tables beside the images, and only warn in doubt.
+    """
+    if isinstance(source, str) and _is_hub_name(name := source.removeprefix("hfds/")):  # As timm spells it.
+        source = _read_hub(name, settings.dataset_config, settings.dataset_revision)
+    elif settings.dataset_config or settings.dataset_revision:
+        warnings.warn("--dataset-config and --dataset-revision do nothing for local data.", stacklevel=2)
+    loaded = _read(source, settings, strict) if isinstance(source, str | os.PathLike) else source
+    if isinstance(loaded, datasets.Dataset):
+        loaded = {"train": loaded}
+    if not isinstance(loaded, Mapping) or not all(isinstance(s, datasets.Dataset) for s in loaded.values()):
+        raise IGOError(f"dataset must be a name, path, Dataset or DatasetDict, not {type(source).__name__}.")
+    splits = {str(name): split for name, split in loaded.items() if len(split)}
+    if not splits:
+        raise IGOError("The data set has no rows.")
+    if any(split.format["type"] == "custom" for split in splits.values()):
+        _doubt("A data set's transform is not applied: use map(), or drop it by with_format(None).", strict)
+    return splits
+
+
+def _doubt(message: str, strict: bool) -> None:
+    if strict:
+        raise IGOError(message)
+    warnings.warn(message, stacklevel=2)
+
+
+def _read(source: str | os.PathLike[str], settings: DataSettings, strict: bool) -> _Loaded:
+    name = os.fspath(source).removeprefix("hfds/")
+    if not name:
+        raise IGOError(f"{_ALLOWED}, not an empty name.")
+    path = Path(name).expanduser().absolute()
+    try:
+        if path.is_dir():
+            return _read_folder(path.resolve(), settings, strict)
+        if path.suffix.lower() == ".parquet":
+            files = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+            if files:
+                return _read_parquet(files, Path(os.path.commonpath([file.parent for file in files])))
+        elif path.exists():
+            raise IGOError(f"Cannot read the file {name!r}: {_ALLOWED}.")
+    except OSError as error:
+        raise IGOError(f"Cannot read the data set {name!r}: {error}") from error
+    raise IGOError(f"{name!r} does not exist: {_ALLOWED}.")
+
+
+def _read_folder(root: Path, settings: DataSettings, strict: bool) -> _Loaded:
+    if (root / "dataset_dict.json").is_file() or _is_saved_split(root):
+        return _read_saved(root)
+    files = list(visible_files(root, frozenset()))
+    suffixes = [os.path.splitext(file)[1].lower() for file in files]  # noqa: PTH122 (Path is slow by the million)
+    images = [file for file, suffix in zip(files, suffixes, strict=True) if suffix in IMAGE_SUFFIXES]
+    tables = [Path(file) for file, suffix in zip(files, suffixes, strict=True) if suffix == ".parquet"]
+    if tables and (not images or any(map(_holds_images, tables))):
+        _check_shards(tables, strict)
+        return _read_parquet(tables, root)
+    if saved := [folder for folder in sorted(root.iterdir()) if not images and _is_saved_split(folder)]:
+        return {folder.name: _read_saved(folder) for folder in saved}
+    if not images:
+        raise IGOError(f"Found no images or parquet files in {str(root)!r}: {_ALLOWED}.")
+    others = [file for file, suffix in zip(files, suffixes, strict=True) if suffix not in IMAGE_SUFFIXES]
+    if reads_tables := strict and settings.target_key != FOLDER_LABELS:
+        if metadata := [Path(file) for file in others if file.rpartition(os.sep)[2] in METADATA_NAMES]:
+            return _read_listed(metadata, images, root, settings)
+        refuse_other_tables(others, images)
+    splits = _split_trees(_tree(images, root))
+    if not any(folder for split in splits.values() for folder in split):
+        raise IGOError(
+            f"The images in {str(root)!r} have no labels; put them in one folder per class, "
+            "or list them in a metadata.csv."
+        )
+    nested = [name for split in splits.values() for name, child in _children(split).items() if len(child) > 1]
+    if reads_tables and nested:
+        raise IGOError(
+            f"The folder {nested[0]!r} holds folders of images. If those are the classes, point --dataset at "
+            f"it; if it is one class, give --target-key {FOLDER_LABELS}."
+        )
+    numbered = [name for split in splits.values() for name in _children(split) if _PART_NAME.fullmatch(name)]
+    if reads_tables and len(numbered) > 1:
+        raise IGOError(
+            f"The folders {numbered[:2]} look like parts of a download, not classes. List the labels in a "
+            f"metadata.csv beside them; if they are classes, give --target-key {FOLDER_LABELS}."
+        )
+    label_key = FOLDER_LABELS if settings.target_key == FOLDER_LABELS else "label"
+    return {name: _as_dataset(split, label_key) for name, split in splits.items()}
+
+
+def _is_saved_split(folder: Path) -> bool:
+    return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+
+
+def _read_saved(folder: Path) -> datasets.DatasetDict | datasets.Dataset:
+    try:
+        return datasets.load_from_disk(str(folder))
+    except (ValueError, KeyError) as error:
+        raise IGOError(f"The save_to_disk folder {str(folder)!r} is damaged: {error!r}") from error
+
+
+def visible_files(folder: Path, above: frozenset[Path]) -> Iterator[str]:
+    """Yield the visible files. Unlike timm's walk, it stops at link cycles and unreadable folders."""
+    real = folder.resolve()
+    if real in above:
+        return
+    with os.scandir(folder) as listing:
+        entries = sorted(listing, key=lambda entry: entry.name)
+    for entry in entries:
+        if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
+            continue
+        if entry.is_dir():
+            yield from visible_files(Path(entry.path), above | {real})
+        else:
+            yield entry.path
+
+
+# The Hub
+
+
+def _is_hub_name(name: str) -> bool:
+    is_local = os.path.lexists(name) or name.lower().endswith(".parquet")
+    return bool(_HUB_NAME.fullmatch(name)) and not is_local
+
+
+def _read_hub(name: str, config: str | None, revision: str | None) -> datasets.DatasetDict:
+    # Where the Hub fails, `datasets` takes its newest copy of any revision, so each gets a cache of its own.
+    cache_dir = revision and str(cache_entry("revisions", revision))
+    try:
+        return datasets.load_dataset(name, config, revision=revision, cache_dir=cache_dir)
+    except Exception as error:  # The Hub's client, its HTTP library and each builder have their own classes.
+        reason = " ".join(str(error).split()).rstrip(".")
+        cause: BaseException | None = error
+        while cause := cause and (cause.__cause__ or cause.__context__):
+            if isinstance(cause, HfHubHTTPError) and cause.response is not None:  # `datasets` leaves it out.
+                reason += f" (HTTP {cause.response.status_code})"
+                break
+        raise IGOError(
+            f"{name!r} is not a local path, and loading it from the Hugging Face Hub failed: {reason}. "
+            "Point --dataset at a local copy, or check the name and any --dataset-config."
+        ) from error
+
+
+# Parquet files, sorted into splits by their names
+
+_SHARD_MARK = re.compile(r"[-_.]\d+-of-\d+.*|[-_.]?(part|shard)?[-_.]?\d+$")
+
+
+def _holds_images(file: Path) -> bool:
+    """Tell a data set's shard from a stray table."""
+    try:
+        return any(stores_images(column.type) for column in pq.read_schema(file))
+    except pa.ArrowInvalid as error:
+        raise IGOError(f"{str(file)!r} is not a whole parquet file; fetch or write it again.") from error
+
+
+def _read_parquet(files: list[Path], root: Path) -> dict[str, datasets.Dataset]:
+    """Read files under `root`. Where no name mentions a split, all are training data."""
+    files = [file for file in files if _holds_images(file)] or files
+    shards = defaultdict(list)
+    for file in files:
+        shards[_split_name(file.relative_to(root))].append(file)
+    if not any(map(split_role, shards)):
+        return {"train": _read_split(files)}
+    for name, members in shards.items():
+        if len(folders := sorted({str(file.parent) for file in members})) > 1:
+            raise IGOError(f"The split {name!r} is in the folders {folders[:2]}; give --dataset one of them.")
+    return {name: _read_split(members) for name, members in shards.items()}
+
+
+def _split_name(file: Path) -> str:
+    """Return the name in a file's own name or its folder's.
+
+    >>> [_split_name(Path(p)) for p in ("data/train-00001-of-00010.parquet", "val/0.parquet")]
+    ['train', 'val']
+    """
+    stem = _SHARD_MARK.sub("", file.stem)
+    folder = file.parent.name
+    if _is_plain_split_name(folder) or (split_role(folder) and not split_role(stem)):
+        return folder
+    return stem or folder
+
+
+def _read_split(files: list[Path]) -> datasets.Dataset:
+    _require_same_classes(files)
+    # `datasets` keys its copy by modification time, which copying tools preserve. They cannot set ctime.
+    stats = [file.stat() for file in files]
+    key = [(str(f), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in zip(files, stats, strict=True)]
+    patterns = [glob.escape(str(file)) for file in files]
+    try:
+        # Unlike `load_dataset`, this reports no download count over the network.
+        return datasets.Dataset.from_parquet(patterns, cache_dir=str(cache_entry("parquet", key)))
+    except (datasets.exceptions.DatasetGenerationError, ValueError) as error:
+        cause = " ".join(str(error.__cause__ or error).split())[:200]
+        raise IGOError(f"Cannot read the split of {str(files[0])!r} as one table: {cause}") from error
+
+
+def _require_same_classes(files: list[Path]) -> None:
+    """`datasets` would read every file's label numbers by the first file's names."""
+
+    def classes(file: Path) -> dict[str, list[str]]:
+        features = datasets.Features.from_arrow_schema(pq.read_schema(file))
+        return {key: item.names for key, item in features.items() if isinstance(item, datasets.ClassLabel)}
+
+    first = classes(files[0])
+    for file in files[1:]:
+        if classes(file) != first:
+            raise IGOError(f"{str(files[0])!r} and {str(file)!r} are of one split, but list other classes.")
+
+
+def _check_shards(files: list[Path], strict: bool) -> None:
+    """A download that stopped half-way would otherwise be a smaller data set."""
+    marks = (re.fullmatch(r"(.*)-\d+-of-(\d+)[^/\\]*", str(file)) for file in files)
+    for (name, total), count in Counter(mark.groups() for mark in marks if mark).items():
+        if count < int(total):
+            advice = "Fetch the others, or give --dataset a pattern such as 'folder/*.parquet' to use these."
+            _doubt(f"Found only {count} of the {int(total)} shards of {name!r}. {advice}", strict)
+
+
+# Folders of images, with or without split folders around them
+
+# HEIC is listed so that such photos fail by name, and are not left out, where Pillow lacks the plugin.
+IMAGE_SUFFIXES = frozenset(
+    ".avif .bmp .gif .heic .heif .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff .webp".split()  # noqa: SIM905
+)
+
+_Tree: TypeAlias = dict[tuple[str, ...], list[str]]  # From a folder's relative path to its own images.
+
+
+def _tree(images: Sequence[str], root: Path) -> _Tree:
+    """`datasets`' own search takes `cat/test_1.jpg` for a test image, and a class `train` for a split."""
+    by_folder = defaultdict(list)
+    for image in images:
+        by_folder[image.rpartition(os.sep)[0]].append(image)
+    return _unwrap({Path(folder).relative_to(root).parts: files for folder, files in by_folder.items()})
+
+
+def _read_listed(tables: list[Path], images: list[str], root: Path, settings: DataSettings) -> _Loaded:
+    """Read the images that metadata tables list. Their column `split`, or else the folders, give splits."""
+    rows, paths = read_metadata(tables, settings)
+    places = {path: place for place, path in enumerate(paths) if path}
+    if unlisted := [image for image in images if image not in places]:
+        warnings.warn(
+            f"Leaving out {len(unlisted)} images to which the metadata gives no label, such as "
+            f"{unlisted[0]!r}.",
+            stacklevel=2,
+        )
+    names = [str(name).strip() for name in rows.data["split"]] if "split" in rows.column_names else []
+    if any(map(split_role, set(names))):
+        chosen = {name: [p for p in places.values() if names[p] == name] for name in sorted(set(names))}
+    else:
+        tree = _tree(list(places), root)
+        are_splits = sum(map(_is_plain_split_name, _children(tree))) > 1 and () not in tree
+        chosen = {
+            name: sorted(places[file] for files in split.values() for file in files)
+            for name, split in (_children(tree) if are_splits else _split_trees(tree)).items()
+        }
+    return {name: rows.select(own, keep_in_memory=True) for name, own in chosen.items()}
+
+
+def _children(tree: _Tree) -> dict[str, _Tree]:
+    children: dict[str, _Tree] = defaultdict(dict)
+    for folder, files in tree.items():
+        if folder:
+            children[folder[0]][folder[1:]] = files
+    return children
+
+
+def _is_nested(tree: _Tree) -> bool:
+    """Tell a folder of folders, perhaps with a stray picture, from a folder of images."""
+    return sum(len(files) for folder, files in tree.items() if folder) > len(tree.get((), ()))
+
+
+def _unwrap(tree: _Tree) -> _Tree:
+    """Step into a lone folder of folders, as unpacking an archive leaves."""
+    children = _children(tree)
+    if len(children) == 1 and _is_nested(tree):
+        (child,) = children.values()
+        if _is_nested(child):
+            return _unwrap({**child, (): [*child.get((), []), *tree[()]]} if () in tree else child)
+    return tree
+
+
+def _split_trees(tree: _Tree) -> dict[str, _Tree]:
+    children = _children(tree)
+    if children and all(len(folder) > 1 and split_role(folder[1]) for folder in tree if folder):
+        children = _children({(f[1], f[0], *f[2:]): files for f, files in tree.items() if f})  # cat/train/…
+    named = [child for name, child in children.items() if split_role(name)]
+    # A folder `train` of images beside `tulip` and `turtle` is a class, as in CIFAR-100.
+    if not named or not (len(named) == len(children) or any(map(_is_nested, named))):
+        return {"train": tree}
+    if len(named) == 1 and len(children) > 2:
+        name = next(filter(split_role, children))
+        raise IGOError(
+            f"The folder {name!r} may be a split or a class. If a split, point --dataset at it; "
+            "if a class, move its images out of its subfolders."
+        )
+    if () in tree:
+        warnings.warn(f"Leaving out images beside the split folders, such as {tree[()][0]!r}.", stacklevel=2)
+    return {name: _unwrap(child) for name, child in children.items()}
+
+
+def _as_dataset(tree: _Tree, label_key: str) -> datasets.Dataset:
+    """Label each image with its class folder's name. An image outside any has no label."""
+    folders = sorted(tree)
+    columns = {
+        "image": [file for folder in folders for file in tree[folder]],
+        label_key: [folder[0] if folder else "" for folder in folders for _ in tree[folder]],
+    }
+    try:
+        return datasets.Dataset.from_dict(columns).cast_column("image", datasets.Image())
+    except UnicodeEncodeError as error:
+        raise IGOError(f"The name {error.object!r} is not valid UTF-8; rename the file.") from error
+
+
+# Which split is for training and which for evaluation, however their names are spelt
+
+_SPELLINGS = {
+    "train": ("train", "training", "trainset"),
+    "validation": ("validation", "valid", "val", "dev", "valset", "validset"),
+    "test": ("test", "testing", "eval", "evaluation", "testset"),
+}
+_ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
+
+
+def split_role(name: str) -> str | None:
+    """Return "train", "validation" or "test" where the words of a name say exactly one of them.
+
+    >>> [split_role(name) for name in ("Training", "seg_test", "valSet", "contest", "train_test")]
+    ['train', 'test', 'validation', None, None]
+    """
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    roles = {_ROLES[word.lower()] for word in words if word.lower() in _ROLES}
+    return roles.pop() if len(roles) == 1 else None
+
+
+def _is_plain_split_name(name: str) -> bool:
+    """Tell `Train` from `train_extra`."""
+    return name.lower() in _ROLES
+
+
+def find_split(names: Collection[str], role: str, flag: str) -> str | None:
+    """Return the split that plays a role, if any. A plain `train` wins over `train_extra`."""
+    found = [name for name in names if split_role(name) == role]
+    found = [name for name in found if _is_plain_split_name(name)] or found
+    if len(found) > 1:
+        raise IGOError(f"The splits {found} could each be the {role} split; choose one with {flag}.")
+    return found[0] if found else None
+
+
+def named_split(names: Collection[str], wanted: str, flag: str) -> str:
+    """Return the split that the user asked for, by its own name or another spelling of it."""
+    if wanted in names:
+        return wanted
+    role = _ROLES.get(wanted.lower())
+    found = find_split(names, role, flag) if role else None
+    if found is None:
+        raise IGOError(f"{flag} must be one of the data set's splits {list(names)}, not {wanted!r}.")
+    return found

@@ -1,0 +1,104 @@
+"""The summaries that compare accuracy: by training curves, and against batch size."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from operator import attrgetter, itemgetter
+from typing import Any
+
+from igo_timm.report._history import own_history
+from igo_timm.report._panels import Panel, Series, by_epoch, curve_panels, mean_and_spread
+from igo_timm.report._tables import Rows, for_reading
+from igo_timm.trainer.experiments._grid import file_name
+from igo_timm.trainer.experiments._outcomes import Outcome, at_real_batch_sizes, grouped
+from igo_timm.trainer.experiments._summary import Summary
+
+_RESULTS = ("eval_top1", "train_loss", "updates", "seconds")
+_NOTE = (
+    "Results are those of the last epoch: the mean ± the sample standard deviation over the seeds that "
+    "finished. A run that diverged is counted under diverged, and is in no mean and no figure."
+)
+
+
+def summarise_curves(outcomes: Sequence[Outcome]) -> Summary:
+    """One figure of curves per group, with a line per label."""
+    figures, overview, by_updates, rows = {}, [], [], []
+    for group, members in grouped(outcomes, attrgetter("run.group")).items():
+        lines = {}
+        for label, seeds in grouped(members, attrgetter("run.label")).items():
+            rows.append({"group": group, "label": label, **_results(seeds)})
+            finished = _finished(seeds)
+            # Only one, since a mean of curves that end at different epochs would jump.
+            begun = [outcome.metrics for outcome in seeds if not outcome.ended][:1]
+            lines[f"{label} (unfinished)" if begun and not finished else label] = finished or begun
+        panels = [replace(panel, title=group) for panel in curve_panels(lines)]
+        figures[f"curves-{file_name(group)}"] = panels
+        overview += panels[:2]
+        series = [_by_updates(label, seeds) for label, seeds in lines.items()]
+        by_updates.append(replace(panels[0], x_label="Updates", series=series))
+    return _summary(outcomes, rows, {"accuracy": overview, "updates": by_updates, **figures}, [])
+
+
+def _by_updates(label: str, seeds: Sequence[Rows]) -> Series:
+    updates, accuracy = (by_epoch(label, seeds, key) for key in ("updates", "eval_top1"))
+    done = dict(zip(updates.x, accumulate(count or 0 for count in updates.y), strict=True))
+    return replace(accuracy, x=[done.get(epoch, 0) for epoch in accuracy.x])
+
+
+def summarise_batch_sweep(outcomes: Sequence[Outcome]) -> Summary:
+    """Accuracy and loss against batch size, with a line per group."""
+    sized, notes = at_real_batch_sizes(outcomes)
+    rows = [
+        {"group": group, "batch_size": batch_size, **_results(seeds)}
+        for (group, batch_size), seeds in grouped(sized, attrgetter("run.group", "run.batch_size")).items()
+    ]
+    panels = [
+        Panel("Batch size", "Evaluation accuracy (%)", against_batch(rows, "eval_top1"), log_x=True),
+        Panel("Batch size", "Training loss", against_batch(rows, "train_loss"), log_x=True, log_y=True),
+    ]
+    return _summary(outcomes, rows, {"accuracy": panels}, notes)
+
+
+def against_batch(rows: Rows, key: str) -> list[Series]:
+    series = []
+    for group, own in grouped(rows, itemgetter("group")).items():
+        own.sort(key=itemgetter("batch_size"))
+        x, y, spread = ([row[name] for row in own] for name in ("batch_size", key, f"{key}_std"))
+        series.append(Series(group, x, y, spread, "points"))
+    return series
+
+
+def run_columns(outcome: Outcome) -> dict[str, Any]:
+    return {"group": outcome.run.group, "label": outcome.run.label, "seed": outcome.run.seed}
+
+
+def final_results(metrics: Rows) -> dict[str, Any]:
+    results = own_history(metrics).results()
+    return {key: results[key] for key in ("epochs", *_RESULTS)}
+
+
+def summarised(rows: Rows, *keys: str) -> dict[str, float | None]:
+    """The mean of each key, and under `<key>_std` its standard deviation."""
+    summary = {}
+    for key in keys:
+        summary[key], summary[f"{key}_std"] = mean_and_spread(row[key] for row in rows)
+    return summary
+
+
+def _finished(seeds: Sequence[Outcome]) -> list[Rows]:
+    return [outcome.metrics for outcome in seeds if outcome.ended and outcome.diverged is None]
+
+
+def _results(seeds: Sequence[Outcome]) -> dict[str, Any]:
+    finished, ended = list(map(final_results, _finished(seeds))), sum(outcome.ended for outcome in seeds)
+    return {"seeds": ended, "diverged": ended - len(finished), **summarised(finished, *_RESULTS)}
+
+
+def _summary(
+    outcomes: Sequence[Outcome], rows: Rows, figures: dict[str, list[Panel]], notes: list[str]
+) -> Summary:
+    ended = [each for each in outcomes if each.ended]
+    runs = [{**run_columns(each), **final_results(each.metrics), "diverged": each.diverged} for each in ended]
+    curves = [{**run_columns(outcome), **row} for outcome in outcomes for row in outcome.metrics]
+    data = {"summary": rows, "runs": runs, "curves": curves}
+    return Summary({"Results": for_reading(rows)}, data, figures, [_NOTE, *notes])

@@ -1,0 +1,118 @@
+"""An experiment, which is a grid's runs, and the pages that say what experiments have shown so far."""
+
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from igo_timm._errors import IGOError
+from igo_timm.report._tables import Rows
+from igo_timm.trainer.experiments._accuracy import summarise_batch_sweep, summarise_curves
+from igo_timm.trainer.experiments._critical_batch import check_critical_run, summarise_critical_batch
+from igo_timm.trainer.experiments._grid import Run
+from igo_timm.trainer.experiments._outcomes import Outcome, condition_notes, read_outcome
+from igo_timm.trainer.experiments._smoothing import summarise_smoothing
+from igo_timm.trainer.experiments._summary import Summary
+
+SUMMARIES: dict[str, Callable[[Sequence[Outcome]], Summary]] = {
+    "curves": summarise_curves,
+    "batch_sweep": summarise_batch_sweep,
+    "critical_batch": summarise_critical_batch,
+    "smoothing": lambda outcomes: summarise_smoothing(),
+}
+_SMOOTHING_PAGES = 10  # A bound on that page's time, in other pages.
+_NEEDED_SETTINGS = {
+    "batch_sweep": ("batch_size",),
+    "critical_batch": ("batch_size", "opt", "lr", "momentum", "stop_grad_norm", "stop_after_epochs"),
+}
+
+
+@dataclass(frozen=True)
+class Experiment:
+    kind: str
+    folder: Path
+    description: str
+    caption: str = ""
+    runs: Sequence[Run] = ()
+    departures: Rows = ()
+
+    def check(self) -> None:
+        """Before any run, since a summary that cannot be made would otherwise show only after the last."""
+        runs = [run for run in self.runs if run.seed == self.runs[0].seed]
+        needed = _NEEDED_SETTINGS.get(self.kind, ())
+        for run in runs:
+            checked = run.checked()
+            if missing := [name for name in needed if run.settings.get(name) is None]:
+                raise IGOError(f"the {self.kind} summary needs each run to set {', '.join(missing)}")
+            if self.kind == "critical_batch":
+                check_critical_run(checked)
+        if needed and len({(run.group, run.batch_size) for run in runs}) < len(runs):
+            raise IGOError(f"the {self.kind} summary takes one run per group and batch_size; use more groups")
+
+    def summary(self, outcomes: Sequence[Outcome]) -> Summary:
+        shown = [each for each in outcomes if each.ended or (each.metrics and self.kind == "curves")]
+        summary = SUMMARIES[self.kind](shown) if shown or not self.runs else Summary({})
+        left = [
+            {"run": each.run.name, "epochs saved": len(each.metrics), "of": each.run.settings["epochs"]}
+            for each in outcomes
+            if not each.ended
+        ]
+        notes = [f"Unfinished: {len(left)} of {len(outcomes)} runs, which are in no result."] if left else []
+        notes += condition_notes(outcomes)
+        tables = {**summary.tables, "Departures from paper scale": self.departures}
+        if shown:
+            tables["Unfinished"] = left
+        summary = replace(summary, tables=tables, notes=[*notes, *summary.notes])
+        return replace(summary, description=self.description, caption=self.caption)
+
+
+@dataclass
+class Pages:
+    """With `folders`, the page in `output` gathers theirs, also those that another command wrote."""
+
+    experiments: Sequence[Experiment]
+    output: Path
+    folders: Sequence[Path]
+    description: str
+    slowest: float = 4.0  # The seconds that a page is taken to need, until one has needed more.
+    _table: Rows = ()
+
+    def publish(self, until: float, finished_only: bool = False) -> Rows:
+        """Return the main table. Of several pages, those that would not be done by the time `until` wait."""
+        try:
+            with FileLock(self.output / ".pages.lock"):  # Or one shard's page could replace a newer one.
+                progress = [self._publish(each, until, finished_only) for each in self.experiments]
+                if not self.folders:
+                    return self._table
+                sections = [_section(folder) for folder in self.folders if (folder / "summary.md").exists()]
+                page = Summary({"Progress": progress}, sections=sections, description=self.description)
+                page.update(self.output)
+                return progress
+        except OSError as error:
+            raise IGOError(f"cannot write the summary in {self.output}: {error.strerror or error}") from error
+
+    def _publish(self, experiment: Experiment, until: float, finished_only: bool) -> dict[str, Any]:
+        start, outcomes = time.monotonic(), [read_outcome(run) for run in experiment.runs]
+        left = sum(not outcome.ended for outcome in outcomes)
+        row = {"experiment": experiment.folder.name, "runs": len(outcomes), "unfinished": left}
+        if self.folders and not outcomes and (experiment.folder / "summary.md").exists():
+            return row  # It never changes, and takes long to compute.
+        late = self.folders and start + self.slowest * (1 if outcomes else _SMOOTHING_PAGES) > until
+        if (finished_only and left) or late:
+            return row | {"note": "its section may be missing or behind"}
+        summary = experiment.summary(outcomes)
+        summary.update(experiment.folder)
+        self._table = next(iter(summary.tables.values()))
+        if outcomes:
+            self.slowest = max(self.slowest, time.monotonic() - start)
+        return row
+
+
+def _section(folder: Path) -> str:
+    """The page in `folder`, as a part of the page in the folder above."""
+    text = re.sub(r"(?m)^#", "##", (folder / "summary.md").read_text("utf-8").strip())
+    return re.sub(r"(?m)^(!\[.*\]\()", rf"\g<1>{folder.name}/", text)

@@ -1,0 +1,106 @@
+"""Training a grid's runs: in this process, or in jobs that it starts and stops."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import igo_timm
+from igo_timm._errors import Diverged, IGOError, Interrupted, OutOfMemory
+from igo_timm.trainer.experiments._grid import Run
+from igo_timm.trainer.experiments._outcomes import record_end
+
+_logger = logging.getLogger(__name__)
+_START_METHOD = "spawn"  # A forked process cannot use CUDA.
+SAVING_SECONDS = 10
+Command = Callable[[Callable[[], object]], int]
+
+
+def train_run(run: Run, is_main: bool = True, **machine: Any) -> None:
+    """Start or continue it. If it diverges, that is its result."""
+    diverged = None
+    try:
+        igo_timm.train(output=run.folder, resume="auto", **run.keywords | machine)
+    except Diverged as error:
+        diverged = str(error)
+        _logger.warning("%s diverged, and the grid goes on: %s", run.name, diverged)
+    except Interrupted as stop:  # The trainer's own advice is for a single run.
+        raise Interrupted(f"stopped and saved in {run.folder}. To continue, repeat the command.") from stop
+    except OutOfMemory as error:
+        raise IGOError(
+            f"{run.name} ran out of memory. Repeat the command with fewer --jobs, or start anew with another "
+            f"--output and a lower --micro-batch-size or --max-micro-batch-size"
+        ) from error
+    if is_main:
+        record_end(run, diverged)
+
+
+def train_in_jobs(
+    runs: Sequence[Run],
+    count: int,
+    command: Command,
+    seconds_left: Callable[[], float],
+    after_run: Callable[[], object],
+) -> None:
+    """Each job takes the next run when it is free, and is stopped in time to end as no seconds are left.
+
+    `command` gives a job its log and its exit code.
+    """
+    context: Any = multiprocessing.get_context(_START_METHOD)
+    taken, count = context.RawValue("i", 0), min(count, len(runs))
+    shared = (runs, taken, context.Lock(), command)
+    jobs = [context.Process(target=_job, args=(number, count, *shared)) for number in range(count)]
+    try:
+        for job in jobs:
+            job.start()
+        seen = None
+        while any(job.is_alive() for job in jobs) and not any(job.exitcode for job in jobs):
+            if seconds_left() <= SAVING_SECONDS:
+                return
+            if seen != taken.value:
+                seen = taken.value
+                after_run()
+            time.sleep(0.1)
+        if code := next((job.exitcode for job in jobs if job.exitcode), 0):
+            raise IGOError(f"a job ended with exit code {code}, so the others were stopped and saved")
+    finally:
+        end = time.monotonic() + max(seconds_left(), SAVING_SECONDS)
+        while (alive := [job for job in jobs if job.is_alive()]) and time.monotonic() < end:
+            for job in alive:
+                job.terminate()  # Again and again, since a run that is just ending may miss it.
+            time.sleep(0.1)
+        for job in alive:
+            job.kill()
+            job.join()
+            _logger.warning("A job did not stop in time. Its run will go on from its last save.")
+
+
+def _job(number: int, count: int, runs: Sequence[Run], taken: Any, lock: Any, command: Command) -> None:
+    def stop_with_parent(parent: Any) -> None:
+        parent.join()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    def work() -> None:
+        import torch
+
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(torch.get_num_threads() // count, 1))
+        while True:
+            with lock:
+                index, taken.value = taken.value, taken.value + 1
+            if index >= len(runs):
+                return
+            machine: dict[str, Any] = {"progress": False} if count > 1 else {}
+            if runs[index].settings.get("device") in (None, "cuda") and torch.cuda.device_count() > 1:
+                machine["device"] = f"cuda:{number % torch.cuda.device_count()}"
+            for handler in logging.getLogger("igo_timm").handlers:
+                handler.setFormatter(logging.Formatter(f"{runs[index].name}: %(message)s"))
+            train_run(runs[index], **machine)
+
+    threading.Thread(target=stop_with_parent, args=(multiprocessing.parent_process(),), daemon=True).start()
+    sys.exit(command(work))

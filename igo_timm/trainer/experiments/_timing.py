@@ -1,0 +1,87 @@
+"""How long a run would take on this machine, from a few timed updates."""
+
+import logging
+import os
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+import igo_timm
+from igo_timm._errors import IGOError
+from igo_timm.plan._config import PLAN_SETTING_NAMES
+from igo_timm.report._tables import text_table
+from igo_timm.trainer._folder import read_config
+from igo_timm.trainer._settings import TrainSettings, gather_settings
+from igo_timm.trainer.experiments._grid import EVALUATION_COST
+
+_logger = logging.getLogger(__name__)
+Settings = Mapping[str, Any]
+_BATCH_SIZES = (8, 64, 512)
+_UPDATES = 6
+_LONG_SECONDS = 0.5  # From an update this long on, the time grows in proportion to the batch.
+_SIZES = {"train_num_samples": "train_samples", "val_num_samples": "eval_samples"}
+_LEFT_OUT = (*PLAN_SETTING_NAMES, *_SIZES, "sched", "sched_kwargs", "output", "resume", "log_with")
+
+
+def hours_text(runs: Mapping[str, tuple[Settings, int]]) -> str:
+    """A table of the time that is left, from each run's settings and the epochs that it has saved."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise IGOError("--dry-run times one process; start it with python")
+    defaults = {name: getattr(TrainSettings, name) for name in ("batch_size", "epochs")}
+    filled = {name: defaults | dict(settings) for name, (settings, _) in runs.items()}
+    largest = {
+        each.get("model"): each for each in sorted(filled.values(), key=lambda each: each["batch_size"])
+    }
+    timed, rows = {model: _time_epochs(settings) for model, settings in largest.items()}, []
+    for name, settings in filled.items():
+        saved, model = runs[name][1], settings.get("model")
+        epochs, bound = settings["epochs"] - saved, "at most" if settings.get("stop_grad_norm") else ""
+        rows.append({"run": name, "epochs left": epochs, "": bound, "hours": epochs * timed[model](settings)})
+    total = sum(row["hours"] for row in rows)
+    bound = "At most" if any(row[""] for row in rows) else "About"
+    table = text_table([row | {"hours": float(f"{row['hours']:.2g}")} for row in rows])
+    return f"{table}\n\n{bound} {float(f'{total:.2g}'):,g} hours on this machine, one run at a time."
+
+
+def _time_epochs(settings: Settings) -> Callable[[Settings], float]:
+    """Time the network of `settings`. The result gives an epoch's hours, for its runs of up to this batch."""
+    _logger.info("Timing a few updates, in a temporary folder.")
+    kept = {name: value for name, value in gather_settings(settings).items() if name not in _LEFT_OUT}
+    kept |= {"method": "constant", "lr": 1e-6, "epochs": max(kept["epochs"], _UPDATES), "progress": False}
+    seconds = {}
+    for batch_size in sorted({min(size, settings["batch_size"]) for size in _BATCH_SIZES}):
+        size, seconds[size], data = _time_update(kept | {"batch_size": batch_size})
+        if seconds[size] > _LONG_SECONDS:
+            break
+
+    def hours(run: Settings) -> float:
+        trained, scored = (min(run.get(name) or data[key], data[key]) for name, key in _SIZES.items())
+        batch = min(run["batch_size"], trained, size)
+        per_sample = float(np.interp(batch, list(seconds), list(seconds.values()))) / batch
+        return (trained * per_sample + scored * EVALUATION_COST * seconds[size] / size) / 3600
+
+    return hours
+
+
+def _time_update(settings: Settings) -> tuple[int, float, dict[str, Any]]:
+    """The batch size that ran, the seconds of an update, and the run's description of its data."""
+    times: list[float] = []
+
+    def note_time(*_: object) -> bool:
+        times.append(time.perf_counter())
+        return len(times) == _UPDATES
+
+    with (
+        tempfile.TemporaryDirectory() as output,
+        warnings.catch_warnings(action="ignore"),
+        ExitStack() as stack,
+    ):
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.INFO)  # The trainer would describe a run that nobody asked for.
+        result = igo_timm.train(output=output, on_update=note_time, **settings)
+        return result.plan[0].batch_size, float(np.median(np.diff(times))), read_config(output)["data"]

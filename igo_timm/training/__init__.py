@@ -1,1 +1,0 @@
-"""The trainer: its loop, its checkpoints and its run folder."""

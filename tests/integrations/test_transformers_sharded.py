@@ -1,0 +1,31 @@
+"""Under FSDP2 and ZeRO, a run with growth, clipping and uneven token counts equals that of one process."""
+
+import importlib.util
+
+import pytest
+import torch
+
+from tests.integrations import transformers_kit as kit
+from tests.integrations import transformers_sharded as sharded
+
+pytestmark = pytest.mark.filterwarnings("ignore:The traded run has only")
+needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
+
+
+@pytest.mark.parametrize(("engine", "runs"), [("fsdp", 8), pytest.param("zero", 12, marks=needs_deepspeed)])
+def test_two_sharded_processes_equal_one(tmp_path, engine, runs):
+    kit.llama().save_pretrained(tmp_path / "model")
+    kit.run_on_two_processes("transformers_sharded", tmp_path, engine, DS_ACCELERATOR="cpu")
+    expected = {}
+    for method in sharded.CONFIGS:
+        trainer = sharded.build(tmp_path, kit.llama(), method, processes=1)
+        trainer.train()
+        assert trainer.plan[-1].batch_size > trainer.plan[0].batch_size
+        assert max(kit.logged(trainer, "grad_norm")) > trainer.args.max_grad_norm
+        expected[method] = torch.cat([parameter.flatten() for parameter in trainer.model.parameters()])
+    results = torch.load(tmp_path / "weights.pt")
+    distances = {
+        name: (found - expected[name.split()[0]]).abs().max().item() for name, found in results.items()
+    }
+    assert len(distances) == runs
+    assert distances == pytest.approx(dict.fromkeys(distances, 0), abs=1e-6)

@@ -1,0 +1,265 @@
+"""Tiny models, their data, and the plain large-batch loop that IGOTrainer must equal."""
+
+import copy
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+from igo_timm.integrations.transformers._trainer import IGOTrainer
+from igo_timm.theory import IGOConfig
+
+VOCABULARY = 17
+
+
+class Classifier(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, 3)).double()
+
+    def forward(self, x, labels):
+        logits = self.net(x)
+        return {"loss": F.cross_entropy(logits, labels), "logits": logits}
+
+
+class KwargsClassifier(Classifier):
+    """Is handed `num_items_in_batch`, and ignores it."""
+
+    def forward(self, x, labels, **kwargs):
+        return super().forward(x, labels)
+
+
+def points(count):
+    generator = torch.Generator().manual_seed(1)
+    xs = torch.randn(count, 4, generator=generator, dtype=torch.float64)
+    return [{"x": x, "labels": x[:3].argmax()} for x in xs]
+
+
+def classifier_loss(model, samples):
+    logits = model.net(torch.stack([sample["x"] for sample in samples]))
+    return F.cross_entropy(logits, torch.stack([sample["labels"] for sample in samples]))
+
+
+def language_model(dropout=0.0):
+    torch.manual_seed(0)
+    drops = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
+    size = {"vocab_size": VOCABULARY, "n_positions": 16, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    return GPT2LMHeadModel(GPT2Config(**size, **drops, bos_token_id=1, eos_token_id=1))
+
+
+def llama():
+    torch.manual_seed(0)
+    size = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=VOCABULARY, **size))
+
+
+def bert():
+    """Trainer hands it `num_items_in_batch`, which it ignores."""
+    torch.manual_seed(0)
+    size = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    drops = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    return transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=VOCABULARY, **size, **drops))
+
+
+def sentences(count):
+    generator = torch.Generator().manual_seed(2)
+    lengths = torch.randint(2, 13, (count,), generator=generator).tolist()
+    return [{"input_ids": torch.randint(2, VOCABULARY, (n,), generator=generator).tolist()} for n in lengths]
+
+
+def pad(samples):
+    rows = [torch.tensor(sample["input_ids"]) for sample in samples]
+    ids = nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
+
+
+def token_loss(model, samples):
+    batch = pad(samples)
+    logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+    return F.cross_entropy(logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten())
+
+
+def by_batches(batch, loss=token_loss, tokens=lambda part: sum(len(row["input_ids"]) - 1 for row in part)):
+    """The mean, by samples, of each baseline batch's loss. A rest counts its tokens as if filled up."""
+
+    def weight(part, before):
+        filled = tokens(part) + (batch - len(part)) * tokens(before) / len(before)
+        return tokens(part) * batch / filled if before is not part and len(part) < batch else len(part)
+
+    def mean(model, samples):
+        parts = [samples[start : start + batch] for start in range(0, len(samples), batch)]
+        pairs = zip(parts, [parts[0], *parts], strict=False)
+        return sum(loss(model, part).nan_to_num() * weight(part, before) for part, before in pairs) / len(
+            samples
+        )
+
+    return mean
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
+
+
+def shuffled(samples, epochs, seed=42, keep=None):
+    """The epochs that stock Trainer would go through."""
+    orders = (
+        torch.randperm(len(samples), generator=torch.Generator().manual_seed(seed + epoch))
+        for epoch in range(epochs)
+    )
+    return [[samples[index] for index in order[:keep]] for order in orders]
+
+
+def plain_loop(model, epochs, plan, loss=classifier_loss, *, warmup=0, clip=None, adamw=False):
+    """Train a copy of `model` with one forward pass per update. Returns it, and each update's row."""
+    model = copy.deepcopy(model).train()
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, weight_decay=0) if adamw else torch.optim.SGD(parameters)
+    done, rows = 0, []
+    for samples in epochs:
+        samples = samples[: plan.total_samples - done]
+        while samples:
+            stage = plan[done * len(plan) // plan.total_samples]
+            size = stage.batch_size if len(samples) >= 1.5 * stage.batch_size else len(samples)
+            lr = stage.lr * (min(1, done / warmup) if warmup else 1)
+            optimizer.param_groups[0].update(lr=lr, momentum=max(stage.momentum, 1e-300))
+            optimizer.zero_grad()
+            value = loss(model, samples[:size])
+            value.backward()
+            if clip:
+                nn.utils.clip_grad_norm_(parameters, clip)
+            optimizer.step()
+            samples, done = samples[size:], done + size
+            rows.append({"loss": value.item(), "learning_rate": lr, "igo/samples": done})
+    assert done == plan.total_samples
+    return model, rows
+
+
+def distance(model, other):
+    pairs = zip(model.parameters(), other.parameters(), strict=True)
+    return torch.stack([(a - b).abs().max() for a, b in pairs]).max().item()
+
+
+def arguments(folder, cls=TrainingArguments, **changes):
+    defaults = {
+        "use_cpu": True,
+        "report_to": [],
+        "disable_tqdm": True,
+        "save_strategy": "no",
+        "logging_steps": 1,
+        "per_device_train_batch_size": 4,
+        "gradient_accumulation_steps": 2,
+        "num_train_epochs": 2,
+        "learning_rate": 0.05,
+        "max_grad_norm": 0,
+        "dataloader_pin_memory": False,
+    }
+    return cls(str(folder), **defaults | changes)
+
+
+def make_trainer(folder, model=None, data=None, *, igo=None, cls=IGOTrainer, given=None, **changes):
+    """`given` holds Trainer's arguments, and `changes` those of TrainingArguments."""
+    given = given or {}
+    return cls(
+        model=model or (None if "model_init" in given else Classifier()),
+        args=arguments(folder, **changes),
+        train_dataset=points(103) if data is None else data,
+        igo=igo or IGOConfig(optimizer="shb"),
+        **given,
+    )
+
+
+def make_stock(folder, model=None, data=None, *, given=None, **changes):
+    data = points(103) if data is None else data
+    return Trainer(model or Classifier(), arguments(folder, **changes), train_dataset=data, **given or {})
+
+
+def make_traded(folder, model=None, data=None, *, trade=None, **changes):
+    """`trade` holds the settings of IGOConfig."""
+    return make_trainer(folder, model, data, igo=IGOConfig(method="trade", **trade or {}), **changes)
+
+
+def micro_batch_sizes(model):
+    """A list that grows as `model`, a `Classifier`, runs."""
+    sizes = []
+    model.net.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    return sizes
+
+
+def traded_loop(model, epochs, factor, loss=classifier_loss, *, batch=8, multiple=4, scale=1, clip=None):
+    """The trade of SGD at 0.05 times `factor(stock step)`, which must not rise. Epochs hold whole batches."""
+    model, done, sizes = copy.deepcopy(model).train(), 0, []
+    optimizer = torch.optim.SGD(model.parameters())
+    for samples in epochs:
+        while samples:
+            stock = factor(done // batch)
+            size = min(int(batch / stock + 1e-6) // multiple * multiple, 4 * batch, len(samples))
+            optimizer.param_groups[0]["lr"] = 0.05 * stock * size / batch
+            optimizer.zero_grad()
+            (scale * loss(model, samples[:size])).backward()
+            if clip:
+                nn.utils.clip_grad_norm_(model.parameters(), clip)
+            optimizer.step()
+            samples, done, sizes = samples[size:], done + size, [*sizes, size]
+    return model, sizes
+
+
+def loop_of_sizes(model, samples, sizes, factor, loss=classifier_loss):
+    """Plain SGD at 0.05 times `factor(samples done)`, on batches of these sizes."""
+    optimizer, done = torch.optim.SGD(model.parameters()), 0
+    for size in sizes:
+        optimizer.param_groups[0]["lr"] = 0.05 * factor(done)
+        optimizer.zero_grad()
+        loss(model, samples[done : done + size]).backward()
+        optimizer.step()
+        done += size
+    assert done == len(samples)
+    return model
+
+
+def run_on_two_processes(module, *arguments, **environment):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", f"tests.integrations.{module}", *map(str, arguments)],
+            cwd=Path(__file__).parents[2],
+            env=os.environ
+            | shared
+            | environment
+            | {"RANK": rank, "LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": "2"},
+        )
+        for rank in "01"
+    ]
+    try:
+        assert [process.wait(timeout=300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def logged(trainer, key):
+    return [row[key] for row in trainer.state.log_history if key in row]
+
+
+class Events(TrainerCallback):
+    """Lists the names of the events that fire."""
+
+    def __init__(self):
+        self.seen = []
+        for name in vars(TrainerCallback):
+            if name.startswith("on_"):
+                setattr(self, name, lambda *_, name=name, **__: self.seen.append(name))

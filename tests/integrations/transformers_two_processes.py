@@ -1,0 +1,119 @@
+"""Run by each of two gloo processes: trains, and writes how far each run lies from the plain loop."""
+
+import gc
+import json
+import sys
+from pathlib import Path
+
+from igo_timm import IGOConfig
+from tests.integrations import transformers_kit as kit
+
+UNEVEN = IGOConfig(optimizer="shb", batch_multiple=1)
+
+
+def against_plain_loop(folder, build, data, epochs, loss=kit.classifier_loss, **changes):
+    trainer = kit.make_trainer(folder, build(), data, **{"igo": UNEVEN} | changes)
+    trainer.train()
+    expected, rows = kit.plain_loop(build(), epochs, trainer.plan, loss)
+    losses = zip(kit.logged(trainer, "loss"), rows, strict=True)
+    return {
+        "weights": kit.distance(trainer.model, expected),
+        "loss": max(abs(loss - row["loss"]) for loss, row in losses),
+        "batches": [trainer.plan[0].batch_size, trainer.plan[-1].batch_size],
+        "processes": trainer.args.world_size,
+    }
+
+
+def resumed(folder):
+    whole = kit.make_trainer(folder, kit.Classifier(0.3), save_strategy="steps", save_steps=4)
+    whole.train()
+    whole.accelerator.wait_for_everyone()
+    again = kit.make_trainer(folder, kit.Classifier(0.3))
+    again.train(str(folder / "checkpoint-4"))
+    return kit.distance(whole.model, again.model)
+
+
+def against_stock(folder, build, data, **changes):
+    stock = kit.make_stock(folder, build(), data, **changes)
+    stock.train()
+    ours = kit.make_traded(folder, build(), data, trade={"max_batch_size": 16}, **changes)
+    ours.train()
+    return kit.distance(ours.model, stock.model)
+
+
+def traded_tokens(folder):
+    """Batches of 4 to 16 in steps of 1, so that a process is at times left with nothing."""
+    data = kit.sentences(48)
+    changes = {"per_device_train_batch_size": 1, "optim": "sgd", "given": {"data_collator": kit.pad}}
+    ours = kit.make_traded(folder, kit.llama(), data, trade={"batch_multiple": 1}, **changes)
+    ours.train()
+    expected, _ = kit.traded_loop(
+        kit.llama(), kit.shuffled(data, 2), lambda step: 1 - step / 24, kit.by_batches(4), batch=4, multiple=1
+    )
+    return kit.distance(ours.model, expected)
+
+
+def written(folder):
+    """From under one sample a process to a grown micro-batch; then the last part again, at another batch."""
+    data, config = kit.sentences(48), IGOConfig(batch_schedule="0:1 6:2 12:16 1ep:8")
+    given = {"data_collator": kit.pad, "max_per_device_train_batch_size": 2}
+    run = {"per_device_train_batch_size": 1, "optim": "sgd", "given": given, "igo": config}
+    whole = kit.make_trainer(
+        folder / "written", kit.llama(), data, save_strategy="steps", save_steps=2, **run
+    )
+    whole.train()
+    whole.accelerator.wait_for_everyone()
+    sizes = [1] * 6 + [2] * 3 + [16, 16, 4] + [8] * 6
+    samples = [sample for epoch in kit.shuffled(data, 2) for sample in epoch]
+    expected = kit.loop_of_sizes(
+        kit.llama(), samples, sizes, lambda done: 1 - done // 4 / 24, kit.by_batches(4)
+    )
+    again = kit.make_trainer(folder, kit.llama(), data, **run)
+    again.train(str(folder / "written" / "checkpoint-10"))
+    return max(kit.distance(each.model, expected) for each in (whole, again))
+
+
+def main(folder):
+    points, sentences = kit.points(103), kit.sentences(45)
+    epochs = kit.shuffled(points, 2)
+    results = {
+        "uneven": against_plain_loop(folder, kit.KwargsClassifier, points, epochs),
+        # An odd batch of micro-batches of 1 leaves the second process with nothing in the last round.
+        "idle": against_plain_loop(folder, kit.Classifier, points, epochs, per_device_train_batch_size=1),
+        "stream": against_plain_loop(
+            folder,
+            kit.Classifier,
+            kit.Stream(points),
+            [points * 3],
+            max_steps=15,
+            per_device_train_batch_size=4,
+        ),
+        "tokens": against_plain_loop(
+            folder,
+            kit.language_model,
+            sentences,
+            kit.shuffled(sentences, 2),
+            kit.by_batches(4),
+            given={"data_collator": kit.pad},
+            per_device_train_batch_size=1,
+        ),
+        "padded": against_plain_loop(
+            folder, kit.Classifier, points, [e + e[:1] for e in epochs], igo=IGOConfig(optimizer="shb")
+        ),
+        "resumed": resumed(folder),
+        "traded": [
+            against_stock(folder, kit.Classifier, points),
+            against_stock(folder, kit.KwargsClassifier, points, optim="sgd", dataloader_drop_last=True),
+            against_stock(folder, kit.llama, sentences, optim="sgd", given={"data_collator": kit.pad}),
+            traded_tokens(folder),
+            written(folder),
+        ],
+    }
+    rank = kit.arguments(folder).process_index
+    (folder / f"rank{rank}.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    gc.freeze()  # As conftest.py does for the tests.
+    main(Path(sys.argv[1]))
+    kit.torch.distributed.destroy_process_group()
