@@ -38,7 +38,7 @@ def main() -> None:
 
         return call
 
-    def epoch(*arguments: Any, run: Any = timed("epoch", _loop.Loop._epoch)) -> Any:  # noqa: B008
+    def epoch(*arguments: Any, run: Any = timed("epoch", _loop.TrainingLoop._epoch)) -> Any:  # noqa: B008
         epochs.append(Counter())
         return run(*arguments)
 
@@ -46,7 +46,7 @@ def main() -> None:
         return run(stepper, iter(timed("data", partial(next, batches, None)), None), *arguments)
 
     with (
-        patch.object(_loop.Loop, "_epoch", epoch),
+        patch.object(_loop.TrainingLoop, "_epoch", epoch),
         patch.object(Stepper, "update", update),
         patch.object(SummedLoss, "__call__", timed("forward and backward", SummedLoss.__call__)),
         patch.object(torch.Tensor, "backward", timed("forward and backward", torch.Tensor.backward)),

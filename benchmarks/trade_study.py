@@ -42,7 +42,7 @@ from pathlib import Path
 
 import torch
 from filelock import FileLock, Timeout
-from trade_study_summary import Run, read_runs, write_summary
+from trade_study_summary import StudyRun, read_runs, write_summary
 from trade_study_workloads import MICRO_BATCHES, Finetune, Language, Sft, Sources, Vision, Workload, read_text
 
 import igo_timm
@@ -86,14 +86,14 @@ SCALES = {
 }
 
 
-def final_runs(scale: str) -> Iterator[Run]:
+def final_runs(scale: str) -> Iterator[StudyRun]:
     for seed in SEEDS:
         for name, workload in SCALES[scale].items():
             if workload.control or seed in SEEDS[:3]:
-                yield from (Run(scale, name, arm, seed) for arm in ARMS[: 3 if workload.control else 2])
+                yield from (StudyRun(scale, name, arm, seed) for arm in ARMS[: 3 if workload.control else 2])
 
 
-def chosen_runs(args: argparse.Namespace) -> list[Run]:
+def chosen_runs(args: argparse.Namespace) -> list[StudyRun]:
     """Seed by seed, so that a study that is cut short has whole pairs."""
     runs = [run for run in final_runs(args.scale) if run.workload in args.workloads and run.arm in args.arms]
     if args.seeds:
@@ -111,7 +111,7 @@ def machine() -> str:
     return f"{model[1] if model else platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
 
 
-def make_run(run: Run, cap: int | None, sources: Sources, table: Path) -> None:
+def make_run(run: StudyRun, cap: int | None, sources: Sources, table: Path) -> None:
     """Add its row, unless the table has it or another process is making it."""
     try:
         claim = FileLock(sources.scratch / f"{'-'.join(map(str, run))}.lock").acquire(timeout=0)

@@ -18,14 +18,14 @@ STYLES: dict[str, dict[str, Any]] = {
 }
 
 
-class Run(NamedTuple):
+class StudyRun(NamedTuple):
     scale: str
     workload: str
     arm: str
     seed: int
 
 
-Rows = dict[Run, dict[str, str]]
+Rows = dict[StudyRun, dict[str, str]]
 
 
 class Gain(NamedTuple):
@@ -46,7 +46,9 @@ class Gain(NamedTuple):
 def read_runs(table: Path) -> Rows:
     lines = table.read_text(encoding="utf-8-sig").splitlines() if table.exists() else []
     try:
-        return {Run(r["scale"], r["workload"], r["arm"], int(r["seed"])): r for r in csv.DictReader(lines)}
+        return {
+            StudyRun(r["scale"], r["workload"], r["arm"], int(r["seed"])): r for r in csv.DictReader(lines)
+        }
     except (KeyError, TypeError, ValueError) as error:
         raise SystemExit(f"{table} is not as this study wrote it ({error!r}); restore it") from None
 
@@ -102,7 +104,7 @@ def markdown(header: str, rows: list[list[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def write_summary(table: Path, protocol: list[Run], folder: Path) -> str:
+def write_summary(table: Path, protocol: list[StudyRun], folder: Path) -> str:
     """Write summary.md and updates.png, and return the former's text."""
     scale, workloads = protocol[0].scale, list(dict.fromkeys(run.workload for run in protocol))
     rows = {run: row for run, row in read_runs(table).items() if run.scale == scale}

@@ -13,8 +13,8 @@ from igo_timm.cli._flags import add_flags
 from igo_timm.cli._yaml import read_yaml
 from igo_timm.integrations.timm._preview import SCRIPT_FLAGS, preview_script
 from igo_timm.plan._config import PLAN_SETTING_NAMES, IGOConfig
-from igo_timm.plan._course import Course, plan_course
 from igo_timm.plan._plan import stage_rows
+from igo_timm.plan._run_schedule import RunSchedule, plan_course
 from igo_timm.plan._timeline import Limits, Timeline
 from igo_timm.report._plan import course_text, plot_course
 from igo_timm.trainer._defaults import check_optimizer
@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> None:
         _show(args, *_preview_trainer(args, gather_settings(typed)))
 
 
-def _preview_script(args: argparse.Namespace, typed: dict[str, Any]) -> Course:
+def _preview_script(args: argparse.Namespace, typed: dict[str, Any]) -> RunSchedule:
     if "sched_kwargs" in typed:
         raise IGOError("train.py has no --sched-kwargs; give its own flags, such as --min-lr")
     settings = read_yaml(args.config) | typed
@@ -92,7 +92,7 @@ def _preview_script(args: argparse.Namespace, typed: dict[str, Any]) -> Course:
     return preview_script(settings, args.num_samples, typed.get("world_size", 1))
 
 
-def _preview_trainer(args: argparse.Namespace, typed: dict[str, Any]) -> tuple[Course, list[str]]:
+def _preview_trainer(args: argparse.Namespace, typed: dict[str, Any]) -> tuple[RunSchedule, list[str]]:
     num_samples = _DEFAULT_SAMPLES if args.num_samples is None else args.num_samples
     check_whole("num_samples", num_samples)
     check_optimizer(typed.get("opt", TrainSettings.opt))
@@ -113,7 +113,7 @@ def _preview_trainer(args: argparse.Namespace, typed: dict[str, Any]) -> tuple[C
     return plan_course(config, baseline, Limits(), lr=settings.lr), notes
 
 
-def _show(args: argparse.Namespace, course: Course, notes: Sequence[str] = ()) -> None:
+def _show(args: argparse.Namespace, course: RunSchedule, notes: Sequence[str] = ()) -> None:
     if args.plot:
         try:
             plot_course(course, args.plot)

@@ -9,15 +9,15 @@ from torch.optim import Optimizer
 
 from igo_timm._errors import IGOError
 from igo_timm.optim._baseline_rates import BaselineRates
+from igo_timm.optim._families import OptimizerFamily
 from igo_timm.optim._groups import starting_point
 from igo_timm.optim._migration import restore_groups
 from igo_timm.optim._rates import PlanRates
 from igo_timm.optim._rescaling import Rescaling, rescale_state
-from igo_timm.optim._traits import Traits
 from igo_timm.plan._config import DEFAULT_GROWTH, IGOConfig
-from igo_timm.plan._course import plan_course, user_stage
-from igo_timm.plan._past import Past
 from igo_timm.plan._plan import Difference, Stage, primitives
+from igo_timm.plan._resume_state import ResumeState
+from igo_timm.plan._run_schedule import plan_course, user_stage
 from igo_timm.plan._timeline import Limits, Timeline, Update
 
 _logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ _logger = logging.getLogger(__name__)
 _EFFECTS = ("epoch_samples", "total_samples", "warmup_samples", "stages", "batch_multiple", "nu", "sched")
 
 
-class Loop(NamedTuple):
+class LoopDescription(NamedTuple):
     """What a training loop says of itself.
 
     Attributes:
@@ -58,7 +58,7 @@ class Driver:
     >>> import torch
     >>> optimizer = torch.optim.AdamW([torch.zeros(1)])
     >>> cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1000)
-    >>> loop = Loop(Timeline.fixed(32, 32_000, 32_000), scheduler=cosine)
+    >>> loop = LoopDescription(Timeline.fixed(32, 32_000, 32_000), scheduler=cosine)
     >>> Driver(optimizer, IGOConfig(method="trade"), loop).course.headline
     '1,000 updates become 561; the batch grows from 32 to 128'
     """
@@ -67,8 +67,8 @@ class Driver:
         self,
         optimizer: Optimizer,
         config: IGOConfig,
-        loop: Loop,
-        past: Past | None = None,
+        loop: LoopDescription,
+        past: ResumeState | None = None,
         *,
         preview: bool = False,
     ) -> None:
@@ -76,7 +76,7 @@ class Driver:
         self.optimizer, self._loop, self._preview = optimizer, loop, preview
         self._config, self.lr = starting_point(optimizer, config)
         self._first_groups = [dict(group, params=None) for group in optimizer.param_groups]
-        self._traits = Traits(optimizer, config.noise_model) if config.rescales else None
+        self._traits = OptimizerFamily(optimizer, config.noise_model) if config.rescales else None
         self._rescaling = self._traits and Rescaling.of(optimizer, self._traits)
         self._users = None
         if not config.sets_rates:
@@ -89,7 +89,7 @@ class Driver:
         """The object that sets the rates: the user's, or ours."""
         return self._users.scheduler if self._users else self._rates
 
-    def plan_from(self, past: Past | None) -> None:
+    def plan_from(self, past: ResumeState | None) -> None:
         """Plan the rest of the run. The optimizer's state may be loaded before or after, until `begin`."""
         config, loop, users = self._config, self._loop, self._users
         if past is not None and users:
@@ -166,7 +166,7 @@ class Driver:
         course, waiting = self.course, self._resuming
         if waiting is not None:  # Nothing has run since it was loaded.
             return waiting.to_dict()
-        return Past(
+        return ResumeState(
             position,
             course.timeline.count_before(position),
             course.timeline.batches,
@@ -186,7 +186,7 @@ class Driver:
         """The samples that it counts for."""
         return self.course.growth(update) * self.course.baseline.first_batch
 
-    def _restore(self, past: Past, update: Update) -> None:
+    def _restore(self, past: ResumeState, update: Update) -> None:
         if past.rescaled_groups is not None:
             restore_groups(self.optimizer, past.rescaled_groups, self._first_groups)
         if past.position and bool(self._traits) != bool(past.rescaled_to):
@@ -199,7 +199,7 @@ class Driver:
             lr_factor = self.lr / (past.settings.get("lr") or self.lr or 1)
             self._users.resume(past.rates, past.position, lr_factor, same_kind=same_kind)
 
-    def _log_changes(self, past: Past, update: Update) -> None:
+    def _log_changes(self, past: ResumeState, update: Update) -> None:
         if changes := past.noted_changes(self._settings):
             last, before = past.batches.at(past.position - 1), "is"
             if past.rates:
@@ -212,10 +212,10 @@ class Driver:
                 f"and the learning rate {before} {max(self.rates_used()):.4g}."
             )
 
-    def _stored_traits(self, past: Past) -> Traits:
-        return Traits(self.optimizer, past.settings["noise_model"])
+    def _stored_traits(self, past: ResumeState) -> OptimizerFamily:
+        return OptimizerFamily(self.optimizer, past.settings["noise_model"])
 
-    def _check_length(self, past: Past) -> None:
+    def _check_length(self, past: ResumeState) -> None:
         if past.position > (total := self._loop.baseline.total_samples):
             raise IGOError(
                 f"cannot resume: the checkpoint has trained on {past.position:,} samples, and this run has "

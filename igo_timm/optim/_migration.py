@@ -6,8 +6,8 @@ from typing import Any
 from torch.optim import Optimizer
 
 from igo_timm.optim._link import innermost
-from igo_timm.plan._past import Past
 from igo_timm.plan._plan import Plan, reading
+from igo_timm.plan._resume_state import ResumeState
 from igo_timm.plan._timeline import BatchSchedule, Timeline
 
 _DEFAULT_GROWTH = 8
@@ -32,9 +32,9 @@ def renamed(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in named.items() if name not in ("num_samples", "plan")}
 
 
-def planned_past(settings: Mapping[str, Any], plan: Mapping[str, Any] | None) -> Past:
+def planned_past(settings: Mapping[str, Any], plan: Mapping[str, Any] | None) -> ResumeState:
     """Of one of the paper's methods. Its updates follow from today's plan, which must be the same."""
-    return Past(
+    return ResumeState(
         0,
         0,
         BatchSchedule((0,), (1,)),
@@ -46,13 +46,13 @@ def planned_past(settings: Mapping[str, Any], plan: Mapping[str, Any] | None) ->
 
 def traded_past(
     trade: Mapping[str, Any], settings: Mapping[str, Any], groups: Sequence[dict[str, Any]] = ()
-) -> Past:
+) -> ResumeState:
     """Of a trade. It keeps its batch sizes, and its cap of eight starting batches."""
     plan, done = Plan.from_dict(trade["plan"]), trade["past"]
     batches = BatchSchedule.of(zip(plan.starts, (stage.batch_size for stage in plan), strict=True))
     known = {"method": "trade", "batch_size": done["the starting batch"], "total_samples": plan.total_samples}
     known["epoch_samples"] = done["an epoch's samples"]
-    return Past(
+    return ResumeState(
         trade["position"],
         done["the updates so far"],
         batches,
@@ -63,7 +63,7 @@ def traded_past(
     )
 
 
-def run_folder_past(checkpoint: Mapping[str, Any], config: Mapping[str, Any]) -> Past:
+def run_folder_past(checkpoint: Mapping[str, Any], config: Mapping[str, Any]) -> ResumeState:
     """Of our trainer. The first release kept a plan in config.json alone."""
     settings, samples = config["settings"], config["data"]["train_samples"]
     total = settings["epochs"] * samples
@@ -84,7 +84,7 @@ def run_folder_past(checkpoint: Mapping[str, Any], config: Mapping[str, Any]) ->
         batch = min(first["batch_size"], samples)
         known = {"batch_schedule": f"0:{batch}", "total_samples": total}
         baseline = Timeline.fixed(batch, samples, total, joins=True)
-        return Past.of_baseline(baseline, len(history) * samples + within * batch, settings=known)
+        return ResumeState.of_baseline(baseline, len(history) * samples + within * batch, settings=known)
 
 
 def restore_groups(

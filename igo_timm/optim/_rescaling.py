@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from igo_timm.optim._families import Momentum, OptimizerFamily
 from igo_timm.optim._link import innermost
-from igo_timm.optim._traits import Momentum, Traits
 
 _SHARES = {False: 0.15, True: 0.5}  # Of the fresh gradient as k grows, by whether the optimizer normalises.
 _MOST_SHARE = 0.75
@@ -23,13 +23,13 @@ class Rescaling:
 
     >>> weight = torch.nn.Parameter(torch.zeros(1))
     >>> optimizer = torch.optim.SGD([weight], lr=0.25)
-    >>> Rescaling.of(optimizer, Traits(optimizer, None)).set(4.0)
+    >>> Rescaling.of(optimizer, OptimizerFamily(optimizer, None)).set(4.0)
     >>> weight.grad = torch.ones(1)
     >>> optimizer.step(); weight.item(), optimizer.param_groups[0]["lr"]
     (-1.0, 0.25)
     """
 
-    def __init__(self, optimizer: Optimizer, traits: Traits) -> None:
+    def __init__(self, optimizer: Optimizer, traits: OptimizerFamily) -> None:
         self._optimizer, self._traits = optimizer, traits
         self._growth, self._depth = 1.0, 0
         self._peaks: dict[int, float] = {}
@@ -39,7 +39,7 @@ class Rescaling:
         optimizer.register_step_post_hook(self._after_step)
 
     @classmethod
-    def of(cls, optimizer: Optimizer, traits: Traits) -> "Rescaling":
+    def of(cls, optimizer: Optimizer, traits: OptimizerFamily) -> "Rescaling":
         """An optimizer has one, however many runs it serves: two would multiply."""
         inner = innermost(optimizer)
         own = vars(inner)["_igo_rescaling"] = vars(inner).get("_igo_rescaling") or cls(inner, traits)
@@ -152,7 +152,7 @@ class Rescaling:
         return 0.0
 
 
-def rescale_state(optimizer: Optimizer, traits: Traits, growth: float) -> None:
+def rescale_state(optimizer: Optimizer, traits: OptimizerFamily, growth: float) -> None:
     """For a state whose gradients will have `growth` times their variance, as rescaling begins or ends.
 
     Its squares hold the old noise, so the steps would jump by the root and take thousands to settle.

@@ -4,8 +4,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from igo_timm.plan._course import Course
 from igo_timm.plan._plan import Plan
+from igo_timm.plan._run_schedule import RunSchedule
 from igo_timm.plan._timeline import Timeline
 from igo_timm.report._panels import Panel, Series, Style
 from igo_timm.report._tables import Rows, text_table
@@ -13,7 +13,7 @@ from igo_timm.report._tables import Rows, text_table
 _DRAWN_UPDATES = 1500  # More than a panel has pixels across.
 
 
-def course_text(course: Course, most: int = 12) -> str:
+def course_text(course: RunSchedule, most: int = 12) -> str:
     """The headline; a table of up to `most` stages, the peak rate and the last update; and the notes."""
     plan, timeline, forecast = course.plan, course.timeline, course.forecast
     ahead = [index for index, start in enumerate(plan.starts) if start >= timeline.origin[1]]
@@ -50,7 +50,7 @@ def plan_summary(plan: Plan) -> str:
     return f"{len(plan)} stage{'s' * (len(plan) > 1)}: {', '.join(parts)}"
 
 
-def _row(course: Course, position: int) -> dict[str, Any]:
+def _row(course: RunSchedule, position: int) -> dict[str, Any]:
     timeline, plan, lr = course.timeline, course.plan, course.lr_at(position)
     stage, epochs = plan.stage_at(position), timeline.total_samples / timeline.epoch_samples
     own = (
@@ -70,13 +70,13 @@ def _row(course: Course, position: int) -> dict[str, Any]:
     }
 
 
-def plot_course(course: Course, path: str | Path) -> None:
+def plot_course(course: RunSchedule, path: str | Path) -> None:
     from igo_timm.report._figures import plot_panels
 
     plot_panels(course_panels(course), path, title=course.headline, columns=2)
 
 
-def course_panels(course: Course) -> list[Panel]:
+def course_panels(course: RunSchedule) -> list[Panel]:
     """What changes in the run, by samples, beside the baseline's where that is known."""
     plan, forecast = course.plan, course.forecast
 

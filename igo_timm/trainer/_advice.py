@@ -10,8 +10,8 @@ from torch import nn
 
 from igo_timm._checks import flag_of
 from igo_timm._errors import IGOError
-from igo_timm.plan._course import Course
 from igo_timm.plan._noise import split_optimizer_name
+from igo_timm.plan._run_schedule import RunSchedule
 from igo_timm.trainer._hooks import Loss
 from igo_timm.trainer._settings import MIXING_OPTIONS, RunSettings, TrainSettings
 
@@ -44,7 +44,7 @@ def check_new_settings(run: RunSettings, loss: Loss | None) -> None:
                 warnings.warn(f"{flag_of(name)} has no effect {switch}.", stacklevel=3)
 
 
-def check_new_run(settings: TrainSettings, course: Course, micro_batch_size: int) -> None:
+def check_new_run(settings: TrainSettings, course: RunSchedule, micro_batch_size: int) -> None:
     """What shows only once the data's size and the processes are known."""
     if settings.mixes and min(micro_batch_size, max(course.timeline.batches.sizes)) < 2:
         raise IGOError(

@@ -23,12 +23,12 @@ from igo_timm.trainer._settings import PRECISIONS, SCORING_DATA_SETTINGS
 from igo_timm.trainer.data._batches import Split
 from igo_timm.trainer.data._open import ImageData, open_data
 from igo_timm.trainer.data._settings import HUB_SETTINGS, DataInfo, DataSettings
-from igo_timm.trainer.data._sources import Source
+from igo_timm.trainer.data._sources import DatasetSource
 
 
 def evaluate(
     run: str | os.PathLike[str],
-    dataset: Source | None = None,
+    dataset: DatasetSource | None = None,
     *,
     model: nn.Module | None = None,
     best: bool = False,
@@ -100,7 +100,7 @@ def stored_batch_size(config: dict[str, Any], asked: int | None) -> int:
 
 
 def stored_data(
-    run: object, config: dict[str, Any], dataset: Source | None, settings: DataSettings, **options: Any
+    run: object, config: dict[str, Any], dataset: DatasetSource | None, settings: DataSettings, **options: Any
 ) -> ImageData:
     """The run's data, or `dataset`, with the run's classes and preprocessing."""
     if dataset is None and not config["dataset"]:

@@ -25,9 +25,9 @@ from igo_timm.plan._timeline import Update
 from igo_timm.trainer._evaluate import score
 from igo_timm.trainer._hooks import asks_to_stop
 from igo_timm.trainer._model import start_training
-from igo_timm.trainer._run import Run, draw_curves
+from igo_timm.trainer._run import TrainingRun, draw_curves
 from igo_timm.trainer._schedule import report_epochs
-from igo_timm.trainer._step import Outcome, mixer
+from igo_timm.trainer._step import UpdateOutcome, mixer
 from igo_timm.trainer.data._order import epoch_order
 
 _logger = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class Tally:
         dtype = torch.float64 if device.type == "cpu" else torch.float32
         self._losses, self._grad_norms = torch.zeros((2, len(updates)), dtype=dtype, device=device)
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: UpdateOutcome) -> None:
         self._losses[self.done] = outcome.loss
         if outcome.grad_norm is not None:
             self._grad_norms[self.done] = outcome.grad_norm
@@ -103,8 +103,8 @@ class _Halted(Exception):
     """A callback has stopped the run, which is saved."""
 
 
-class Loop:
-    def __init__(self, run: Run, signals: list[int]) -> None:
+class TrainingLoop:
+    def __init__(self, run: TrainingRun, signals: list[int]) -> None:
         self._run, self._signals = run, signals
         self._last_save = self._last_epoch_save = time.monotonic()
         self._halt = False  # A callback has asked for it, on the main process.
@@ -210,7 +210,7 @@ class Loop:
                         self._stop_if(stop, halt)
         return run.driver.stage(updates[-1])
 
-    def _call_back(self, epoch: int, update: Update, outcome: Outcome) -> None:
+    def _call_back(self, epoch: int, update: Update, outcome: UpdateOutcome) -> None:
         run = self._run
         if run.hooks.on_update and run.processes.is_main:
             values = {

@@ -15,8 +15,8 @@ from igo_timm._errors import Diverged, IGOError
 from igo_timm.integrations.timm._model_config import preprocessing_config, timm_rebuilds
 from igo_timm.optim._link import innermost
 from igo_timm.optim._migration import run_folder_past
-from igo_timm.plan._past import Past
 from igo_timm.plan._plan import stage_rows
+from igo_timm.plan._resume_state import ResumeState
 from igo_timm.trainer._advice import check_new_run
 from igo_timm.trainer._checkpoint import load_checkpoint, save_checkpoint
 from igo_timm.trainer._export import copy_weights, model_files, read_weights
@@ -42,15 +42,15 @@ from igo_timm.trainer._transfer import freeze_backbone, load_source, starting_in
 from igo_timm.trainer._trial import Trial, place_model
 from igo_timm.trainer.data._open import open_data
 from igo_timm.trainer.data._settings import DataInfo
-from igo_timm.trainer.data._sources import Source
+from igo_timm.trainer.data._sources import DatasetSource
 
 
-class Run:
+class TrainingRun:
     def __init__(
         self,
         model: str | nn.Module,
         model_cfg: dict[str, Any] | None,
-        dataset: Source,
+        dataset: DatasetSource,
         run_settings: RunSettings,
         folder: Path,
         earlier: dict[str, Any] | None,
@@ -108,7 +108,7 @@ class Run:
         past = None
         if checkpoint is not None and earlier:
             past = (
-                Past.from_dict(checkpoint["igo"])
+                ResumeState.from_dict(checkpoint["igo"])
                 if "igo" in checkpoint
                 else run_folder_past(checkpoint, earlier)
             )
@@ -249,7 +249,7 @@ class Run:
                         entries[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
-def _try_export(run: Run) -> None:
+def _try_export(run: TrainingRun) -> None:
     """What would fail once the training is done must fail before it."""
     import_module("igo_timm.report._figures")
     row = dict.fromkeys(("epoch", "eval_top1", "eval_samples", "train_loss"), 0)
@@ -269,7 +269,7 @@ def _check_same_data(folder: Path, info: DataInfo, expected: DataInfo) -> None:
             )
 
 
-def dataset_name(dataset: Source) -> str | None:
+def dataset_name(dataset: DatasetSource) -> str | None:
     """What `evaluate` opens again, from whichever directory it is run."""
     if not isinstance(dataset, str | os.PathLike):
         return None
@@ -277,7 +277,7 @@ def dataset_name(dataset: Source) -> str | None:
     return str(path.resolve()) if path.exists() or "*" in str(path) else os.fspath(dataset)
 
 
-def draw_curves(run: Run) -> None:
+def draw_curves(run: TrainingRun) -> None:
     from igo_timm.report._figures import plot_curves  # Only a run that trains needs matplotlib.
 
     if run.history:

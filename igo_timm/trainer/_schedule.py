@@ -14,12 +14,12 @@ from torch.optim import Optimizer
 from igo_timm._errors import IGOError
 from igo_timm.integrations.timm._factories import check_created, follows_plan
 from igo_timm.optim._baseline_rates import watches_metric
-from igo_timm.optim._driver import Driver, Loop
-from igo_timm.optim._traits import Traits
+from igo_timm.optim._driver import Driver, LoopDescription
+from igo_timm.optim._families import OptimizerFamily
 from igo_timm.plan._config import with_settings
 from igo_timm.plan._make_plan import make_plan
 from igo_timm.plan._noise import split_optimizer_name
-from igo_timm.plan._past import Past
+from igo_timm.plan._resume_state import ResumeState
 from igo_timm.plan._timeline import Timeline
 from igo_timm.trainer._defaults import check_optimizer
 from igo_timm.trainer._settings import RunSettings, TrainSettings, with_constants
@@ -66,7 +66,7 @@ def try_schedule(run: RunSettings) -> None:
         if run.plan.sets_rates:
             create_driver(optimizer, run, 2**40 if run.train.follows_plan else samples)
             return
-        Traits(optimizer, run.plan.noise_model if run.plan.rescales else "paper")
+        OptimizerFamily(optimizer, run.plan.noise_model if run.plan.rescales else "paper")
         _create_scheduler(optimizer, run.train, Timeline.fixed(samples, samples, run.train.epochs * samples))
 
 
@@ -85,7 +85,7 @@ def create_driver(
     run: RunSettings,
     num_samples: int,
     measured: dict[str, Any] | None = None,
-    past: Past | None = None,
+    past: ResumeState | None = None,
 ) -> Driver:
     settings, config = run.train, with_constants(run.plan, measured)
     total = settings.epochs * num_samples
@@ -93,7 +93,9 @@ def create_driver(
         follows_plan(optimizer, settings.sched or "igo")
         baseline = Timeline.fixed(settings.batch_size, num_samples, total)
         warmup = settings.warmup_epochs * num_samples
-        return Driver(optimizer, config, Loop(baseline, warmup=(warmup, 0.0), remedies=_REMEDIES), past)
+        return Driver(
+            optimizer, config, LoopDescription(baseline, warmup=(warmup, 0.0), remedies=_REMEDIES), past
+        )
     baseline = Timeline.fixed(first_batch(run, num_samples), num_samples, total, joins=True)
     if config.sets_rates:  # A plain run has a batch schedule of one entry.
         config = with_settings(config, method=None, batch_schedule={0: baseline.first_batch})
@@ -102,7 +104,7 @@ def create_driver(
         Timeline.fixed(num_samples, num_samples, total) if getattr(scheduler, "t_in_epochs", False) else None
     )
     sched = f"{settings.sched}, warm-up {settings.warmup_epochs:g} {settings.sched_kwargs or ''}".strip()
-    loop = Loop(
+    loop = LoopDescription(
         baseline,
         scheduler=scheduler,
         clock=clock,

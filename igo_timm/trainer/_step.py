@@ -13,7 +13,7 @@ from igo_timm._errors import IGOError
 from igo_timm._outputs import auxiliary_logits, logits_of
 from igo_timm._seeding import reseed
 from igo_timm.optim._link import innermost
-from igo_timm.plan._course import Course
+from igo_timm.plan._run_schedule import RunSchedule
 from igo_timm.plan._timeline import Update
 from igo_timm.trainer._hooks import Loss
 from igo_timm.trainer._model import Numerics
@@ -32,7 +32,7 @@ def is_library_code(model: nn.Module) -> bool:
     return all(type(module).__module__.partition(".")[0] in _STATIC_LIBRARIES for module in model.modules())
 
 
-class Outcome(NamedTuple):
+class UpdateOutcome(NamedTuple):
     """The tensors stay on the device. `grad_norm` is there only if a setting needs it."""
 
     loss: Tensor
@@ -80,7 +80,7 @@ class Stepper:
                 self._passes(None).backward()
             self._passes.zero_grad()
 
-    def update(self, micro_batches: Iterable[Batch], passes: int, size: int, number: int) -> Outcome:
+    def update(self, micro_batches: Iterable[Batch], passes: int, size: int, number: int) -> UpdateOutcome:
         """`micro_batches` is this process's share of update `number`'s `size` samples, in `passes`."""
         self._seed_randomness(number)
         loss = self._accumulate(micro_batches, passes, size)
@@ -95,7 +95,7 @@ class Stepper:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad(set_to_none=not self._settings.cuda_graphs)
-        return Outcome(loss, grad_norm, skipped=self.scaler.get_scale() < scale)
+        return UpdateOutcome(loss, grad_norm, skipped=self.scaler.get_scale() < scale)
 
     def _accumulate(self, micro_batches: Iterable[Batch], passes: int, size: int) -> Tensor:
         """Leave the mean gradient of all processes' samples in the parameters, and return their mean loss."""
@@ -239,7 +239,7 @@ class CompiledLoss:
 class WeightAverage:
     """The moving average of the weights, whose horizon in samples does not move with the batch."""
 
-    def __init__(self, model: nn.Module, settings: TrainSettings, course: Course) -> None:
+    def __init__(self, model: nn.Module, settings: TrainSettings, course: RunSchedule) -> None:
         if any(parameter.element_size() < 4 for parameter in model.parameters()):
             raise IGOError("model_ema needs weights in fp32, where its small steps are not rounded away")
         self._model, self._course = model, course

@@ -25,10 +25,10 @@ from igo_timm.trainer._defaults import has_default_rate, names_weights
 from igo_timm.trainer._folder import earlier_config, former_defaults, lock_folder, read_config
 from igo_timm.trainer._hooks import Callback, Hooks, Loss
 from igo_timm.trainer._layers import OF_ONE_DATA_SET, inherited_settings, overlay, without_other_source
-from igo_timm.trainer._loop import Loop, stop_requests
+from igo_timm.trainer._loop import TrainingLoop, stop_requests
 from igo_timm.trainer._model import load_weights, model_config
 from igo_timm.trainer._processes import Processes
-from igo_timm.trainer._run import Run, dataset_name
+from igo_timm.trainer._run import TrainingRun, dataset_name
 from igo_timm.trainer._schedule import try_schedule
 from igo_timm.trainer._settings import (
     DEFAULT_MODEL,
@@ -42,7 +42,7 @@ from igo_timm.trainer._transfer import source_folders
 from igo_timm.trainer._trial import is_out_of_memory
 from igo_timm.trainer.data._regularisers import check_auto_augment
 from igo_timm.trainer.data._settings import DEFAULT_DATASET
-from igo_timm.trainer.data._sources import Source
+from igo_timm.trainer.data._sources import DatasetSource
 
 _logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class RunResult:
 
 def train(
     model: str | nn.Module | None = None,
-    dataset: Source | None = None,
+    dataset: DatasetSource | None = None,
     *,
     output: str | os.PathLike[str] | None = None,
     resume: str | os.PathLike[str] | None = None,
@@ -133,7 +133,7 @@ def train(
         folder, earlier = processes.on_main(claim_folder)
         if not earlier:
             check_new_settings(run_settings, loss)
-        run = Run(model, model_cfg, dataset, run_settings, folder, earlier, processes, hooks)
+        run = TrainingRun(model, model_cfg, dataset, run_settings, folder, earlier, processes, hooks)
         if not run.finished:
             _train_to_the_end(run)
             if run.average and run.finished:  # The caller's module ends as `model/` does.
@@ -143,7 +143,7 @@ def train(
     return RunResult(folder, run.history, run.driver.course.plan, run.finished)
 
 
-def _train_to_the_end(run: Run) -> None:
+def _train_to_the_end(run: TrainingRun) -> None:
     accelerator, benchmark = run.processes.accelerator, torch.backends.cudnn.benchmark
     accelerator.project_configuration.logging_dir = str(run.folder / "logs")
     flat = {
@@ -156,7 +156,7 @@ def _train_to_the_end(run: Run) -> None:
             accelerator.init_trackers("igo_timm", flat)
             if run.processes.is_main:
                 _announce(run)
-            Loop(run, signals).train()
+            TrainingLoop(run, signals).train()
     except (RuntimeError, MemoryError, ValueError) as error:
         if "more than 1 value per channel" in str(error):
             raise IGOError(
@@ -179,11 +179,11 @@ def _train_to_the_end(run: Run) -> None:
 
 def _complete_from_source(
     model: str | nn.Module | None,
-    dataset: Source | None,
+    dataset: DatasetSource | None,
     settings: dict[str, Any],
     loss: Loss | None,
     begun: dict[str, Any] | None,
-) -> tuple[str | nn.Module, Source, dict[str, Any]]:
+) -> tuple[str | nn.Module, DatasetSource, dict[str, Any]]:
     folder, _ = source_folders(str(TrainSettings(init_from=settings["init_from"]).init_from))
     config = read_config(folder)
     same_data = dataset is None or dataset_name(dataset) == config["dataset"]
@@ -209,8 +209,8 @@ def _complete_from_source(
 
 
 def _model_and_data(
-    folder: Path, config: dict[str, Any], model: str | nn.Module | None, dataset: Source | None
-) -> tuple[str | nn.Module, Source]:
+    folder: Path, config: dict[str, Any], model: str | nn.Module | None, dataset: DatasetSource | None
+) -> tuple[str | nn.Module, DatasetSource]:
     stored_model = config["settings"]["model"]
     if (model is None and stored_model.startswith("module:")) or (dataset is None and not config["dataset"]):
         raise IGOError(
@@ -225,7 +225,7 @@ def _new_folder(settings: RunSettings) -> Path:
     return Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}-{model}-{settings.train.opt}-{secrets.token_hex(2)}")
 
 
-def _announce(run: Run) -> None:
+def _announce(run: TrainingRun) -> None:
     settings, course = run.settings, run.driver.course
     plan = course.plan
     if settings.verbose:
@@ -255,7 +255,7 @@ def _announce(run: Run) -> None:
         _logger.info("Resuming after update %d.", run.updates)
 
 
-def _conclude(run: Run) -> None:
+def _conclude(run: TrainingRun) -> None:
     if not run.finished:
         _logger.info(
             "A callback stopped the run in %s after update %d. It can be resumed.", run.folder, run.updates

@@ -10,8 +10,8 @@ import torch
 from torch.optim import lr_scheduler
 
 from igo_timm import SHB, IGOConfig, IGOError
-from igo_timm.optim._driver import Driver, Loop
-from igo_timm.plan._past import Past
+from igo_timm.optim._driver import Driver, LoopDescription
+from igo_timm.plan._resume_state import ResumeState
 from igo_timm.plan._timeline import Limits, Timeline
 
 pytestmark = pytest.mark.filterwarnings("ignore:The traded run has only", "ignore:Detected call of")
@@ -24,7 +24,7 @@ def weights(seed=0):
 
 def drive(optimizer, scheduler, config=TRADE, steps=40, batch=4, past=None):
     baseline = Timeline.fixed(batch, batch * steps, batch * steps)
-    return Driver(optimizer, config, Loop(baseline, scheduler=scheduler), past)
+    return Driver(optimizer, config, LoopDescription(baseline, scheduler=scheduler), past)
 
 
 def run(driver, between=lambda update: None, stop=None):
@@ -126,7 +126,7 @@ def test_resuming_is_exact_in_either_order_of_loading(name, loaded_first):
     optimizer.param_groups[1]["lr"] = 0.02
     if loaded_first:
         optimizer.load_state_dict(first.optimizer.state_dict())
-    second = drive(optimizer, SCHEDULES[name](optimizer), past=Past.from_dict(first.state_dict(stop)))
+    second = drive(optimizer, SCHEDULES[name](optimizer), past=ResumeState.from_dict(first.state_dict(stop)))
     optimizer.load_state_dict(first.optimizer.state_dict())
     assert run(second) == {start: rates[start] for start in rates if start >= stop}
     torch.testing.assert_close(weights_of(optimizer), weights_of(whole.optimizer), rtol=0, atol=0)
@@ -135,7 +135,7 @@ def test_resuming_is_exact_in_either_order_of_loading(name, loaded_first):
 def test_a_rate_that_the_user_changed_survives_a_resume():
     first = drive(*build("milestones"))
     run(first, lambda update: update.number == 2 and first.optimizer.param_groups[0].update(lr=0.01), stop=20)
-    second = drive(*build("milestones"), past=Past.from_dict(first.state_dict(20)))
+    second = drive(*build("milestones"), past=ResumeState.from_dict(first.state_dict(20)))
     assert run(second)[36] == pytest.approx([0.001, 0.002])
 
 
@@ -174,7 +174,7 @@ def test_every_update_has_the_baselines_noise_and_no_rate_passes_the_peak(seed):
     )
     optimizer = (SHB if seed % 4 < 2 else torch.optim.AdamW)([weights()], lr=1.0)
     cap, multiple = batch * int(random.integers(1, 10)), int(random.choice([1, 3, batch]))
-    loop = Loop(
+    loop = LoopDescription(
         baseline, Limits(multiple, None, whole_epochs), lr_scheduler.LambdaLR(optimizer, rates.__getitem__)
     )
     driver = Driver(optimizer, IGOConfig(method="trade", max_batch_size=cap), loop)
@@ -271,7 +271,9 @@ def resumed(first, stop, scheduler=lambda optimizer: None, lr=0.1, loaded_first=
     optimizer = torch.optim.AdamW(weights_of(first.optimizer), lr=lr)
     if loaded_first:
         optimizer.load_state_dict(first.optimizer.state_dict())
-    second = drive(optimizer, scheduler(optimizer), past=Past.from_dict(first.state_dict(stop)), **settings)
+    second = drive(
+        optimizer, scheduler(optimizer), past=ResumeState.from_dict(first.state_dict(stop)), **settings
+    )
     optimizer.load_state_dict(first.optimizer.state_dict())
     return second
 

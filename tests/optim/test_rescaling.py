@@ -12,9 +12,9 @@ from transformers import Trainer, TrainingArguments
 from transformers.training_args import OptimizerNames
 
 from igo_timm import QHM, SHB, IGOConfig, IGOError
-from igo_timm.optim._driver import Driver, Loop
+from igo_timm.optim._driver import Driver, LoopDescription
+from igo_timm.optim._families import SLOW_STEPS, OptimizerFamily
 from igo_timm.optim._rescaling import Rescaling, rescale_state
-from igo_timm.optim._traits import SLOW_STEPS, Traits
 from igo_timm.plan._timeline import Timeline
 
 GROWTHS = [1, 1, 2, 2, 3.5, 4, 0.5, 1, 4, 4]
@@ -26,7 +26,7 @@ def noise(seed, *shape, dtype=torch.float64):
 
 
 def rescaling(optimizer, noise_model=None):
-    return Rescaling.of(optimizer, Traits(optimizer, noise_model))
+    return Rescaling.of(optimizer, OptimizerFamily(optimizer, noise_model))
 
 
 def rescaled_run(build, growths=GROWTHS, step=lambda optimizer: optimizer.step()):
@@ -196,7 +196,7 @@ def test_a_state_built_from_plain_gradients_is_rescaled_so_that_the_step_does_no
     for growth in (1, 4):
         twin = copy.deepcopy(optimizer)
         (x,) = twin.param_groups[0]["params"]
-        rescale_state(twin, Traits(twin, None), growth)
+        rescale_state(twin, OptimizerFamily(twin, None), growth)
         rescaling(twin).set(growth)
         x.grad, before = noise(99), x.detach().clone()
         twin.step()
@@ -234,7 +234,7 @@ def second_half(build, cap, steps=STEPS, decay=0.03):
     torch.manual_seed(0)  # Kron draws from the global generator.
     decays = (1e-9, decay, 0)
     optimizer = build([{"params": [x], "weight_decay": own} for x, own in zip(tensors, decays, strict=True)])
-    loop = Loop(
+    loop = LoopDescription(
         Timeline.fixed(2, 2 * steps, 2 * steps), scheduler=lambda done: math.cos(done * math.pi / 2) ** 2
     )
     driver = Driver(optimizer, IGOConfig(method="trade", max_batch_size=cap, batch_multiple=2), loop)

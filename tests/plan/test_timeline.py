@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from igo_timm import IGOConfig, IGOError
-from igo_timm.plan._course import plan_course
+from igo_timm.plan._run_schedule import plan_course
 from igo_timm.plan._timeline import BatchSchedule, Limits, Timeline
 
 

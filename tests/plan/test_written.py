@@ -6,7 +6,7 @@ import yaml
 from transformers import HfArgumentParser
 
 from igo_timm import IGOConfig, IGOError, IGOScheduler, make_plan
-from igo_timm.plan._course import plan_course
+from igo_timm.plan._run_schedule import plan_course
 from igo_timm.plan._timeline import Limits, Timeline
 
 EPOCH, TOTAL = 10**9, 10**10

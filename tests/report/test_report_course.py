@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from igo_timm import IGOConfig, IGOError
-from igo_timm.optim._driver import Driver, Loop
+from igo_timm.optim._driver import Driver, LoopDescription
 from igo_timm.plan._timeline import Timeline
 from igo_timm.report._plan import course_panels, course_text, plot_course
 
@@ -15,7 +15,7 @@ def factor(done):
 
 def course_of(epoch_samples, epochs, **settings):
     config, baseline = IGOConfig(**settings), Timeline.fixed(32, epoch_samples, epoch_samples * epochs)
-    loop = Loop(baseline, scheduler=None if config.sets_rates else factor)
+    loop = LoopDescription(baseline, scheduler=None if config.sets_rates else factor)
     return Driver(torch.optim.AdamW([torch.zeros(1)]), config, loop, preview=True).course
 
 

@@ -5,7 +5,7 @@ import torch
 
 import igo_timm
 from igo_timm._errors import Interrupted
-from igo_timm.trainer._loop import Loop
+from igo_timm.trainer._loop import TrainingLoop
 from tests.trainer.toys import QUICK, assert_same_weights, finish, start, train_net
 
 pytestmark = pytest.mark.gpu
@@ -42,7 +42,7 @@ def test_resuming_on_the_gpu(toy_images, tmp_path, precision):
 
 
 def test_an_epoch_never_waits_for_the_gpu(toy_images, tmp_path, monkeypatch):
-    train_updates, watched = Loop._train_updates, []
+    train_updates, watched = TrainingLoop._train_updates, []
 
     def watching(loop, epoch, *args):
         torch.cuda.set_sync_debug_mode("error" if epoch else "default")  # The first epoch builds tables.
@@ -52,7 +52,7 @@ def test_an_epoch_never_waits_for_the_gpu(toy_images, tmp_path, monkeypatch):
             watched.append(epoch)
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Loop, "_train_updates", watching)
+    monkeypatch.setattr(TrainingLoop, "_train_updates", watching)
     igo_timm.train("convnet_cifar", toy_images, output=tmp_path, clip_grad=1.0, **QUICK)
     assert watched == [0, 1, 2]
 

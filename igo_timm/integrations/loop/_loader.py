@@ -17,9 +17,9 @@ from torch.optim import Optimizer
 from igo_timm._checks import check_choice, check_number, check_whole
 from igo_timm._errors import IGOError
 from igo_timm._seeding import own_randomness
-from igo_timm.integrations.loop._source import MODEL, READING, Source
+from igo_timm.integrations.loop._source import MODEL, READING, LoaderSource
 from igo_timm.optim._baseline_rates import watches_metric
-from igo_timm.optim._driver import Driver, Loop
+from igo_timm.optim._driver import Driver, LoopDescription
 from igo_timm.optim._groups import config_of
 from igo_timm.optim._link import innermost
 from igo_timm.optim._migration import planned_past, traded_past
@@ -27,8 +27,8 @@ from igo_timm.optim._rates import Rates
 from igo_timm.plan._config import IGOConfig, with_settings
 from igo_timm.plan._cutting import micro_batches, process_share
 from igo_timm.plan._make_plan import DEFAULT_BATCH_SIZE
-from igo_timm.plan._past import Past
 from igo_timm.plan._plan import Plan, Stage, reading
+from igo_timm.plan._resume_state import ResumeState
 from igo_timm.plan._timeline import Limits, Timeline, Update
 from igo_timm.plan._trade import Forecast
 
@@ -115,7 +115,7 @@ class IGOLoader:
             raise IGOError(f"IGOLoader takes the data and then the optimizer, not {type(optimizer).__name__}")
         _refuse_accumulation(data, optimizer)
         self._optimizer, self._replicas = optimizer, _Replicas(model)
-        self._source = source = Source(data, self._replicas.count)
+        self._source = source = LoaderSource(data, self._replicas.count)
         self.dataset = source.dataset
 
         config = config_of(optimizer, config, **settings)
@@ -132,7 +132,7 @@ class IGOLoader:
         per_epoch = _steps_each_epoch(config, schedule, schedule_steps, warmup_epochs)
         baseline = Timeline.fixed(first, epoch, epochs * epoch)
         clock = Timeline.fixed(epoch, epoch, epochs * epoch) if per_epoch else None
-        loop = Loop(
+        loop = LoopDescription(
             baseline,
             Limits(multiple or 1),
             schedule,
@@ -234,9 +234,9 @@ class IGOLoader:
         self._position, self._seed, self._order_checksum = position, seed, checksum
         self._written, self._begun = None, False
 
-    def _past_of(self, state: Mapping[str, Any]) -> Past:
+    def _past_of(self, state: Mapping[str, Any]) -> ResumeState:
         if state["format_version"] != 1:
-            return Past.from_dict(state)
+            return ResumeState.from_dict(state)
         settings, source = dict(state["settings"]), self._source
         # That format tells the data by its epoch, which a dropped last batch shortens.
         settings["dataset_length"] = settings["epoch_samples"] + source.sampled - source.epoch_samples

@@ -30,7 +30,7 @@ _KEPT_OPTIONS = (
 )
 
 
-class Source:
+class LoaderSource:
     """What a DataLoader says about reading, apart from its fixed batch and its split among processes.
 
     Attributes:

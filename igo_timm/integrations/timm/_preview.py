@@ -11,8 +11,8 @@ from igo_timm._checks import check_number, check_whole
 from igo_timm._errors import IGOError
 from igo_timm.integrations.timm._script_run import ONLY_IN_OPT_KWARGS, ScriptRun
 from igo_timm.plan._config import MAX_STAGES
-from igo_timm.plan._course import Course
 from igo_timm.plan._noise import PLAN_SCHEDULERS, split_optimizer_name, with_igo
+from igo_timm.plan._run_schedule import RunSchedule
 
 # The script's flags that shape its updates: the type of a value or of a list's items, and the default.
 SCRIPT_FLAGS: dict[str, tuple[Any, Any]] = {
@@ -55,7 +55,7 @@ SCRIPT_FLAGS: dict[str, tuple[Any, Any]] = {
 _ONLY_CHECKED = ("naflex_loader", "train_img_sizes", "torchcompile", "torchcompile_mode", "device")
 
 
-def preview_script(settings: Mapping[str, Any], num_samples: int, world_size: int = 1) -> Course:
+def preview_script(settings: Mapping[str, Any], num_samples: int, world_size: int = 1) -> RunSchedule:
     """The run that these `args` of train.py give on `num_samples` images."""
     check_whole("num_samples", num_samples)
     check_whole("world_size", world_size)
@@ -128,7 +128,7 @@ def _loader_length(args: argparse.Namespace, num_samples: int) -> int:
     return share // args.batch_size
 
 
-def _course_by_factories(run: ScriptRun) -> Course:
+def _course_by_factories(run: ScriptRun) -> RunSchedule:
     import timm.optim
     import timm.scheduler
     from torch import nn

@@ -11,8 +11,8 @@ from typing import Any, Self
 
 from igo_timm._errors import IGOError
 from igo_timm.plan._noise import with_igo
-from igo_timm.plan._past import Past
 from igo_timm.plan._plan import reading
+from igo_timm.plan._resume_state import ResumeState
 
 SUPPORTED = "igo_timm supports timm's train.py of version 1.0.29"
 STORED = "igo"
@@ -76,7 +76,7 @@ def refusal_in_script(name: str) -> str | None:
     )
 
 
-def take_stored(optimizer: Any) -> tuple[Past | None, list[dict[str, int]]]:
+def take_stored(optimizer: Any) -> tuple[ResumeState | None, list[dict[str, int]]]:
     """What a restored optimizer holds of ours, and the record of its epochs. It is left an ordinary one."""
     from igo_timm.optim._migration import planned_past, traded_past
 
@@ -85,7 +85,7 @@ def take_stored(optimizer: Any) -> tuple[Past | None, list[dict[str, int]]]:
     )
     with reading():
         if stored:
-            return Past.from_dict(stored), stored["epochs"]
+            return ResumeState.from_dict(stored), stored["epochs"]
         if planned:
             return planned_past(planned, planned.get("plan")), []
         if traded:

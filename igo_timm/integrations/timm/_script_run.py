@@ -14,7 +14,7 @@ from igo_timm.plan._config import IGOConfig, with_settings
 from igo_timm.plan._timeline import BatchSchedule, Limits, Timeline
 
 if TYPE_CHECKING:
-    from igo_timm.plan._course import Course
+    from igo_timm.plan._run_schedule import RunSchedule
 
 _logger = logging.getLogger(__name__)
 _GRAPH_MODES = ("reduce-overhead", "max-autotune")
@@ -80,7 +80,7 @@ class ScriptRun:
         short = self.loader_length % (batch_size // self.micro_batch)
         return short > 0 and 0 < self.loader_length % short < short - 1
 
-    def notes(self, course: "Course") -> Iterator[str]:
+    def notes(self, course: "RunSchedule") -> Iterator[str]:
         """What the script adds to a course."""
         own, baseline = (
             timeline.total_updates

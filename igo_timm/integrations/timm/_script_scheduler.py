@@ -14,15 +14,15 @@ from igo_timm._errors import IGOError
 from igo_timm.integrations.timm._script import STORED, SUPPORTED, find_ema, take_stored
 from igo_timm.integrations.timm._script_run import ScriptRun
 from igo_timm.optim._baseline_rates import watches_metric
-from igo_timm.optim._driver import Driver, Loop
+from igo_timm.optim._driver import Driver, LoopDescription
 from igo_timm.optim._groups import config_of
 from igo_timm.optim._link import innermost, plan_request
 from igo_timm.optim._qhm import QHM
 from igo_timm.optim._rates import current_rates, write_rates
 from igo_timm.plan._config import IGOConfig
 from igo_timm.plan._noise import with_igo
-from igo_timm.plan._past import Past
 from igo_timm.plan._plan import plan_differences
+from igo_timm.plan._resume_state import ResumeState
 from igo_timm.plan._timeline import Timeline, Update
 from igo_timm.report._plan import course_text
 
@@ -84,7 +84,7 @@ class ScriptScheduler(Scheduler):
         if not course.sets_rates and (joins or epoch * self._run.epoch_samples < course.timeline.origin[1]):
             baseline = course.baseline
             done = min(int(epoch), self._epochs) * baseline.epoch_samples
-            self.driver.plan_from(Past.of_baseline(baseline, done))
+            self.driver.plan_from(ResumeState.of_baseline(baseline, done))
             self._run.log(self.driver.course.headline)
         if self._users is not None and watches_metric(self._users):
             self._users.step(int(epoch), metric)
@@ -112,7 +112,7 @@ class ScriptScheduler(Scheduler):
     def _get_lr(self, t: int) -> list[float]:
         raise NotImplementedError("the rates are those of the scheduler that this one moves")
 
-    def _loop(self, config: IGOConfig, options: Any) -> Loop:
+    def _loop(self, config: IGOConfig, options: Any) -> LoopDescription:
         run, args = self._run, self._run.args
         total = self._epochs * run.epoch_samples
         fixed = {name: getattr(args, name, None) for name in _RESTORED_FLAGS}
@@ -121,7 +121,7 @@ class ScriptScheduler(Scheduler):
         if config.sets_rates:
             fixed |= {"epochs": self._epochs} | {name: options[name] for name in _PLAN_FLAGS[1:]}
         warmup = (options["warmup_epochs"] * run.epoch_samples, options["warmup_lr"])
-        return Loop(
+        return LoopDescription(
             Timeline.fixed(run.first_batch, run.epoch_samples, total),
             run.limits,
             self._users,
@@ -133,7 +133,7 @@ class ScriptScheduler(Scheduler):
             getattr(args, "rank", 0) == 0,
         )
 
-    def _resume(self, past: Past | None) -> int:
+    def _resume(self, past: ResumeState | None) -> int:
         """Check a stored run against this one. Returns the script's first epoch, if that is known."""
         args, course = self._run.args, self.driver.course
         if past is None:

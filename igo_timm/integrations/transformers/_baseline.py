@@ -10,7 +10,7 @@ from igo_timm._checks import check_number
 from igo_timm._errors import IGOError
 from igo_timm.integrations.transformers._checkpoint import Checkpoint
 from igo_timm.integrations.transformers._setup import scheduler_type
-from igo_timm.optim._driver import Loop
+from igo_timm.optim._driver import LoopDescription
 from igo_timm.plan._config import IGOConfig, with_settings
 from igo_timm.plan._make_plan import make_plan
 from igo_timm.plan._timeline import Limits, Timeline
@@ -91,7 +91,7 @@ class Baseline:
             same_counts = same_length and stored["warmup_steps"] in (None, args.warmup_steps)
             self.steps = kept if same_counts or stored["batch_size"] == self.batch_size else self.steps
 
-    def loop(self, scheduler: Any, lr: float) -> tuple[IGOConfig, Loop]:
+    def loop(self, scheduler: Any, lr: float) -> tuple[IGOConfig, LoopDescription]:
         args, config, steps = self._args, self.config, self.steps
         fits = self.batch_size % self._layout.round_size == 0
         limits = Limits(
@@ -104,7 +104,9 @@ class Baseline:
         }
         fixed["train_sampling_strategy"] = args.train_sampling_strategy
         baseline = Timeline.fixed(self.batch_size, steps.epoch_samples, steps.total_samples)
-        loop = Loop(baseline, limits, fixed=fixed, remedies=_REMEDIES, logs=args.process_index == 0)
+        loop = LoopDescription(
+            baseline, limits, fixed=fixed, remedies=_REMEDIES, logs=args.process_index == 0
+        )
         if not config.sets_rates:
             sched = f"{scheduler_type(args)}, warm-up {args.warmup_steps:g} {args.lr_scheduler_kwargs or ''}"
             named = None if self._given else sched.strip()
@@ -115,7 +117,7 @@ class Baseline:
         steps = {"step_size": self.steps.first_batch, "warmup_steps": self._args.warmup_steps}
         return {"layout": self._layout._asdict(), "steps": steps}
 
-    def _for_a_plan(self, loop: Loop, lr: float) -> tuple[IGOConfig, Loop]:
+    def _for_a_plan(self, loop: LoopDescription, lr: float) -> tuple[IGOConfig, LoopDescription]:
         """A plan's stages divide the samples, so its length need not be whole batches."""
         args, epoch, config = self._args, self.num_samples, self.config
         default_rounding = config.batch_multiple is None and not self._layout.first_release

@@ -14,8 +14,8 @@ from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_AR
 
 from igo_timm._errors import IGOError
 from igo_timm.optim._migration import planned_past, traded_past
-from igo_timm.plan._past import Past
 from igo_timm.plan._plan import reading
+from igo_timm.plan._resume_state import ResumeState
 from igo_timm.plan._timeline import Timeline
 
 _REASON = (
@@ -86,7 +86,7 @@ class Checkpoint:
 
     def past(
         self, args: TrainingArguments, steps: Timeline, num_samples: int | None, sets_rates: bool
-    ) -> Past:
+    ) -> ResumeState:
         """`steps` are those that Trainer makes of today's arguments, which must be a plain checkpoint's."""
         if (past := self._ours()) is not None:
             return past
@@ -117,7 +117,7 @@ class Checkpoint:
         seeds = {"seed": first.seed, "data_seed": first.seed if first.data_seed is None else first.data_seed}
         rates = [float(lr) for lr in self.scheduler.get("_last_lr", ())]
         stored = {"step": done, "lr": rates, "first_lr": None, "identity": None, "watched": self.scheduler}
-        return Past.of_baseline(steps, position, settings=seeds, rates=stored if rates else None)
+        return ResumeState.of_baseline(steps, position, settings=seeds, rates=stored if rates else None)
 
     def check_order(self, args: Any, sampler: Any) -> None:
         """Plain Trainer draws most orders from generators whose state at the epoch's start is lost."""
@@ -139,11 +139,11 @@ class Checkpoint:
         stored.world_size = getattr(stored.distributed_state, "num_processes", 1)
         return stored
 
-    def _ours(self) -> Past | None:
+    def _ours(self) -> ResumeState | None:
         saved = self.scheduler
         with reading():
             if "igo" not in saved or "format_version" in saved["igo"]:
-                return saved.get("igo") and Past.from_dict(saved["igo"])
+                return saved.get("igo") and ResumeState.from_dict(saved["igo"])
             if "trade" in saved:
                 return traded_past(saved["trade"], saved["igo"], saved["groups"])
             return planned_past(saved["igo"], saved.get("plan"))

@@ -12,9 +12,9 @@ from igo_timm.optim._link import innermost
 from igo_timm.optim._qhm import QHM
 from igo_timm.optim._shb import SHB
 from igo_timm.plan._config import IGOConfig, with_settings
-from igo_timm.plan._course import Course
 from igo_timm.plan._make_plan import DEFAULT_MOMENTUM
 from igo_timm.plan._noise import DEFAULT_NU
+from igo_timm.plan._run_schedule import RunSchedule
 from igo_timm.report._plan import plan_summary
 
 _OPTIMIZERS: dict[str, type[Optimizer]] = {"shb": SHB, "qhm": QHM, "nshb": QHM}
@@ -69,7 +69,7 @@ def check_optimizer(config: IGOConfig, optimizer: Any) -> Optimizer:
     return optimizer
 
 
-def remarks(args: TrainingArguments, course: Course) -> list[str]:
+def remarks(args: TrainingArguments, course: RunSchedule) -> list[str]:
     """The settings that bear on the paper's method, which the user should hear of once."""
     if not course.sets_rates:
         return []
@@ -93,7 +93,9 @@ def remarks(args: TrainingArguments, course: Course) -> list[str]:
     return said
 
 
-def card_settings(config: IGOConfig, args: TrainingArguments, course: Course, lr: float) -> dict[str, Any]:
+def card_settings(
+    config: IGOConfig, args: TrainingArguments, course: RunSchedule, lr: float
+) -> dict[str, Any]:
     """The `TrainingArguments` that Trainer's model card prints, as they really were."""
     if course.sets_rates:
         ran = f"igo_timm, method {config.resolved().method} in {plan_summary(course.plan)}"

@@ -55,8 +55,8 @@ from igo_timm.optim._groups import config_of, starting_point
 from igo_timm.optim._link import innermost, warn_of_adam_settings
 from igo_timm.optim._rates import current_rates
 from igo_timm.plan._config import IGOConfig
-from igo_timm.plan._course import Course
 from igo_timm.plan._plan import Plan, Stage
+from igo_timm.plan._run_schedule import RunSchedule
 from igo_timm.plan._timeline import Update
 from igo_timm.report._plan import course_text, plot_course
 
@@ -217,7 +217,7 @@ class IGOTrainer(Trainer):
         optimizer = innermost(self.optimizer) if self.is_deepspeed_enabled else self.optimizer
         return check_optimizer(self._igo_config, optimizer)
 
-    def _igo_course(self) -> Course:
+    def _igo_course(self) -> RunSchedule:
         if self._igo_run is not None:
             return self._igo_run.driver.course
         self._igo_check()
@@ -392,7 +392,7 @@ class IGOTrainer(Trainer):
             driver.end()
             self._igo_gradient = None
 
-    def _igo_make_gradient(self, model: nn.Module, course: Course, batches: Batches) -> Gradient:
+    def _igo_make_gradient(self, model: nn.Module, course: RunSchedule, batches: Batches) -> Gradient:
         shared = (self, model, course.baseline, batches.micro)
         if course.sets_rates:
             return MeanGradient(*shared, LossCounter(self, model, self._igo_loss_unit))

@@ -18,7 +18,7 @@ from igo_timm.trainer.data._images import decoded, image_bytes, pixel_ranges
 from igo_timm.trainer.data._samples import Samples, merge_classes
 from igo_timm.trainer.data._selection import Selection, select_for_scoring, select_for_training
 from igo_timm.trainer.data._settings import DataInfo, DataSettings
-from igo_timm.trainer.data._sources import Source, load_splits
+from igo_timm.trainer.data._sources import DatasetSource, load_splits
 
 SMALL_SIDE = 96
 MEMORY_PATH_BYTES = 2 * 2**30  # Fixed, so that every process on every machine takes the same path.
@@ -41,7 +41,7 @@ class ImageData:
 
 
 def open_data(
-    dataset: Source,
+    dataset: DatasetSource,
     settings: DataSettings,
     *,
     seed: int,

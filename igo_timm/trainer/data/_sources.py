@@ -20,7 +20,7 @@ from igo_timm.trainer.data._samples import stores_images
 from igo_timm.trainer.data._settings import FOLDER_LABELS, DataSettings
 from igo_timm.trainer.data._tables import METADATA_NAMES, read_metadata, refuse_other_tables
 
-Source: TypeAlias = str | os.PathLike[str] | datasets.DatasetDict | datasets.Dataset
+DatasetSource: TypeAlias = str | os.PathLike[str] | datasets.DatasetDict | datasets.Dataset
 _Loaded: TypeAlias = Mapping[str, datasets.Dataset] | datasets.Dataset
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -36,7 +36,9 @@ _PART_NAME = re.compile(r"(?i)(image|img|photo|part|batch|shard|chunk|fold|folde
 _ALLOWED = "--dataset takes a Hub name, parquet files, a save_to_disk folder or class folders"
 
 
-def load_splits(source: Source, settings: DataSettings, strict: bool = True) -> dict[str, datasets.Dataset]:
+def load_splits(
+    source: DatasetSource, settings: DataSettings, strict: bool = True
+) -> dict[str, datasets.Dataset]:
     """Return the splits that have rows. Only a Hub name touches the network.
 
     Runs of earlier releases are not `strict`: they ignore tables beside the images, and only warn in doubt.

@@ -10,7 +10,7 @@ from igo_timm.report._history import own_history
 from igo_timm.report._panels import Panel, Series, by_epoch, curve_panels, mean_and_spread
 from igo_timm.report._tables import Rows, for_reading
 from igo_timm.trainer.experiments._grid import file_name
-from igo_timm.trainer.experiments._outcomes import Outcome, at_real_batch_sizes, grouped
+from igo_timm.trainer.experiments._outcomes import RunOutcome, at_real_batch_sizes, grouped
 from igo_timm.trainer.experiments._summary import Summary
 
 _RESULTS = ("eval_top1", "train_loss", "updates", "seconds")
@@ -20,7 +20,7 @@ _NOTE = (
 )
 
 
-def summarise_curves(outcomes: Sequence[Outcome]) -> Summary:
+def summarise_curves(outcomes: Sequence[RunOutcome]) -> Summary:
     """One figure of curves per group, with a line per label."""
     figures, overview, by_updates, rows = {}, [], [], []
     for group, members in grouped(outcomes, attrgetter("run.group")).items():
@@ -45,7 +45,7 @@ def _by_updates(label: str, seeds: Sequence[Rows]) -> Series:
     return replace(accuracy, x=[done.get(epoch, 0) for epoch in accuracy.x])
 
 
-def summarise_batch_sweep(outcomes: Sequence[Outcome]) -> Summary:
+def summarise_batch_sweep(outcomes: Sequence[RunOutcome]) -> Summary:
     """Accuracy and loss against batch size, with a line per group."""
     sized, notes = at_real_batch_sizes(outcomes)
     rows = [
@@ -68,7 +68,7 @@ def against_batch(rows: Rows, key: str) -> list[Series]:
     return series
 
 
-def run_columns(outcome: Outcome) -> dict[str, Any]:
+def run_columns(outcome: RunOutcome) -> dict[str, Any]:
     return {"group": outcome.run.group, "label": outcome.run.label, "seed": outcome.run.seed}
 
 
@@ -85,17 +85,17 @@ def summarised(rows: Rows, *keys: str) -> dict[str, float | None]:
     return summary
 
 
-def _finished(seeds: Sequence[Outcome]) -> list[Rows]:
+def _finished(seeds: Sequence[RunOutcome]) -> list[Rows]:
     return [outcome.metrics for outcome in seeds if outcome.ended and outcome.diverged is None]
 
 
-def _results(seeds: Sequence[Outcome]) -> dict[str, Any]:
+def _results(seeds: Sequence[RunOutcome]) -> dict[str, Any]:
     finished, ended = list(map(final_results, _finished(seeds))), sum(outcome.ended for outcome in seeds)
     return {"seeds": ended, "diverged": ended - len(finished), **summarised(finished, *_RESULTS)}
 
 
 def _summary(
-    outcomes: Sequence[Outcome], rows: Rows, figures: dict[str, list[Panel]], notes: list[str]
+    outcomes: Sequence[RunOutcome], rows: Rows, figures: dict[str, list[Panel]], notes: list[str]
 ) -> Summary:
     ended = [each for each in outcomes if each.ended]
     runs = [{**run_columns(each), **final_results(each.metrics), "diverged": each.diverged} for each in ended]

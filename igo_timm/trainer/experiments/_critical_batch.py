@@ -11,7 +11,7 @@ from igo_timm.report._tables import Rows, for_reading
 from igo_timm.theory._bounds import variance_from_critical_batch
 from igo_timm.trainer._settings import RunSettings
 from igo_timm.trainer.experiments._accuracy import against_batch, final_results, run_columns, summarised
-from igo_timm.trainer.experiments._outcomes import Outcome, at_real_batch_sizes, grouped
+from igo_timm.trainer.experiments._outcomes import RunOutcome, at_real_batch_sizes, grouped
 from igo_timm.trainer.experiments._summary import Summary
 
 _NOTES = (
@@ -38,7 +38,7 @@ def check_critical_run(run: RunSettings) -> None:
         )
 
 
-def summarise_critical_batch(outcomes: Sequence[Outcome]) -> Summary:
+def summarise_critical_batch(outcomes: Sequence[RunOutcome]) -> Summary:
     outcomes, notes = at_real_batch_sizes(outcomes)
     runs = [_run_row(outcome) for outcome in outcomes]
     rows = [_over_seeds(seeds) for seeds in grouped(runs, itemgetter("group", "batch_size")).values()]
@@ -68,7 +68,7 @@ def summarise_critical_batch(outcomes: Sequence[Outcome]) -> Summary:
     )
 
 
-def _run_row(outcome: Outcome) -> dict[str, Any]:
+def _run_row(outcome: RunOutcome) -> dict[str, Any]:
     size, metrics = outcome.run.batch_size, outcome.metrics
     steps = metrics[-1].get("updates_to_threshold") if metrics else None
     state = "diverged" if outcome.diverged is not None else "not reached" if steps is None else "reached"
@@ -83,7 +83,7 @@ def _run_row(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def _is_too_early(outcome: Outcome, steps: int) -> bool:
+def _is_too_early(outcome: RunOutcome, steps: int) -> bool:
     """A large batch's gradient can be under ε before the network has learnt, and would then win."""
     metrics = outcome.metrics
     untested = sum(row["updates"] for row in metrics[: outcome.run.settings["stop_after_epochs"]])
@@ -120,7 +120,7 @@ def _uncounted(runs: Rows, key: str) -> list[Series]:
     ]
 
 
-def _constants(outcomes: Sequence[Outcome], rows: Rows, paper_model: str) -> dict[str, Any]:
+def _constants(outcomes: Sequence[RunOutcome], rows: Rows, paper_model: str) -> dict[str, Any]:
     candidates = [row for row in rows if row["sfo"] is not None and not row["too_early"]]
     best = min(candidates, key=lambda row: row["sfo"], default=None)
     by_size = {outcome.run.batch_size: outcome.run.settings for outcome in outcomes}

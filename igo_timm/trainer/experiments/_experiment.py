@@ -13,12 +13,12 @@ from igo_timm._errors import IGOError
 from igo_timm.report._tables import Rows
 from igo_timm.trainer.experiments._accuracy import summarise_batch_sweep, summarise_curves
 from igo_timm.trainer.experiments._critical_batch import check_critical_run, summarise_critical_batch
-from igo_timm.trainer.experiments._grid import Run
-from igo_timm.trainer.experiments._outcomes import Outcome, condition_notes, read_outcome
+from igo_timm.trainer.experiments._grid import GridRun
+from igo_timm.trainer.experiments._outcomes import RunOutcome, condition_notes, read_outcome
 from igo_timm.trainer.experiments._smoothing import summarise_smoothing
 from igo_timm.trainer.experiments._summary import Summary
 
-SUMMARIES: dict[str, Callable[[Sequence[Outcome]], Summary]] = {
+SUMMARIES: dict[str, Callable[[Sequence[RunOutcome]], Summary]] = {
     "curves": summarise_curves,
     "batch_sweep": summarise_batch_sweep,
     "critical_batch": summarise_critical_batch,
@@ -37,7 +37,7 @@ class Experiment:
     folder: Path
     description: str
     caption: str = ""
-    runs: Sequence[Run] = ()
+    runs: Sequence[GridRun] = ()
     departures: Rows = ()
 
     def check(self) -> None:
@@ -53,7 +53,7 @@ class Experiment:
         if needed and len({(run.group, run.batch_size) for run in runs}) < len(runs):
             raise IGOError(f"the {self.kind} summary takes one run per group and batch_size; use more groups")
 
-    def summary(self, outcomes: Sequence[Outcome]) -> Summary:
+    def summary(self, outcomes: Sequence[RunOutcome]) -> Summary:
         shown = [each for each in outcomes if each.ended or (each.metrics and self.kind == "curves")]
         summary = SUMMARIES[self.kind](shown) if shown or not self.runs else Summary({})
         left = [

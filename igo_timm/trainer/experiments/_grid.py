@@ -23,7 +23,7 @@ _SAVE_MINUTES = 2  # On a GPU, a save takes nearly as long as an epoch of CIFAR-
 
 
 @dataclass(frozen=True)
-class Run:
+class GridRun:
     """One call of `train`, for the grid in the folder `grid`."""
 
     grid: Path
@@ -76,7 +76,7 @@ def file_name(text: str) -> str:
 
 def make_runs(
     grid: Path, cells: Sequence[Cell], seeds: int, overrides: Mapping[str, Any], first_seed: int = 0
-) -> list[Run]:
+) -> list[GridRun]:
     """Every cell at every seed. One seed's runs come before the next's."""
     check_whole("--seeds", seeds, at_most=MAX_SEEDS)
     check_whole("--first-seed", first_seed, at_least=0, at_most=2**32)
@@ -95,14 +95,16 @@ def make_runs(
     runs = []
     for seed, cell in itertools.product(range(first_seed, first_seed + seeds), cells):
         settings = {**cell, **overrides, "seed": seed}
-        runs.append(Run(grid, str(settings.pop("group")), str(settings.pop("label")), settings, overruled))
+        runs.append(
+            GridRun(grid, str(settings.pop("group")), str(settings.pop("label")), settings, overruled)
+        )
     groups = {run.group for run in runs}
     if len({run.name for run in runs}) < len(runs) or len(set(map(file_name, groups))) < len(groups):
         raise IGOError("two runs or groups would share a file name; make them differ in a to z or 0 to 9")
     return runs
 
 
-def shard_of(runs: Sequence[Run], shard: str) -> list[Run]:
+def shard_of(runs: Sequence[GridRun], shard: str) -> list[GridRun]:
     """Shard I/N's runs, in their order. The longest run that is left goes to the shard with least work."""
     match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", shard)
     if not match or int(match[1]) >= int(match[2]):
@@ -115,10 +117,10 @@ def shard_of(runs: Sequence[Run], shard: str) -> list[Run]:
     return [run for run in runs if assigned[run.folder] == int(match[1])]
 
 
-def departures(runs: Sequence[Run], paper_runs: Sequence[Run]) -> list[dict[str, str]]:
+def departures(runs: Sequence[GridRun], paper_runs: Sequence[GridRun]) -> list[dict[str, str]]:
     """The settings whose values differ between a grid and the same grid at paper scale."""
 
-    def values(some_runs: Sequence[Run], name: str) -> str:
+    def values(some_runs: Sequence[GridRun], name: str) -> str:
         found = [run.settings[name] for run in some_runs if name in run.settings]
         if name == "dataset":  # A copy on disk is the same data, and its path is nobody else's business.
             found = [PurePath(value).name for value in found]

@@ -18,7 +18,7 @@ from igo_timm.trainer._folder import (
     write_json,
 )
 from igo_timm.trainer._settings import FREE_SETTINGS
-from igo_timm.trainer.experiments._grid import Cell, Run
+from igo_timm.trainer.experiments._grid import Cell, GridRun
 
 OUTCOME_FILE = "outcome.json"
 _RESULT_FILE = "result.json"  # It stands for the whole folder on any machine, so it holds no path.
@@ -28,38 +28,38 @@ Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunOutcome:
     """`diverged` is the trainer's message. `conditions` are what its machine chose, or found on its disk."""
 
-    run: Run
+    run: GridRun
     metrics: Rows
     ended: bool = False
     diverged: str | None = None
     conditions: Mapping[str, str] = field(default_factory=dict)
 
 
-def record_end(run: Run, diverged: str | None) -> None:
+def record_end(run: GridRun, diverged: str | None) -> None:
     end = {"diverged": diverged, "settings": _recorded(run)}
     result = {"settings": _recorded(run, portable=True), "conditions": _conditions(run.folder)}
     write_json(run.folder / _RESULT_FILE, end | result | {"metrics": read_metrics(run.folder)})
     write_json(run.folder / OUTCOME_FILE, end)
 
 
-def read_outcome(run: Run) -> Outcome:
+def read_outcome(run: GridRun) -> RunOutcome:
     """It is an error if the folder holds a run with other settings."""
     folder, metrics = run.folder, checked_metrics(run.folder)
     if metrics and not any((folder / name).exists() for name in (OUTCOME_FILE, _RESULT_FILE)):
         config = read_config(folder)
         filled_in = config["settings"] if run.settings.get("init_from") else former_defaults(config)
         check_same_run(folder, config, run.checked(**filled_in), loss=None)
-        return Outcome(run, metrics)
+        return RunOutcome(run, metrics)
     if end := read_record(folder / OUTCOME_FILE):
         wanted, conditions = _recorded(run), _conditions(folder)
     elif end := read_record(folder / _RESULT_FILE, metrics=list, conditions=dict):
         wanted, conditions = _recorded(run, portable=True), end["conditions"]
         metrics = _checked(end["metrics"], folder / _RESULT_FILE)
     else:
-        return Outcome(run, [])
+        return RunOutcome(run, [])
     for name in wanted | end["settings"]:
         if end["settings"].get(name) != wanted.get(name):
             raise IGOError(
@@ -68,7 +68,7 @@ def read_outcome(run: Run) -> Outcome:
             )
     if end["diverged"] is None and not is_finished(metrics, run.settings["epochs"]):
         raise IGOError(f"{folder} lacks part of its metrics; copy it whole, or delete it")
-    return Outcome(run, metrics, True, end["diverged"], conditions)
+    return RunOutcome(run, metrics, True, end["diverged"], conditions)
 
 
 def read_record(path: Path, **kinds: type) -> dict[str, Any] | None:
@@ -99,7 +99,7 @@ def _checked(metrics: Rows, path: Path) -> Rows:
     return metrics
 
 
-def at_real_batch_sizes(outcomes: Sequence[Outcome]) -> tuple[list[Outcome], list[str]]:
+def at_real_batch_sizes(outcomes: Sequence[RunOutcome]) -> tuple[list[RunOutcome], list[str]]:
     """The outcomes under the batch sizes that the trainer used, and a note if it capped or rounded any."""
     real = {}
     for outcome in outcomes:
@@ -107,7 +107,7 @@ def at_real_batch_sizes(outcomes: Sequence[Outcome]) -> tuple[list[Outcome], lis
         used = {row.get("batch_size", asked) for row in outcome.metrics}
         if len(used) == 1 and asked not in used:
             real[asked] = used.pop()
-    kept: dict[tuple[str, int, int], Outcome] = {}
+    kept: dict[tuple[str, int, int], RunOutcome] = {}
     for outcome in outcomes:
         run = outcome.run
         size = real.get(run.settings["batch_size"], run.settings["batch_size"])
@@ -149,7 +149,7 @@ def _passes(settings: Mapping[str, Any]) -> str:
     return ", ".join(f"{name} {settings[name]}" for name in given) or "the default"
 
 
-def condition_notes(outcomes: Sequence[Outcome]) -> list[str]:
+def condition_notes(outcomes: Sequence[RunOutcome]) -> list[str]:
     """What may differ between the runs of one grid, and yet changes their results."""
     notes = []
     for name in dict.fromkeys(name for each in outcomes for name in each.conditions if name != _PASSES):
@@ -168,7 +168,7 @@ def condition_notes(outcomes: Sequence[Outcome]) -> list[str]:
     return notes
 
 
-def _recorded(run: Run, portable: bool = False) -> dict[str, Any]:
+def _recorded(run: GridRun, portable: bool = False) -> dict[str, Any]:
     """The settings as they come back from JSON."""
     settings = {name: value for name, value in run.settings.items() if name not in FREE_SETTINGS}
     if portable:

@@ -12,7 +12,7 @@ from typing import Any
 
 import igo_timm
 from igo_timm._errors import Diverged, IGOError, Interrupted, OutOfMemory
-from igo_timm.trainer.experiments._grid import Run
+from igo_timm.trainer.experiments._grid import GridRun
 from igo_timm.trainer.experiments._outcomes import record_end
 
 _logger = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ SAVING_SECONDS = 10
 Command = Callable[[Callable[[], object]], int]
 
 
-def train_run(run: Run, is_main: bool = True, **machine: Any) -> None:
+def train_run(run: GridRun, is_main: bool = True, **machine: Any) -> None:
     """Start or continue it. If it diverges, that is its result."""
     diverged = None
     try:
@@ -41,7 +41,7 @@ def train_run(run: Run, is_main: bool = True, **machine: Any) -> None:
 
 
 def train_in_jobs(
-    runs: Sequence[Run],
+    runs: Sequence[GridRun],
     count: int,
     command: Command,
     seconds_left: Callable[[], float],
@@ -80,7 +80,7 @@ def train_in_jobs(
             _logger.warning("A job did not stop in time. Its run will go on from its last save.")
 
 
-def _job(number: int, count: int, runs: Sequence[Run], taken: Any, lock: Any, command: Command) -> None:
+def _job(number: int, count: int, runs: Sequence[GridRun], taken: Any, lock: Any, command: Command) -> None:
     def stop_with_parent(parent: Any) -> None:
         parent.join()
         os.kill(os.getpid(), signal.SIGTERM)

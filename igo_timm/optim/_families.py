@@ -43,7 +43,7 @@ class Momentum(NamedTuple):
     held: float
 
 
-class Traits:
+class OptimizerFamily:
     """At k times the batch, the gradient is multiplied by k^`gradient_power`, and lr by k^`rate_power`."""
 
     def __init__(self, optimizer: Optimizer, noise_model: str | None) -> None:

@@ -37,7 +37,7 @@ _NOTED = (
 
 
 @dataclass(frozen=True)
-class Past:
+class ResumeState:
     """The part of a run that is done.
 
     Attributes:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from igo_timm._errors import IGOError
 from igo_timm.plan._config import DEFAULT_GROWTH, IGOConfig
 from igo_timm.plan._make_plan import choose_noise, make_plan
-from igo_timm.plan._past import Past
 from igo_timm.plan._plan import Plan, Stage
+from igo_timm.plan._resume_state import ResumeState
 from igo_timm.plan._timeline import BatchSchedule, Limits, Timeline, Update
 from igo_timm.plan._written import written_batches
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Course:
+class RunSchedule:
     """What is decided before a run.
 
     Attributes:
@@ -78,8 +78,8 @@ def plan_course(
     lr: float,
     rate_power: float | None = None,
     forecast: Callable[[], "Forecast"] | None = None,
-    past: Past | None = None,
-) -> Course:
+    past: ResumeState | None = None,
+) -> RunSchedule:
     """The sources of batch sizes part here, and nowhere else. What is `past` stays as it was run.
 
     >>> baseline = Timeline.fixed(16, 640, 640)
@@ -96,7 +96,9 @@ def plan_course(
             batches.sizes[0], baseline.epoch_samples, total, joins=not limits.whole_epochs
         )
         timeline = Timeline(batches, baseline.epoch_samples, total, 0 if limits.whole_epochs else total)
-        return Course(timeline, baseline, plan, sets_rates=True)  # It can only resume under the same plan.
+        return RunSchedule(
+            timeline, baseline, plan, sets_rates=True
+        )  # It can only resume under the same plan.
 
     def cut(batches: BatchSchedule) -> Timeline:
         if past is None:
@@ -131,7 +133,7 @@ def plan_course(
     timeline = _as_run(timeline)
     starts = timeline.batches.starts
     no_plan, sketch = Plan((), None, None, ()), rates and rates.sketch(*starts)
-    course = Course(timeline, baseline, no_plan, False, rate_power, sketch, peaks, rescaled_to)
+    course = RunSchedule(timeline, baseline, no_plan, False, rate_power, sketch, peaks, rescaled_to)
     stages = [
         user_stage(config, rate_power, index, course.lr_at(start) if rates else math.nan, size)
         for index, (start, size) in enumerate(timeline.batches.entries)
