@@ -39,6 +39,8 @@ class LoopDescription(NamedTuple):
         remedies: How its user sets a setting back, by name, as a template for the value. Under "" is the
             template for any other, and under "anew" the way to start another run from the same weights.
         logs: Whether this process is the one that logs.
+        discards_gradients: Whether it drops the gradients after each step, unread. A rescaled step then saves
+            the pass that would put them back as they were.
     """
 
     baseline: Timeline
@@ -50,6 +52,7 @@ class LoopDescription(NamedTuple):
     sched: str | None = None
     remedies: Mapping[str, str] = {}
     logs: bool = True
+    discards_gradients: bool = False
 
 
 class Driver:
@@ -73,11 +76,14 @@ class Driver:
         preview: bool = False,
     ) -> None:
         """A `preview` also forecasts the rates that a written schedule does not need, where it can."""
+        config.refuse_trainer_settings()
         self.optimizer, self._loop, self._preview = optimizer, loop, preview
         self._config, self.lr = starting_point(optimizer, config)
         self._first_groups = [dict(group, params=None) for group in optimizer.param_groups]
         self._traits = OptimizerFamily(optimizer, config.noise_model) if config.rescales else None
-        self._rescaling = self._traits and Rescaling.of(optimizer, self._traits)
+        self._rescaling = self._traits and Rescaling.of(
+            optimizer, self._traits, restores_gradients=not loop.discards_gradients
+        )
         self._users = None
         if not config.sets_rates:
             self._users = BaselineRates(optimizer, loop.scheduler, loop.clock or loop.baseline)
@@ -145,6 +151,22 @@ class Driver:
         self._rates.move_to(
             position if self._users or not clock else clock.start_of(clock.number_at(position))
         )
+
+    def clip_factor(self) -> float:
+        """Return the factor for the clipping threshold of the update that has begun.
+
+        It is 1/√k where the step is rescaled, since a mean over k batches has 1/√k of the noise, and else 1.
+        """
+        return self._rescaling.clip_factor if self._rescaling else 1.0
+
+    def scale_gradients_for_clipping(self) -> None:
+        """Divide the gradients by `clip_factor()`, so that code which keeps its threshold clips rightly.
+
+        This is for a loop whose threshold we cannot reach. Call it once for an update, after its last
+        backward pass, and do not also use `clip_factor`. The step takes the factor out again.
+        """
+        if self._rescaling:
+            self._rescaling.scale_gradients_for_clipping()
 
     def rates_used(self) -> list[float]:
         """Each group's rate in a step that is taken now."""

@@ -32,6 +32,7 @@ class Rescaling:
     def __init__(self, optimizer: Optimizer, traits: OptimizerFamily) -> None:
         self._optimizer, self._traits = optimizer, traits
         self._growth, self._depth = 1.0, 0
+        self._prescale, self._restores_gradients = 1.0, True
         self._peaks: dict[int, float] = {}
         self._undo = ExitStack()
         self._settled: dict[Tensor, Tensor] = {}
@@ -39,19 +40,35 @@ class Rescaling:
         optimizer.register_step_post_hook(self._after_step)
 
     @classmethod
-    def of(cls, optimizer: Optimizer, traits: OptimizerFamily) -> "Rescaling":
+    def of(
+        cls, optimizer: Optimizer, traits: OptimizerFamily, *, restores_gradients: bool = True
+    ) -> "Rescaling":
         """An optimizer has one, however many runs it serves: two would multiply."""
         inner = innermost(optimizer)
         own = vars(inner)["_igo_rescaling"] = vars(inner).get("_igo_rescaling") or cls(inner, traits)
-        own._traits = traits
+        own._traits, own._restores_gradients = traits, restores_gradients
         return own
 
     def set(self, growth: float, peaks: Sequence[float] = ()) -> None:
         """For the steps from now on. No group's rate is lifted over its peak."""
         self._undo.close()  # In case a step raised.
-        self._growth, self._depth = growth, 0
+        self._growth, self._depth, self._prescale = growth, 0, 1.0
         # ZeRO steps with one group in the list at a time, so a group's place in it says nothing.
         self._peaks = dict(zip(map(id, self._optimizer.param_groups), peaks, strict=False))
+
+    @property
+    def clip_factor(self) -> float:
+        """The factor on a clipping threshold that holds this step back as much as the baseline's."""
+        return self._growth**-0.5
+
+    @torch.no_grad()
+    def scale_gradients_for_clipping(self) -> None:
+        """Divide the gradients by `clip_factor` now. The next step allows for that."""
+        self._prescale = self._growth**0.5
+        if self._prescale != 1:
+            for group in self._optimizer.param_groups:
+                for parameters in _by_type(group["params"]):
+                    _multiply([parameter.grad for parameter in parameters], self._prescale)
 
     def rate_factor(self, group: Mapping[str, Any]) -> float:
         factor, peak, lr = self._growth**self._traits.rate_power, self._peaks.get(id(group)), group["lr"]
@@ -108,8 +125,9 @@ class Rescaling:
             )
         for parameters in _by_type(group["params"]):
             gradients: list[Any] = [parameter.grad for parameter in parameters]
-            _multiply(gradients, scale * amends / loss_scale)
-            self._undo.callback(_multiply, gradients, 1 / (scale * amends))
+            _multiply(gradients, scale * amends / (loss_scale * self._prescale))
+            if self._restores_gradients:
+                self._undo.callback(_multiply, gradients, self._prescale / (scale * amends))
             if fresh:
                 _multiply(parameters, 1 / amends)
                 torch._foreach_add_(parameters, gradients, alpha=-sign * fresh / amends)

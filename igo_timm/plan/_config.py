@@ -8,6 +8,7 @@ from igo_timm._checks import check_choice, check_names, check_number, check_whol
 from igo_timm._errors import IGOError
 from igo_timm.plan._noise import VARIANTS
 from igo_timm.plan._shapes import read_shape
+from igo_timm.plan._sizes import read_size_setting, size_in_samples
 from igo_timm.plan._written import schedule_text
 
 METHODS = ("constant", "lr", "momentum", "lr_batch", "momentum_batch", "lr_momentum", "batch", "trade")
@@ -37,7 +38,8 @@ class IGOConfig:
     # HfArgumentParser reads this and the two shapes as text, given this order in the union.
     batch_schedule: Mapping[Any, Any] | str | None = setting(
         None,
-        "Your own batch sizes in place of a method, such as '0:64 2ep:128 10M:..512'; .. ramps to a size.",
+        "Your own batch sizes in place of a method, such as '0:64 2ep:128 10M:..512' or '0:1x 2ep:4x'; "
+        "x counts the baseline's batches, and .. ramps to a size.",
     )
     rescale: bool = setting(False, "Under a batch_schedule, rescale each step as the trade does.")
     tokens_per_sample: float | None = setting(
@@ -49,8 +51,8 @@ class IGOConfig:
         None, "C^2, the variance of one sample's gradient, or auto to measure it. Default: the paper's."
     )
     grad_norm: float | None = setting(None, "K, the norm of the full gradient. Default: the paper's.")
-    max_batch_size: int | None = setting(
-        None, "The batch grows no further than this. The trade's default: 4 starting batches."
+    max_batch_size: int | str | None = setting(
+        None, "The largest batch, in samples or in starting batches, such as 8x. The trade's default: 4x."
     )
     batch_multiple: int | None = setting(
         None, "Batches are multiples of this. Default: 1, or one micro-batch, by the training loop."
@@ -76,6 +78,9 @@ class IGOConfig:
     num_samples: int | None = setting(None, "The data set's size, where no training loop gives it.")
     optimizer: str | None = setting(None, "For Trainer: shb, qhm or nshb in place of its own optimizer.")
     momentum: float | None = setting(None, "The starting momentum of that optimizer. Default: 0.9.")
+    max_per_device_train_batch_size: int | None = setting(
+        None, "For Trainer: the micro-batch grows with the batch, up to this size."
+    )
 
     def __post_init__(self) -> None:
         self._read_text()
@@ -101,7 +106,7 @@ class IGOConfig:
             check_number("momentum", self.momentum, at_least=0, below=1)
         if self.stages is not None:
             check_whole("stages", self.stages, at_most=MAX_STAGES)
-        for name in ("max_batch_size", "batch_multiple", "batch_size", "num_samples"):
+        for name in ("batch_multiple", "batch_size", "num_samples", "max_per_device_train_batch_size"):
             if getattr(self, name) is not None:
                 check_whole(name, getattr(self, name))
         if self.batch_shape is not None and self.method not in (None, "lr_batch", "momentum_batch"):
@@ -133,6 +138,22 @@ class IGOConfig:
                 f"IGOTrainer"
             )
 
+    def batch_cap(self, baseline_batch: int) -> int | None:
+        """Return `max_batch_size` in samples, or None if it was not given."""
+        if self.max_batch_size is None:
+            return None
+        return size_in_samples(self.max_batch_size, baseline_batch)
+
+    def refuse_trainer_settings(self) -> None:
+        """Raise if the config holds a setting that only the integration with Trainer can follow.
+
+        That integration takes the setting out before it plans, so no checkpoint stores it.
+        """
+        if self.max_per_device_train_batch_size is not None:
+            raise IGOError(
+                "max_per_device_train_batch_size is a setting of Transformers' Trainer only; leave it out"
+            )
+
     def _check_source(self) -> None:
         constants = ("variance", "grad_norm") if self.rescales else ()  # Otherwise they shape the logged δ.
         for name in () if self.sets_rates else (*_PAPER_ONLY, *constants):
@@ -158,6 +179,9 @@ class IGOConfig:
         """Flags and YAML leave some values as text: `variance`, the shapes, and numbers such as 1e-3."""
         if self.batch_schedule is not None:
             object.__setattr__(self, "batch_schedule", schedule_text(self.batch_schedule))
+        if self.max_batch_size is not None:
+            cap = read_size_setting("max_batch_size", self.max_batch_size)
+            object.__setattr__(self, "max_batch_size", cap)
         numbers = ("power", "batch_power", "variance", "grad_norm", "nu", "hold", "ramp", "momentum")
         for name in (*numbers, "tokens_per_sample"):
             value = getattr(self, name)
@@ -173,10 +197,9 @@ class IGOConfig:
 
 
 SETTING_NAMES = tuple(field.name for field in fields(IGOConfig))
-# Every training loop of ours supplies the rest itself.
-PLAN_SETTING_NAMES = tuple(
-    name for name in SETTING_NAMES if name not in ("batch_size", "num_samples", "optimizer", "momentum")
-)
+# Our own trainer and commands have other flags for these, or no use for them.
+_LOOP_SETTINGS = ("batch_size", "num_samples", "optimizer", "momentum", "max_per_device_train_batch_size")
+PLAN_SETTING_NAMES = tuple(name for name in SETTING_NAMES if name not in _LOOP_SETTINGS)
 
 
 def with_settings(config: IGOConfig | None, /, **settings: Any) -> IGOConfig:

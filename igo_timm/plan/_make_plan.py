@@ -50,6 +50,7 @@ def make_plan(
     """
     config = with_settings(config, **settings).resolved()
     config.check_sets_rates("make_plan")
+    config.refuse_trainer_settings()
     check_number("lr", lr, above=0, at_most=1e30)
     check_number("epochs", epochs, above=0, at_most=MAX_STAGES)
     if total_samples is not None:
@@ -67,12 +68,13 @@ def make_plan(
     _check_method(config, noise, momentum)
 
     asked = config.batch_size or DEFAULT_BATCH_SIZE
-    if config.max_batch_size is not None and config.max_batch_size < asked:
+    largest = config.batch_cap(asked)
+    if largest is not None and largest < asked:
         raise IGOError(
             f"max_batch_size must be at least the starting batch, {asked}, not {config.max_batch_size}"
         )
     multiple = config.batch_multiple or 1
-    cap = _cap(multiple, config.max_batch_size, config.num_samples)
+    cap = _cap(multiple, largest, config.num_samples)
     first_batch = _fit(asked, multiple, cap)
     count = _count_stages(config, epochs, total_samples, first_batch)
     if total_samples is not None:
@@ -87,7 +89,7 @@ def make_plan(
     _warn_of_weak_plans(config, count)
     stages, lr_takes_over = _solve(config, noise, count, lr, momentum, first_batch, cap)
     grows = config.method in (*_GROWS_BATCH, "batch")
-    if grows and stages[-1].batch_size == cap < _cap(multiple, config.max_batch_size):
+    if grows and stages[-1].batch_size == cap < _cap(multiple, largest):
         notes.append(f"The batch stops at {cap}, since it must fit in a stage and in the data set.")
     return Plan(stages, total_samples, lr_takes_over, tuple(notes))
 
@@ -203,6 +205,9 @@ def _solve(
     method, multiple = config.method, config.batch_multiple or 1
     first_lr, first_batch, first_delta = lr, batch, noise(lr, momentum, batch)
     stages = [Stage(0, lr, momentum, batch, first_delta, first_delta)]
+    ramp_end = (
+        config.batch_cap(config.batch_size or DEFAULT_BATCH_SIZE) if config.batch_shape == "ramp" else None
+    )
     lr_takes_over = None
     for index in range(1, count):
         decay = 1.0
@@ -215,7 +220,6 @@ def _solve(
 
         wanted: float = batch
         if method in _GROWS_BATCH:
-            largest = config.max_batch_size if config.batch_shape == "ramp" else None
             wanted = first_batch * batch_factor(
                 config.batch_shape or "polynomial",
                 index,
@@ -223,7 +227,7 @@ def _solve(
                 power=config.batch_power,
                 hold=config.hold,
                 ramp=config.ramp,
-                largest=(largest or cap) / first_batch,
+                largest=(ramp_end or cap) / first_batch,
             )
         elif method == "batch":
             wanted = noise.solve_batch(target, first_lr, momentum)

@@ -12,7 +12,7 @@ from igo_timm.plan._make_plan import choose_noise, make_plan
 from igo_timm.plan._plan import Plan, Stage
 from igo_timm.plan._resume_state import ResumeState
 from igo_timm.plan._timeline import BatchSchedule, Limits, Timeline, Update
-from igo_timm.plan._written import written_batches
+from igo_timm.plan._written import is_relative, written_batches
 
 if TYPE_CHECKING:
     from igo_timm.plan._trade import Forecast
@@ -108,8 +108,8 @@ def plan_course(
 
     rates, peaks, rescaled_to = forecast and forecast(), (), baseline.first_batch
     if config.batch_schedule is not None:
-        # Its sizes stay on fewer machines, so its rates must too.
-        rescaled_to = (past and past.rescaled_to) or rescaled_to
+        if past and past.rescaled_to and not is_relative(str(config.batch_schedule)):
+            rescaled_to = past.rescaled_to  # Sizes in samples stay on fewer machines, so the rates must too.
         batches, notes = written_batches(
             str(config.batch_schedule), baseline, limits, multiple, config.tokens_per_sample
         )
@@ -119,9 +119,8 @@ def plan_course(
     else:
         from igo_timm.plan._trade import trade_notes, traded_batches  # The commands start without NumPy.
 
-        cap = (
-            config.max_batch_size or (past.default_growth if past else DEFAULT_GROWTH) * baseline.first_batch
-        )
+        default_growth = past.default_growth if past else DEFAULT_GROWTH
+        cap = config.batch_cap(baseline.first_batch) or default_growth * baseline.first_batch
         timeline = cut(traded_batches(rates, baseline, cap, multiple, limits))
         limits = limits._replace(multiple=multiple, finest=None) if config.batch_multiple else limits
         notes = list(trade_notes(timeline, rates, baseline, cap, limits))

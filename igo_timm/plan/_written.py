@@ -9,13 +9,14 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from igo_timm._errors import IGOError
+from igo_timm.plan._sizes import parse_size, size_in_samples
 from igo_timm.plan._timeline import BatchSchedule, Limits, Timeline
 
 _COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _EPOCHS = ("ep", "epoch", "epochs")
 _ENTRY = re.compile(
     r"(?P<amount>\d+(_\d+)*(\.\d+)?(e\+?\d\d?)?|\.\d+(?:e\+?\d\d?)?)(?P<unit>[a-z%]*)"
-    r":(?P<ramp>\.\.)?(?P<size>\d{1,12}(_\d{3})*)",
+    r":(?P<ramp>\.\.)?(?P<size>.+)",
     re.ASCII | re.IGNORECASE,
 )
 _LONGEST_ENTRY = 60
@@ -27,7 +28,7 @@ class Entry(NamedTuple):
     amount: Fraction
     unit: str
     ramps: bool
-    size: int
+    size: int | str
 
 
 def schedule_text(value: Any) -> str:
@@ -69,14 +70,17 @@ def read_entries(text: str) -> list[Entry]:
     entries = []
     for word in text.split():
         match = len(word) <= _LONGEST_ENTRY and _ENTRY.fullmatch(word)
-        if not match or not int(match["size"]):
-            raise _refusal(word, "is not position:size with a whole size over 0, as in 1_000:64 or 10%:..256")
+        size = parse_size(match["size"]) if match else None
+        if not match or size is None:
+            raise _refusal(
+                word, "is not position:size with a size over 0, as in 1_000:64, 2ep:1.5x or 10%:..256"
+            )
         unit = match["unit"].lower()
         if unit not in (*_COUNTS, *_EPOCHS, "%"):
             raise _refusal(word, f"has the unknown unit {match['unit']!r}; use K, M, B, T, % or ep, or none")
         if not unit and Fraction(match["amount"]).denominator != 1:
             raise _refusal(word, "is at no whole sample; a part of the run is written as 50%, or as 0.5ep")
-        entries.append(Entry(word, Fraction(match["amount"]), unit, bool(match["ramp"]), int(match["size"])))
+        entries.append(Entry(word, Fraction(match["amount"]), unit, bool(match["ramp"]), size))
     if not entries:
         raise IGOError('batch_schedule is empty; give entries such as "0:64 10%:128"')
     if entries[0].amount or entries[0].ramps:
@@ -85,6 +89,11 @@ def read_entries(text: str) -> list[Entry]:
         if not entry.amount or (entry.unit == before.unit and entry.amount <= before.amount):
             raise _refusal(entry.text, f"must come later than {before.text!r}")
     return entries
+
+
+def is_relative(text: str) -> bool:
+    """Say whether every size of a schedule is a multiple of the baseline's batch, such as 4x."""
+    return all(isinstance(entry.size, str) for entry in read_entries(text))
 
 
 def written_batches(
@@ -106,24 +115,25 @@ def written_batches(
         if changes and start <= begin:
             where = f"at sample {math.ceil(start):,}, must come later than {before.text!r}"
             raise _refusal(entry.text, f"{where}, at {math.ceil(begin):,}")
+        target = size_in_samples(entry.size, baseline.first_batch)
         if entry.ramps:
-            steps = _ramp(before.size, entry.size, multiple)
+            steps = _ramp(size_in_samples(before.size, baseline.first_batch), target, multiple)
             changes += [
                 (begin + (start - begin) * part, size) for part, size in steps if limits.can_make(size)
             ]
-        changes.append((start, entry.size))
+        changes.append((start, target))
         moved = limits.first_chance(math.ceil(start), epoch)
         if moved >= total:
             if start != total or not entry.ramps:
                 notes.append(f"The run ends at sample {total:,}, before batch_schedule's {entry.text!r}.")
                 warnings.warn(notes[-1], stacklevel=2)
             continue
-        _check_size(entry, limits, epoch)
+        _check_size(entry, min(target, epoch), limits, epoch)
         if moved > math.ceil(start):
             notes.append(
                 f"The batch changes only between epochs, so {entry.text!r} moves to {moved // epoch}ep."
             )
-        if entry.size > epoch:
+        if target > epoch:
             notes.append(f"An update is no longer than an epoch, so {entry.text!r} gives {epoch:,} samples.")
     starts = ((limits.first_chance(math.ceil(start), epoch), min(size, epoch)) for start, size in changes)
     return BatchSchedule.of(entry for entry in starts if entry[0] < total), notes
@@ -137,8 +147,8 @@ def _ramp(first: int, last: int, multiple: int) -> list[tuple[Fraction, int]]:
     return sorted((Fraction(size - first, last - first), size) for size in sizes)
 
 
-def _check_size(entry: Entry, limits: Limits, epoch_samples: int) -> None:
-    size, step = min(entry.size, epoch_samples), limits.multiple
+def _check_size(entry: Entry, size: int, limits: Limits, epoch_samples: int) -> None:
+    step = limits.multiple
     if not limits.can_make(size):
         below = range(size // step * step, 0, -step)
         above = range(-(-size // step) * step, epoch_samples + 1, step)

@@ -111,6 +111,7 @@ def create_driver(
         sched=sched,
         remedies=_REMEDIES,
         logs=os.environ.get("RANK", "0") == "0",
+        discards_gradients=True,
     )
     return Driver(optimizer, config, loop, past, preview=True)
 

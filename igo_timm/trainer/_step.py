@@ -80,15 +80,25 @@ class Stepper:
                 self._passes(None).backward()
             self._passes.zero_grad()
 
-    def update(self, micro_batches: Iterable[Batch], passes: int, size: int, number: int) -> UpdateOutcome:
-        """`micro_batches` is this process's share of update `number`'s `size` samples, in `passes`."""
+    def update(
+        self, micro_batches: Iterable[Batch], passes: int, size: int, number: int, clip_factor: float = 1.0
+    ) -> UpdateOutcome:
+        """Compute the gradient of one update, clip it, and step the optimizer.
+
+        Args:
+            micro_batches: This process's share of the update.
+            passes: The number of those micro-batches.
+            size: The update's samples, over all processes.
+            number: The update's place in the run, which seeds its randomness.
+            clip_factor: The driver's factor for the threshold `clip_grad`.
+        """
         self._seed_randomness(number)
         loss = self._accumulate(micro_batches, passes, size)
 
         grad_norm = None
         self.scaler.unscale_(self.optimizer)
         if self._settings.clip_grad is not None:
-            grad_norm = nn.utils.clip_grad_norm_(self._parameters, self._settings.clip_grad)
+            grad_norm = nn.utils.clip_grad_norm_(self._parameters, self._settings.clip_grad * clip_factor)
         elif self._settings.stop_grad_norm is not None:
             grad_norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
         scale = self.scaler.get_scale()

@@ -318,3 +318,43 @@ def test_a_scheduler_with_other_settings_is_followed_from_the_resume_on(caplog):
     seen = run(resumed(first, 80, lambda new: lr_scheduler.CosineAnnealingLR(new, 80), config=config))
     assert seen == {at: pytest.approx([0.1 * math.cos(math.pi * at / 640) ** 2]) for at in range(80, 160, 8)}
     assert "now CosineAnnealingLR(T_max=80, eta_min=0.0)" in caplog.text
+
+
+def test_the_trades_cap_may_be_relative():
+    optimizer = torch.optim.SGD([weights()], lr=0.1)
+    driver = drive(optimizer, lambda done: 1 - done, IGOConfig(method="trade", max_batch_size="2.5x"))
+    assert max(driver.course.timeline.batches.sizes) == 10
+
+
+def test_the_driver_refuses_trainers_micro_batch_limit():
+    config = IGOConfig(batch_schedule="0:1x", max_per_device_train_batch_size=8)
+    with pytest.raises(IGOError, match="a setting of Transformers' Trainer only"):
+        drive(torch.optim.SGD([weights()], lr=0.1), None, config)
+
+
+@pytest.mark.parametrize(("rescale", "factor"), [(True, 0.5), (False, 1.0)])
+def test_only_a_rescaled_step_lowers_the_clipping_threshold(rescale, factor):
+    config = IGOConfig(batch_schedule="0:4x", rescale=rescale)
+    driver = drive(torch.optim.SGD([weights()], lr=0.1), None, config)
+    driver.begin(next(driver.course.timeline.updates()))
+    assert driver.clip_factor() == factor
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, SHB])
+@pytest.mark.parametrize("clip", [torch.nn.utils.clip_grad_norm_, torch.nn.utils.clip_grad_value_])
+def test_scaling_the_gradients_equals_lowering_the_threshold(kind, clip):
+    def final_weights(scales_gradients):
+        weight = weights()
+        optimizer = kind([weight], lr=0.01, weight_decay=0.1)
+        driver = drive(optimizer, None, IGOConfig(batch_schedule="0:1x 25%:3x", rescale=True))
+        for update in driver.course.timeline.updates():
+            driver.begin(update)
+            weight.grad = weight.detach().sin()
+            if scales_gradients:
+                driver.scale_gradients_for_clipping()
+            clip([weight], 0.5 if scales_gradients else 0.5 * driver.clip_factor())
+            optimizer.step()
+            driver.end(update)
+        return weight
+
+    torch.testing.assert_close(final_weights(True), final_weights(False), rtol=1e-6, atol=1e-6)

@@ -130,3 +130,46 @@ def test_what_knows_only_the_papers_methods_points_to_the_loader(settings):
     ):
         with pytest.raises(IGOError, match="give that to IGOLoader"):
             build(**settings)
+
+
+@pytest.mark.parametrize(
+    ("relative", "absolute"),
+    [
+        ("0:1x 10%:1.5x 2ep:4X", "0:64 10%:96 2ep:256"),
+        ("0:.5x 50%:..2x", "0:32 50%:..128"),
+        ({0: "1x", "50%": 100}, "0:64 50%:100"),
+        ("0:0.001x 50%:1.01x", "0:1 50%:65"),
+    ],
+)
+def test_relative_sizes_count_the_baselines_batches(relative, absolute):
+    assert course(relative).timeline == course(absolute).timeline
+
+
+@pytest.mark.parametrize("joins", [False, True])
+def test_one_x_is_the_baseline(joins):
+    baseline = Timeline.fixed(12, 100, 250, joins=joins)
+    assert course("0:1x", baseline, batch_multiple=5).timeline == baseline
+
+
+@pytest.mark.parametrize("size", ["0x", "x", "-2x", "2xx", "1e3x", "2 x", "0x10"])
+def test_a_wrong_relative_size_is_refused(size):
+    with pytest.raises(IGOError, match="is not position:size"):
+        IGOConfig(batch_schedule=f"0:{size}")
+    with pytest.raises(IGOError, match="max_batch_size must be a whole number"):
+        IGOConfig(max_batch_size=size)
+
+
+@pytest.mark.parametrize("shape", [None, "ramp"])
+def test_a_plans_cap_may_be_relative(shape):
+    plans = [make_plan(batch_size=32, max_batch_size=cap, batch_shape=shape) for cap in ("2.5x", "80", 80)]
+    assert plans[0] == plans[1] == plans[2]
+
+
+def test_flags_read_a_relative_cap():
+    (parsed,) = HfArgumentParser(IGOConfig).parse_args_into_dataclasses(["--max_batch_size", "8x"])
+    assert parsed.batch_cap(16) == 128
+
+
+def test_a_plan_refuses_trainers_micro_batch_limit():
+    with pytest.raises(IGOError, match="a setting of Transformers' Trainer only"):
+        make_plan(max_per_device_train_batch_size=8)
