@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import field
 from typing import Any
 
-from igo_timm._errors import IGOError
+from igo_timm._errors import IGOError, quoted
 
 
 def setting(default: Any, help: str, *, changes_run: bool = True) -> Any:
@@ -45,20 +45,20 @@ def check_number(
         return
     bounds = {"above": above, "at least": at_least, "below": below, "at most": at_most}
     allowed = " and ".join(f"{words} {bound:g}" for words, bound in bounds.items() if bound is not None)
-    raise IGOError(f"{name} must be a finite number {allowed}, not {value!r}")
+    raise IGOError(f"{name} must be a finite number {allowed}, not {quoted(value)}")
 
 
 def check_whole(name: str, value: Any, *, at_least: int = 1, at_most: int | None = None) -> None:
     """Require an integer within the given bounds."""
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < at_least:
-        raise IGOError(f"{name} must be a whole number of at least {at_least}, not {value!r}")
+        raise IGOError(f"{name} must be a whole number of at least {at_least}, not {quoted(value)}")
     if at_most is not None and int(value) > at_most:
-        raise IGOError(f"{name} must be at most {at_most:,}, not {value!r}")
+        raise IGOError(f"{name} must be at most {at_most:,}, not {quoted(value)}")
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
-        raise IGOError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        raise IGOError(f"{name} must be one of {', '.join(choices)}, not {quoted(value)}")
 
 
 def check_names(names: Iterable[str], known: Collection[str]) -> None:
@@ -67,4 +67,4 @@ def check_names(names: Iterable[str], known: Collection[str]) -> None:
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
             hint = f"did you mean {close[0]}? " if close else ""
-            raise IGOError(f"unknown setting {name!r}; {hint}The settings are {', '.join(known)}")
+            raise IGOError(f"unknown setting {quoted(name)}; {hint}The settings are {', '.join(known)}")

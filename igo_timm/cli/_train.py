@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import fields
@@ -10,7 +11,7 @@ from typing import Any, get_args
 
 import igo_timm
 from igo_timm._checks import check_names
-from igo_timm._errors import IGOError
+from igo_timm._errors import IGOError, quoted
 from igo_timm.cli._support import add_training_flags
 from igo_timm.cli._yaml import read_yaml, with_exponents
 from igo_timm.plan._config import IGOConfig
@@ -38,9 +39,12 @@ def run(args: argparse.Namespace) -> None:
 
 
 def train_by_flags(flags: dict[str, Any]) -> None:
+    """Train one run from the command line, and name the command that uses its model."""
     if "resume" not in flags and not flags.get("init_from"):
         check_flags(flags)  # Before torch takes seconds to load.
-    igo_timm.train(**flags)
+    result = igo_timm.train(**flags)
+    if result.finished:
+        _logger.info("Next: igo-timm predict %s IMAGES", shlex.quote(str(result.output)))
 
 
 def check_flags(flags: Mapping[str, Any]) -> None:
@@ -68,7 +72,9 @@ def with_config_file(flags: Mapping[str, Any]) -> dict[str, Any]:
         settings = {name: _unquoted(name, value) for name, value in settings.items() if value is not None}
         for name in {"model", *_NOT_SETTINGS} & settings.keys():
             if not isinstance(settings[name], str):
-                raise IGOError(f"{name} in {path} must be text, not {settings[name]!r}; put it in quotes")
+                raise IGOError(
+                    f"{name} in {path} must be text, not {quoted(settings[name])}; put it in quotes"
+                )
     return overlay(gather_settings(settings), flags)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from igo_timm._checks import check_choice, check_names, check_number, check_whole, setting
-from igo_timm._errors import IGOError
+from igo_timm._errors import IGOError, quoted
 from igo_timm.plan._config import MAX_STAGES, PLAN_SETTING_NAMES, IGOConfig, with_settings
 from igo_timm.plan._make_plan import make_plan
 from igo_timm.plan._noise import PLAN_SCHEDULERS, split_optimizer_name, trades_by_default
@@ -137,10 +137,10 @@ class TrainSettings:
         for names, kind, words in _KINDS:
             for name in names:
                 if not isinstance(getattr(self, name), kind):
-                    raise IGOError(f"{name} must be {words}, not {getattr(self, name)!r}")
+                    raise IGOError(f"{name} must be {words}, not {quoted(getattr(self, name))}")
         for field in fields(self):
             if field.type in (bool, bool | None) and isinstance(value := getattr(self, field.name), str):
-                raise IGOError(f"{field.name} must be true or false, not the text {value!r}")
+                raise IGOError(f"{field.name} must be true or false, not the text {quoted(value)}")
         if self.init_from is not None:
             object.__setattr__(self, "init_from", str(Path(self.init_from).expanduser().resolve()))
         if self.lr is None:
@@ -241,7 +241,9 @@ def gather_settings(settings: Mapping[str, Any], igo: IGOConfig | None = None) -
 
     def add(name: str, value: Any, source: str) -> None:
         if gathered.get(name) is not None and _as_json(gathered[name]) != _as_json(value):
-            raise IGOError(f"{name} is given twice, as {gathered[name]!r} and, in {source}, as {value!r}")
+            raise IGOError(
+                f"{name} is given twice, as {quoted(gathered[name])} and, in {source}, as {quoted(value)}"
+            )
         gathered[name] = value
 
     if isinstance(settings.get("opt_kwargs"), dict):
@@ -331,7 +333,7 @@ def _to_json(value: Any) -> Any:
         return os.fspath(value)
     if hasattr(value, "tolist"):  # NumPy's numbers, as a sweep yields them.
         return value.tolist()
-    raise IGOError(f"a run's settings are stored as JSON, which cannot hold {value!r}")
+    raise IGOError(f"a run's settings are stored as JSON, which cannot hold {quoted(value)}")
 
 
 def with_constants(config: IGOConfig, measured: Mapping[str, Any] | None = None) -> IGOConfig:

@@ -5,7 +5,6 @@ import logging
 import os
 import re
 import secrets
-import shlex
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import datetime
@@ -82,7 +81,8 @@ def train(
             The targets are class numbers, or under mixup each class's probability.
         on_update: `on_update(values, model)` is called on the main process after each update, with its
             `epoch`, `updates`, `samples`, `batch_size`, `lr` and `loss`. Return True to save and stop.
-        on_epoch: The same after each epoch, with its row of `metrics.jsonl`.
+        on_epoch: The same after each epoch, with its row of `metrics.jsonl`. Numbers that it adds to the row
+            are stored there.
         **settings: Like `output` and `resume`, the flags of `igo-timm train`: `epochs=12, method="lr"`.
 
     Raises:
@@ -262,5 +262,3 @@ def _conclude(run: TrainingRun) -> None:
         )
         return
     _logger.info("The run in %s is finished: top-1 %.2f%%.", run.folder, run.history[-1]["eval_top1"])
-    if run.config["architecture"]:  # The command cannot build a module of the user's own.
-        _logger.info("Next: igo-timm predict %s IMAGES", shlex.quote(str(run.folder)))

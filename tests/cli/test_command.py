@@ -1,4 +1,5 @@
 import json
+import os
 import runpy
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from PIL import Image
 
 from igo_timm import make_plan, run_recipe
 from igo_timm.cli._main import main
+from igo_timm.cli._support import run_command
 from igo_timm.trainer._folder import read_config, read_metrics
 
 RECIPES = Path(__file__).parents[2] / "recipes"
@@ -98,7 +100,9 @@ def test_train_then_evaluate(toy_images, tmp_path, capsys, monkeypatch):
         == 0
     )
     (run,) = Path("runs").iterdir()
-    assert "Epoch 2/2" in capsys.readouterr().err
+    log = capsys.readouterr().err
+    assert "Epoch 2/2" in log
+    assert log.endswith(f"Next: igo-timm predict {run} IMAGES\n")
     assert exit_code("evaluate", run, "--json") == 0
     assert json.loads(capsys.readouterr().out).items() <= read_metrics(run)[-1].items()
     assert exit_code("train", "--resume", run) == 0
@@ -134,7 +138,60 @@ def test_a_recipe_takes_flags_and_its_models_constants(
 
 def test_opt_kwargs_override_a_recipes_own_settings(monkeypatch):
     trained = []
-    monkeypatch.setattr("igo_timm.trainer._train.train", lambda **settings: trained.append(settings))
+    monkeypatch.setattr("igo_timm.cli._recipe.train_by_flags", trained.append)
     argv = ["--opt-kwargs", "method=momentum", "variance=3"]
     assert run_recipe("", {"only": {"model": "m", "method": "lr"}}, paper_model="resnet18", argv=argv) == 0
     assert [(run["method"], run["variance"]) for run in trained] == [("momentum", 3)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "closed", "code"),
+    [
+        ("plan", "stdout", 141),  # More than Python's buffer holds, so `print` fails.
+        ("plan --epochs 3", "stdout", 141),  # Less, so only the last flush does.
+        ("--help", "stdout", 0),
+        ("plan --epochs 0", "stderr", 141),
+    ],
+)
+def test_a_closed_pipe_ends_a_command_quietly(arguments, closed, code):
+    reading, writing = os.pipe()
+    os.close(reading)
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, closed: writing}
+    command = [sys.executable, "-m", "igo_timm", *arguments.split()]
+    ended = subprocess.run(command, env=os.environ | {"PYTHONUNBUFFERED": ""}, **streams)
+    os.close(writing)
+    assert ended.returncode == code
+    assert not (ended.stdout or ended.stderr or b"").strip()
+
+
+def test_a_broken_pipe_that_is_not_our_output_is_reported():
+    def lose_a_worker():
+        raise BrokenPipeError("a worker died")
+
+    with pytest.raises(BrokenPipeError, match="a worker died"):
+        run_command(lose_a_worker)
+
+
+def nested_aliases(template):
+    levels = [f"a{n}: &a{n} " + template.format(", ".join([f"*a{n - 1}"] * 9)) for n in range(1, 12)]
+    return "\n".join(["a0: &a0 {x: 1}", *levels, "lr: *a11"])
+
+
+@pytest.mark.parametrize("command", ["plan --num-samples 100", "train"])
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        pytest.param(nested_aliases("[{}]"), "with its aliases written out", id="lists"),
+        pytest.param(nested_aliases("{{<<: [{}]}}"), "with its aliases written out", id="merges"),
+        pytest.param("lr: &a [*a]", "contains itself", id="a cycle"),
+        pytest.param("# " + "x" * 2_000_000, "too large", id="a large file"),
+        pytest.param(f"epochs: {[1] * 700}", "epochs must be", id="a long list"),
+        pytest.param(f"opt: {'x' * 5000}", "unknown optimizer", id="a long name"),
+    ],
+)
+def test_an_oversized_yaml_gets_one_short_line(command, text, words, tmp_path, capsys):
+    (tmp_path / "big.yaml").write_text(text)
+    assert exit_code(*command.split(), "-c", tmp_path / "big.yaml") == 2
+    line = capsys.readouterr().err.splitlines()[-1]
+    assert words in line
+    assert len(line) < 1000

@@ -48,8 +48,8 @@ def test_the_plans_table_is_for_verbose_runs(toy_images, tmp_path, caplog, verbo
     lines = "\n".join(caplog.messages).splitlines()
     assert sum("".join(line.split()[:2]).isdigit() for line in lines) == (10 if verbose else 0)
     assert verbose or any(line.startswith("Method lr_batch in 10 stages: lr 0.1 to ") for line in lines)
-    assert lines[-3].startswith("Epoch 1/1: loss ")
-    assert lines[-1] == f"Next: igo-timm predict {tmp_path} IMAGES"
+    assert lines[-2].startswith("Epoch 1/1: loss ")
+    assert "is finished" in lines[-1]
 
 
 def test_mixup_needs_a_pair(toy_images, tmp_path):

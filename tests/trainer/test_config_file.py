@@ -168,3 +168,8 @@ def test_the_scripts_default_rate_is_for_sgd_from_random_weights(read):
         read("lr: 0.4\nmin_lr: 0", opt="adamw")
     with pytest.raises(IGOError, match="chosen for random weights"):
         read("pretrained: true\nmin_lr: 0")
+
+
+def test_a_file_may_repeat_a_value_by_an_alias(read):
+    settings = read("drop: &rate 0.1\ndrop_path: *rate\n")
+    assert settings == {"drop": 0.1, "drop_path": 0.1}

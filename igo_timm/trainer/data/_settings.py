@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from igo_timm._checks import check_choice, check_number, check_whole, flag_of, setting
-from igo_timm._errors import IGOError
+from igo_timm._errors import IGOError, quoted
 
 DEFAULT_DATASET = "uoft-cs/cifar100"
 DEFAULT_HOLDOUT = 0.1
@@ -54,7 +54,7 @@ class DataSettings:
         for name in (*HUB_SETTINGS, "input_key", "target_key", "train_split", "val_split", "aa"):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, str) and value):
-                raise IGOError(f"{flag_of(name)} must be a name, not {value!r}")
+                raise IGOError(f"{flag_of(name)} must be a name, not {quoted(value)}")
         for name in ("train_num_samples", "val_num_samples", "img_size"):
             if getattr(self, name) is not None:
                 check_whole(flag_of(name), getattr(self, name), at_most={"img_size": MAX_IMG_SIZE}.get(name))
