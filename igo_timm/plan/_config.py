@@ -54,6 +54,9 @@ class IGOConfig:
     max_batch_size: int | str | None = setting(
         None, "The largest batch, in samples or in starting batches, such as 8x. The trade's default: 4x."
     )
+    batch_boost: float = setting(
+        1.0, "Under the trade, multiply the batch by this from the first sample on, up to max_batch_size."
+    )
     batch_multiple: int | None = setting(
         None, "Batches are multiples of this. Default: 1, or one micro-batch, by the training loop."
     )
@@ -89,6 +92,10 @@ class IGOConfig:
             if getattr(self, name) is not None:
                 check_choice(name, getattr(self, name), choices)
         self._check_source()
+        check_number("batch_boost", self.batch_boost, at_least=1, at_most=1e6)
+        if self.batch_boost != 1 and (self.method not in (None, "trade") or self.batch_schedule is not None):
+            other = f"method={self.method}" if self.method else "a batch_schedule"
+            raise IGOError(f"batch_boost needs method=trade, and this run has {other}")
         check_number("power", self.power, above=0)
         check_number("batch_power", self.batch_power, at_least=0)
         check_number("hold", self.hold, at_least=0, below=1)
@@ -183,7 +190,7 @@ class IGOConfig:
             cap = read_size_setting("max_batch_size", self.max_batch_size)
             object.__setattr__(self, "max_batch_size", cap)
         numbers = ("power", "batch_power", "variance", "grad_norm", "nu", "hold", "ramp", "momentum")
-        for name in (*numbers, "tokens_per_sample"):
+        for name in (*numbers, "tokens_per_sample", "batch_boost"):
             value = getattr(self, name)
             if isinstance(value, str) and (name, value) != ("variance", "auto"):
                 try:

@@ -22,11 +22,14 @@ _STORED = (
     "migrated",
     "rescaled_groups",
 )
+# Settings that came after this format did, with the value that describes a run from before them.
+_LATER_SETTINGS = {"batch_boost": 1.0}
 # Under the user's scheduler, the settings whose change is worth a line in the log.
 _NOTED = (
     "method",
     "batch_schedule",
     "max_batch_size",
+    "batch_boost",
     "rescale",
     "noise_model",
     "batch_size",
@@ -68,7 +71,11 @@ class ResumeState:
     @classmethod
     def of_baseline(cls, baseline: Timeline, position: int, **known: Any) -> Self:
         """That of a run which a loop made without us."""
-        settings = {"method": None, "batch_schedule": None, "batch_size": baseline.first_batch}
+        settings = {
+            "method": None,
+            "batch_schedule": None,
+            "batch_size": baseline.first_batch,
+        } | _LATER_SETTINGS
         done = baseline.count_before(position)
         return cls(
             position, done, baseline.batches, settings | known.pop("settings", {}), migrated=True, **known
@@ -99,6 +106,7 @@ class ResumeState:
                 plan=plan,
                 **{name: stored[name] for name in _STORED},
             )
+            past = dataclasses.replace(past, settings={**_LATER_SETTINGS, **past.settings})
             check_whole(
                 "the state's position", past.position, at_least=0, at_most=past.settings["total_samples"]
             )

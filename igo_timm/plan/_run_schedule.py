@@ -111,7 +111,7 @@ def plan_course(
         if past and past.rescaled_to and not is_relative(str(config.batch_schedule)):
             rescaled_to = past.rescaled_to  # Sizes in samples stay on fewer machines, so the rates must too.
         batches, notes = written_batches(
-            str(config.batch_schedule), baseline, limits, multiple, config.tokens_per_sample
+            str(config.batch_schedule), baseline, limits, config.batch_multiple, config.tokens_per_sample
         )
         timeline = cut(batches)
     elif rates is None:
@@ -121,10 +121,10 @@ def plan_course(
 
         default_growth = past.default_growth if past else DEFAULT_GROWTH
         cap = config.batch_cap(baseline.first_batch) or default_growth * baseline.first_batch
-        timeline = cut(traded_batches(rates, baseline, cap, multiple, limits))
+        timeline = cut(traded_batches(rates, baseline, cap, multiple, limits, config.batch_boost))
         limits = limits._replace(multiple=multiple, finest=None) if config.batch_multiple else limits
-        notes = list(trade_notes(timeline, rates, baseline, cap, limits))
-        peaks = tuple(rates.rates.max(axis=0).tolist())
+        notes = list(trade_notes(timeline, rates, baseline, cap, limits, config.batch_boost))
+        peaks = tuple((rates.rates.max(axis=0) * config.batch_boost ** (rate_power or 0)).tolist())
     if rate_power is not None:
         rule = {1.0: "k", 0.5: "sqrt(k)"}.get(rate_power, "1")
         notes.insert(0, f"At k times the baseline's batch, the learning rate is the baseline's times {rule}.")

@@ -1,6 +1,7 @@
 """The trade's batch sizes: the batch grows where a forecast has the user's rate fallen for good."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -53,7 +54,7 @@ class Forecast:
 
 
 def traded_batches(
-    forecast: Forecast, baseline: Timeline, cap: int, multiple: int, limits: Limits
+    forecast: Forecast, baseline: Timeline, cap: int, multiple: int, limits: Limits, boost: float = 1.0
 ) -> BatchSchedule:
     """Each batch size that the forecast allows, from the first sample at which it does.
 
@@ -71,7 +72,7 @@ def traded_batches(
     fractions = (rates[:, peaks > 0] / peaks[peaks > 0]).max(axis=1)  # The group that has fallen least rules.
     largest_ahead = np.maximum.accumulate(fractions[::-1])[::-1]
     wanted = np.minimum(
-        first * _ROUNDING / np.maximum(largest_ahead, 1e-100), min(cap, baseline.epoch_samples)
+        first * boost * _ROUNDING / np.maximum(largest_ahead, 1e-100), min(cap, baseline.epoch_samples)
     )
     sizes = np.maximum(first, wanted // multiple * multiple).astype(np.int64)
     entries = [(0, first)]
@@ -86,16 +87,21 @@ def traded_batches(
 
 
 def trade_notes(
-    timeline: Timeline, forecast: Forecast, baseline: Timeline, cap: int, limits: Limits
+    timeline: Timeline, forecast: Forecast, baseline: Timeline, cap: int, limits: Limits, boost: float
 ) -> Iterator[str]:
     """What keeps the trade from saving more."""
     updates, first = timeline.total_updates, baseline.first_batch
     if updates < min(SAFE_UPDATES, baseline.total_updates):
         warnings.warn(
             f"The traded run has only {updates} updates. Under about {SAFE_UPDATES}, fewer updates often "
-            f"cost quality. Compare it with the baseline run, or lower max_batch_size (for timm's script, in "
-            f"--opt-kwargs).",
+            f"cost quality. Compare it with the baseline run, or lower "
+            f"{'batch_boost' if boost > 1 else 'max_batch_size'} (for timm's script, in --opt-kwargs).",
             stacklevel=2,
+        )
+    if boost > 1 and not timeline.origin[1] and timeline.first_batch < math.floor(boost * first):
+        yield (
+            f"batch_boost={boost:g} asks for a first batch of {math.floor(boost * first):,}. max_batch_size, "
+            f"batch_multiple and the training loop allow {timeline.first_batch:,}."
         )
     if (kept := updates / baseline.total_updates) > _LITTLE_GAIN:
         causes = {
@@ -107,7 +113,7 @@ def trade_notes(
         cause = next(filter(causes.get, causes), "the schedule stays near its peak for most of the run")
         yield f"There is little to gain: {kept:.0%} of the updates remain, since {cause}."
     if limits.finest is not None and limits.finest < limits.multiple:
-        finer = traded_batches(forecast, baseline, cap, limits.finest, limits)
+        finer = traded_batches(forecast, baseline, cap, limits.finest, limits, boost)
         fewer = dataclasses.replace(timeline, batches=finer).total_updates
         if fewer < _WORTH_FINER_STEPS * updates:
             yield (

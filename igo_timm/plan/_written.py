@@ -97,9 +97,9 @@ def is_relative(text: str) -> bool:
 
 
 def written_batches(
-    text: str, baseline: Timeline, limits: Limits, multiple: int, tokens_per_sample: float | None
+    text: str, baseline: Timeline, limits: Limits, batch_multiple: int | None, tokens_per_sample: float | None
 ) -> tuple[BatchSchedule, list[str]]:
-    """The schedule in samples, and notes on where the run departs from it. A ramp moves by `multiple`.
+    """The schedule in samples, and notes on where the run departs from it. A ramp moves by `batch_multiple`.
 
     >>> batches, _ = written_batches("0:2 50%:..8 3ep:4", Timeline.fixed(4, 30, 120), Limits(), 2, None)
     >>> batches.entries
@@ -117,10 +117,16 @@ def written_batches(
             raise _refusal(entry.text, f"{where}, at {math.ceil(begin):,}")
         target = size_in_samples(entry.size, baseline.first_batch)
         if entry.ramps:
-            steps = _ramp(size_in_samples(before.size, baseline.first_batch), target, multiple)
-            changes += [
-                (begin + (start - begin) * part, size) for part, size in steps if limits.can_make(size)
-            ]
+            origin = size_in_samples(before.size, baseline.first_batch)
+            sizes = _ramp_sizes(origin, target, limits, batch_multiple, arrives=start < total)
+            for size in sizes:  # Each from where a straight line reaches it.
+                changes.append((begin + (start - begin) * Fraction(size - origin, target - origin), size))
+            if not sizes and origin != target and start == total:
+                notes.append(
+                    f"The ramp {entry.text!r} never moves: there is no batch size between {origin:,} and "
+                    f"{target:,} that batch_multiple and the training loop allow."
+                )
+                warnings.warn(notes[-1], stacklevel=2)
         changes.append((start, target))
         moved = limits.first_chance(math.ceil(start), epoch)
         if moved >= total:
@@ -139,12 +145,29 @@ def written_batches(
     return BatchSchedule.of(entry for entry in starts if entry[0] < total), notes
 
 
-def _ramp(first: int, last: int, multiple: int) -> list[tuple[Fraction, int]]:
-    """Each multiple between two sizes, after the part of the way at which a straight line reaches it."""
+def _ramp_sizes(
+    first: int, last: int, limits: Limits, batch_multiple: int | None, *, arrives: bool
+) -> list[int]:
+    """List the batch sizes that a ramp passes between its two ends, in the order in which it passes them.
+
+    They are multiples of `batch_multiple`, if the user gave one. Otherwise they are whole micro-batches,
+    with finer steps where those would leave the ramp standing: under one micro-batch, and all the way if it
+    passes no whole one and never `arrives` at `last` within the run.
+
+    >>> _ramp_sizes(16, 1, Limits(4), None, arrives=True)
+    [12, 8, 4, 3, 2]
+    """
+
+    def multiples(step: int, low: int, high: int) -> list[int]:
+        sizes = range((low // step + 1) * step, high, step)
+        return list(sizes[:: len(sizes) // _RAMP_STEPS + 1])
+
     low, high = sorted((first, last))
-    sizes = range((low // multiple + 1) * multiple, high, multiple)
-    sizes = sizes[:: len(sizes) // _RAMP_STEPS + 1]
-    return sorted((Fraction(size - first, last - first), size) for size in sizes)
+    sizes = multiples(batch_multiple or limits.multiple, low, high)
+    if batch_multiple is None:
+        fine_below = min(high, limits.multiple) if sizes or arrives else high
+        sizes += multiples(limits.finest or 1, low, fine_below)
+    return sorted(filter(limits.can_make, sizes), reverse=last < first)
 
 
 def _check_size(entry: Entry, size: int, limits: Limits, epoch_samples: int) -> None:

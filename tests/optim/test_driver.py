@@ -358,3 +358,47 @@ def test_scaling_the_gradients_equals_lowering_the_threshold(kind, clip):
         return weight
 
     torch.testing.assert_close(final_weights(True), final_weights(False), rtol=1e-6, atol=1e-6)
+
+
+def warm_then_linear(done):
+    return min(10 * done + 0.25, 1, 1.125 - done)
+
+
+BOOSTED = IGOConfig(method="trade", batch_boost=2)
+
+
+def test_a_boost_multiplies_the_batch_from_the_first_sample_under_the_same_cap():
+    course = drive(torch.optim.SGD([weights()], lr=0.1), warm_then_linear, BOOSTED).course
+    rates = [warm_then_linear(step / 40) for step in range(40)]
+    for update in course.timeline.updates():
+        assert update.batch_size == min(16, math.floor(4 * 2 / max(rates[update.start // 4 :]) + 1e-6))
+
+
+@pytest.mark.parametrize(("kind", "power"), [(torch.optim.SGD, 1), (torch.optim.AdamW, 0.5)])
+def test_a_boost_lifts_the_rate_over_the_baselines_peak(kind, power):
+    driver = drive(kind([weights()], lr=0.1), lambda done: 1.0, BOOSTED)
+    driver.begin(next(driver.course.timeline.updates()))
+    assert driver.rates_used() == [pytest.approx(0.1 * 2**power)]
+
+
+def test_a_boost_that_the_cap_holds_back_is_noted():
+    config = IGOConfig(method="trade", batch_boost="8")
+    notes = drive(torch.optim.SGD([weights()], lr=0.1), warm_then_linear, config).course.plan.notes
+    assert any("asks for a first batch of 32" in note for note in notes)
+
+
+def test_a_resumed_run_may_take_up_a_boost(caplog):
+    first = drive(torch.optim.AdamW([weights()], lr=0.1), warm_then_linear)
+    run(first, stop=8)
+    stored = first.state_dict(8)
+    del stored["settings"]["batch_boost"]  # As in a checkpoint from before the setting.
+    second = drive(first.optimizer, warm_then_linear, BOOSTED, past=ResumeState.from_dict(stored))
+    run(second, stop=9)
+    assert second.course.timeline.batches.entries[:2] == [(0, 4), (8, 8)]
+    assert "batch_boost was 1.0, now 2" in caplog.text
+
+
+@pytest.mark.parametrize("settings", [{}, {"method": "lr"}, {"batch_schedule": "0:8"}])
+def test_a_boost_without_the_trade_is_refused(settings):
+    with pytest.raises(IGOError, match="batch_boost needs method=trade"):
+        drive(SHB([weights()], lr=0.1), None, IGOConfig(batch_boost=2, **settings))

@@ -173,3 +173,22 @@ def test_flags_read_a_relative_cap():
 def test_a_plan_refuses_trainers_micro_batch_limit():
     with pytest.raises(IGOError, match="a setting of Transformers' Trainer only"):
         make_plan(max_per_device_train_batch_size=8)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "sizes"),
+    [
+        ("0:8 100%:..1", (8, 7, 6, 5, 4, 3, 2)),
+        ("0:24 100%:..5", (24, 16, 8, 7, 6)),
+        ("0:8 100%:..12", (8, 9, 10, 11)),
+        ("0:8 50%:..16", (8, 16)),
+    ],
+)
+def test_a_ramp_takes_finer_steps_where_whole_micro_batches_would_leave_it_standing(schedule, sizes):
+    assert course(schedule, limits=Limits(8)).timeline.batches.sizes == sizes
+
+
+@pytest.mark.parametrize("arguments", [{"batch_multiple": 8}, {"limits": Limits(8, whole_epochs=True)}])
+def test_a_ramp_that_cannot_move_is_named(arguments):
+    with pytest.warns(UserWarning, match="'100%:..1' never moves"):
+        course("0:8 100%:..1", **arguments)
