@@ -62,6 +62,37 @@ def innermost(optimizer: Any) -> Optimizer:
     return optimizer
 
 
+def stepping_optimizers(optimizer: Any) -> list[Optimizer]:
+    """Return the optimizers whose `step` moves the weights, and which therefore take our hooks.
+
+    That is the optimizer itself, unless it only forwards to several others, as a wrapper of Muon and AdamW
+    does. Such a wrapper often skips `Optimizer.__init__`, and so has no hooks of its own.
+    """
+    inner = innermost(optimizer)
+    parts: dict[int, Optimizer] = {}
+    for value in vars(inner).values():
+        held = list(value.values()) if isinstance(value, dict) else value
+        for item in held if isinstance(held, list | tuple) else [held]:
+            if isinstance(item, Optimizer):
+                parts[id(item)] = item
+
+    has_hooks = hasattr(inner, "_optimizer_step_pre_hooks")
+    if has_hooks and len(parts) < 2:
+        return [inner]
+    if parts and _parameter_ids(*parts.values()) == _parameter_ids(inner):
+        return [each for part in parts.values() for each in stepping_optimizers(part)]
+    if has_hooks:
+        return [inner]
+    raise IGOError(
+        f"{type(inner).__name__} must call Optimizer.__init__, or keep the optimizers that it steps as "
+        f"attributes, with all of their groups in its param_groups"
+    )
+
+
+def _parameter_ids(*optimizers: Optimizer) -> set[int]:
+    return {id(each) for part in optimizers for group in part.param_groups for each in group["params"]}
+
+
 def request_plan(optimizer: Optimizer, request: PlanRequest) -> None:
     inner = innermost(optimizer)
     vars(inner)["_igo_request"] = request
