@@ -31,8 +31,8 @@ def build(cls: type["StagedNet"], name: str, pretrained: bool, stages: int, **kw
     return build_model_with_cfg(cls, name, pretrained, feature_cfg=features, **kwargs)
 
 
-def conv3x3(in_chs: int, out_chs: int, stride: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(in_chs, out_chs, 3, stride, padding=1, bias=False)
+def conv3x3(in_chs: int, out_chs: int, stride: int = 1, **placement: Any) -> nn.Conv2d:
+    return nn.Conv2d(in_chs, out_chs, 3, stride, padding=1, bias=False, **placement)
 
 
 class StagedNet(nn.Module):
@@ -48,6 +48,8 @@ class StagedNet(nn.Module):
         global_pool: str = "avg",
         drop_rate: float = 0.0,
         drop_path_rate: float = 0.0,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         if drop_path_rate:
@@ -63,7 +65,9 @@ class StagedNet(nn.Module):
         self.num_classes = num_classes
         self.drop_rate = drop_rate
         self.grad_checkpointing = False
-        self.global_pool, self.fc = create_classifier(self.num_features, num_classes, global_pool)
+        self.global_pool, self.fc = create_classifier(
+            self.num_features, num_classes, global_pool, device=device, dtype=dtype
+        )
 
     def group_matcher(self, coarse: bool = False) -> dict[str, str]:
         return {"stem": r"^stem", "blocks": r"^stages\.(\d+)"}
@@ -78,8 +82,11 @@ class StagedNet(nn.Module):
         weight = next(self.parameters())
         pool_type = self.global_pool.pool_type if global_pool is None else global_pool
         self.num_classes = num_classes
-        self.global_pool, self.fc = create_classifier(self.num_features, num_classes, pool_type)
-        self.fc.to(weight.device, weight.dtype).train(self.training)
+        self.global_pool, self.fc = create_classifier(
+            self.num_features, num_classes, pool_type, device=weight.device, dtype=weight.dtype
+        )
+        self.global_pool.train(self.training)
+        self.fc.train(self.training)
 
     def forward_features(self, x: Tensor) -> Tensor:
         x = self.stem(x)

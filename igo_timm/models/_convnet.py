@@ -9,15 +9,24 @@ from igo_timm.models._base import StagedNet, build, cifar_cfg, conv3x3
 
 
 class ConvNet(StagedNet):
-    def __init__(self, widths: tuple[int, int, int, int], in_chans: int = 3, **head: Any) -> None:
+    def __init__(
+        self,
+        widths: tuple[int, int, int, int],
+        in_chans: int = 3,
+        device: Any = None,
+        dtype: Any = None,
+        **head: Any,
+    ) -> None:
+        placement = {"device": device, "dtype": dtype}
         stages: list[tuple[nn.Module, int, int]] = []
         for width, reduction, pooled in zip(widths, (2, 4, 8, 8), (True, True, True, False), strict=True):
             in_chs = stages[-1][1] if stages else in_chans
             # Max-pooling commutes with ReLU, and going first leaves ReLU a quarter of the work.
             pool = nn.MaxPool2d(2) if pooled else nn.Identity()
-            stage = nn.Sequential(conv3x3(in_chs, width), nn.BatchNorm2d(width), pool, nn.ReLU(inplace=True))
+            conv, norm = conv3x3(in_chs, width, **placement), nn.BatchNorm2d(width, **placement)
+            stage = nn.Sequential(conv, norm, pool, nn.ReLU(inplace=True))
             stages.append((stage, width, reduction))
-        super().__init__(nn.Identity(), stages, in_chans=in_chans, **head)
+        super().__init__(nn.Identity(), stages, in_chans=in_chans, **placement, **head)
 
 
 default_cfgs = generate_default_cfgs(

@@ -10,16 +10,25 @@ from igo_timm.models._base import StagedNet, build, cifar_cfg, conv3x3
 
 
 class CifarResNet18(StagedNet):
-    def __init__(self, in_chans: int = 3, **head: Any) -> None:
-        stem = nn.Sequential(conv3x3(in_chans, 64), nn.BatchNorm2d(64), nn.ReLU(inplace=True))
+    def __init__(self, in_chans: int = 3, device: Any = None, dtype: Any = None, **head: Any) -> None:
+        placement = {"device": device, "dtype": dtype}
+        stem = nn.Sequential(
+            conv3x3(in_chans, 64, **placement), nn.BatchNorm2d(64, **placement), nn.ReLU(inplace=True)
+        )
         stages: list[tuple[nn.Module, int, int]] = [
-            (nn.Sequential(BasicBlock(64, 64), BasicBlock(64, 64)), 64, 1)
+            (nn.Sequential(BasicBlock(64, 64, **placement), BasicBlock(64, 64, **placement)), 64, 1)
         ]
         for width in (128, 256, 512):
-            shortcut = nn.Sequential(nn.Conv2d(width // 2, width, 1, 2, bias=False), nn.BatchNorm2d(width))
-            blocks = BasicBlock(width // 2, width, stride=2, downsample=shortcut), BasicBlock(width, width)
+            shortcut = nn.Sequential(
+                nn.Conv2d(width // 2, width, 1, 2, bias=False, **placement),
+                nn.BatchNorm2d(width, **placement),
+            )
+            blocks = (
+                BasicBlock(width // 2, width, stride=2, downsample=shortcut, **placement),
+                BasicBlock(width, width, **placement),
+            )
             stages.append((nn.Sequential(*blocks), width, width // 64))
-        super().__init__(stem, stages, in_chans=in_chans, **head)
+        super().__init__(stem, stages, in_chans=in_chans, **placement, **head)
 
 
 default_cfgs = generate_default_cfgs({"resnet18_cifar": cifar_cfg("stem.0", pool=4)})

@@ -23,7 +23,8 @@ class MomentumOptimizer(Optimizer):
         super().add_param_group(param_group)
 
     def _check(self, group: dict[str, Any]) -> None:
-        check_number("lr", group["lr"], at_least=0)
+        lr = group["lr"]
+        check_number("lr", lr.item() if isinstance(lr, Tensor) and lr.numel() == 1 else lr, at_least=0)
         check_number("momentum", group["momentum"], at_least=0, below=1)
         check_number("weight_decay", group["weight_decay"], at_least=0)
 

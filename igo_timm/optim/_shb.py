@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from igo_timm.optim._momentum import MomentumOptimizer
@@ -14,7 +15,7 @@ class SHB(MomentumOptimizer):
 
     Args:
         params: Parameters, or groups of them.
-        lr: The learning rate.
+        lr: The learning rate: a number, or a tensor of one element that may be changed in place.
         momentum: β, from 0 up to but not including 1.
         weight_decay: Adds `weight_decay·x` to g.
         foreach: None takes the fused kernel where it is safe, True the multi-tensor kernels, and False
@@ -31,7 +32,7 @@ class SHB(MomentumOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 0.1,
+        lr: float | Tensor = 0.1,
         momentum: float = 0.9,
         weight_decay: float = 0.0,
         *,

@@ -42,6 +42,25 @@ def test_each_name_builds_its_optimizer_with_the_users_momentum(name, prefix):
     assert inner.defaults.get("nu") == {"shb": None, "qhm": 0.7, "nshb": 1}[rule]
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_the_factory_can_read_each_names_options(name):
+    assert "momentum" in inspect.signature(get_optimizer_class(name, bind_defaults=False).__init__).parameters
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_a_tensor_as_the_rate_is_read_at_each_step(name):
+    def weight_after(lr):
+        weight = torch.nn.Parameter(torch.zeros(2))
+        optimizer = create_optimizer_v2([weight], name, lr=lr)
+        for _ in range(2):
+            weight.grad = torch.ones(2)
+            optimizer.step()
+            optimizer.param_groups[0]["lr"] /= 2
+        return weight.tolist()
+
+    assert weight_after(torch.tensor(0.5)) == weight_after(0.5)
+
+
 @pytest.mark.parametrize("name", ["igo_", "igo", "adamw_igo", "igo_lookahead_shb", "igo_igo_adam"])
 def test_igo_anywhere_but_before_a_name_is_an_error(name):
     with pytest.raises(IGOError, match="igo_shb, igo_qhm, igo_nshb"):

@@ -65,3 +65,16 @@ def test_convnet_equals_the_plain_order_of_relu_and_pooling():
     torch.testing.assert_close(
         *(torch.autograd.grad(out.square().sum(), model.parameters()) for out in outputs)
     )
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_every_weight_is_created_on_the_given_device_with_the_given_dtype(name):
+    state = timm.create_model(name, device="meta", dtype=torch.float64).state_dict().values()
+    assert {tensor.device.type for tensor in state} == {"meta"}
+    assert {tensor.dtype for tensor in state if tensor.is_floating_point()} == {torch.float64}
+
+
+def test_a_new_classifier_stays_in_evaluation_mode():
+    model = timm.create_model("convnet_cifar_small").eval()
+    model.reset_classifier(3)
+    assert not any(module.training for module in model.modules())

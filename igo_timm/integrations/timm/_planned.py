@@ -1,5 +1,7 @@
 """What `timm.optim.get_optimizer_class` gives for the `igo_*` names: optimizers that expect a plan."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from igo_timm.optim._link import PlanRequest, request_plan
@@ -7,21 +9,24 @@ from igo_timm.optim._qhm import QHM
 from igo_timm.optim._shb import SHB
 
 
-class _Planned:
-    timm_name: str
+def _expecting_a_plan(timm_name: str, initialise: Callable[..., None]) -> Callable[..., None]:
+    """Wrap an optimizer's `__init__`. Its signature stays visible, since timm reads the options from it."""
 
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        request_plan(self, PlanRequest(self.timm_name, {}))
+    @functools.wraps(initialise)
+    def initialise_with_request(self: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(self, *args, **kwargs)
+        request_plan(self, PlanRequest(timm_name, {}))
 
-
-class PlannedSHB(_Planned, SHB):
-    timm_name = "igo_shb"
-
-
-class PlannedQHM(_Planned, QHM):
-    timm_name = "igo_qhm"
+    return initialise_with_request
 
 
-class PlannedNSHB(_Planned, QHM):
-    timm_name = "igo_nshb"
+class PlannedSHB(SHB):
+    __init__ = _expecting_a_plan("igo_shb", SHB.__init__)
+
+
+class PlannedQHM(QHM):
+    __init__ = _expecting_a_plan("igo_qhm", QHM.__init__)
+
+
+class PlannedNSHB(QHM):
+    __init__ = _expecting_a_plan("igo_nshb", QHM.__init__)
