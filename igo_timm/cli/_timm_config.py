@@ -60,9 +60,16 @@ _HARMLESS = (
     *("no_prefetcher", "use_multi_epochs_loader", "worker_seeding", "synchronize_step", "no_ddp_bb"),
     *("torchcompile_mode", "model_ema_force_cpu", "dataset_download", "variable_batch_loss_scale"),
     *("grad_checkpointing", "log_wandb", "val_interval", "save_images", "torchscript", "fuser"),
+    *("persistent_workers", "save_epochs", "model_ema_force_fp32"),
 )
 _AUGMENTATION = ("scale", "ratio", "hflip", "vflip", "color_jitter", "train_interpolation")
-_OPTIONS_OF_SWITCHES = ("naflex_", "kd_", "train_size_", "wandb_")
+# Keys that start like this only tune a feature that another key switches on.
+_OPTIONS_OF_SWITCHES = (
+    *("naflex_", "kd_", "train_size_", "wandb_", "multilabel_"),
+    *("loss_weight_", "asl_", "poly_", "twoway_", "db_"),
+)
+# Later scripts have these keys. Left empty, each means the value here, which is what our trainer does.
+_IMPLIED = {"task": "classification", "loss": "ce", "eval_metric": "top1"}
 # What the trainer lacks, with the value that asks for nothing.
 _LACKING: dict[str, Any] = {
     "scale": [0.08, 1.0],
@@ -71,7 +78,6 @@ _LACKING: dict[str, Any] = {
     "color_jitter": 0.4,
     "train_interpolation": "random",
     "clip_mode": "norm",
-    "eval_metric": "top1",
 } | dict.fromkeys(
     (
         *("aug_repeats", "aug_splits", "jsd_loss", "bce_loss", "resplit", "vflip", "grayscale_prob"),
@@ -81,7 +87,7 @@ _LACKING: dict[str, Any] = {
         *("head_init_scale", "head_init_bias", "drop_connect", "naflex_loader", "kd_model_name"),
     )
 )
-SCRIPT_KEYS = frozenset({*SCRIPT_FLAGS, *_SAME, *_CONVERTED, *_HARMLESS, *_LACKING})
+SCRIPT_KEYS = frozenset({*SCRIPT_FLAGS, *_SAME, *_CONVERTED, *_HARMLESS, *_LACKING, *_IMPLIED})
 
 
 def from_script(script: Mapping[str, Any], flags: Mapping[str, Any], path: str) -> dict[str, Any]:
@@ -164,14 +170,16 @@ def from_script(script: Mapping[str, Any], flags: Mapping[str, Any], path: str) 
 
 
 def _lacking(script: Mapping[str, Any]) -> list[str]:
-    honoured = SCRIPT_KEYS - _LACKING.keys()
-    return [
-        name
-        for name, value in script.items()
-        if name not in honoured
-        and (name in _LACKING or not name.startswith(_OPTIONS_OF_SWITCHES))
-        and (value or None) != _LACKING.get(name)
-    ]
+    """List the keys whose values ask for something that our trainer cannot do."""
+    honoured = SCRIPT_KEYS - _LACKING.keys() - _IMPLIED.keys()
+    lacking = []
+    for name, value in script.items():
+        if name in honoured or (name not in _LACKING and name.startswith(_OPTIONS_OF_SWITCHES)):
+            continue
+        harmless = (None, _IMPLIED[name]) if name in _IMPLIED else (_LACKING.get(name),)
+        if (value or None) not in harmless:
+            lacking.append(name)
+    return lacking
 
 
 def _opt_kwargs(script: Mapping[str, Any], args: Namespace) -> dict[str, Any]:

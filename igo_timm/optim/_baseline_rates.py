@@ -257,6 +257,9 @@ def _copied(scheduler: Any, optimizer: Optimizer) -> Any:
     ]
     shared += [value for part in parts for value in vars(part).values() if isinstance(value, Optimizer)]
     memo = {id(each): each for each in shared} | {id(part): object.__new__(type(part)) for part in parts}
+    for function in _functions_of(parts):
+        if not _can_copy(function, memo):  # Such as a method of an object that holds a lock or a file.
+            memo[id(function)] = function
     try:
         for part in parts:
             vars(memo[id(part)]).update(copy.deepcopy(vars(part), memo))
@@ -266,6 +269,21 @@ def _copied(scheduler: Any, optimizer: Optimizer) -> Any:
             f"({error}). {_INSTEAD}"
         ) from error
     return memo[id(scheduler)]
+
+
+def _functions_of(schedulers: list[Any]) -> list[Any]:
+    """List the callables that the schedulers hold, such as a `LambdaLR`'s."""
+    values = [value for scheduler in schedulers for value in vars(scheduler).values()]
+    items = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
+    return list(filter(callable, items))
+
+
+def _can_copy(value: Any, memo: dict[int, Any]) -> bool:
+    try:
+        copy.deepcopy(value, dict(memo))
+    except Exception:  # An object may refuse with an error of any kind.
+        return False
+    return True
 
 
 def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:

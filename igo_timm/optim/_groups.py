@@ -5,7 +5,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from igo_timm._errors import IGOError
-from igo_timm.optim._link import describe, plan_request
+from igo_timm.optim._link import describe, plan_request, watch_steps
 from igo_timm.optim._rates import JOINED_LATE
 from igo_timm.plan._config import IGOConfig, with_settings
 from igo_timm.plan._make_plan import MOVES_MOMENTUM
@@ -46,6 +46,7 @@ def starting_point(optimizer: Optimizer, config: IGOConfig) -> tuple[IGOConfig, 
     config = with_settings(config, **decided)
     if (request := plan_request(optimizer)) is not None:
         request.settled = True
+    watch_steps(optimizer, None)  # The caller takes over from any earlier IGOScheduler.
     return config, max(float(group.get("initial_lr", group["lr"])) for group in groups)
 
 

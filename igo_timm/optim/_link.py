@@ -1,6 +1,7 @@
 """What ties an optimizer to a plan: the settings it was created with, and the paper's name for it."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from igo_timm.plan._noise import trades_by_default
 
 _ADAM_SIZED_LR = 1e-3
 _ADAM_SIZED_DECAY = 1e-2
+_HOW_TO_ATTACH = "Call timm.scheduler.create_scheduler_v2(optimizer, sched='igo', num_epochs=...) and step it"
 
 
 @dataclass
@@ -44,11 +46,17 @@ class PlanRequest:
                 or f"the optimizer {self.name} is stepping on its own, so the batch would never change. "
                 f"Take the batches from igo_timm.IGOLoader, or run timm's train.py"
             )
-        if not self.settled:
+        if not self.settled and self.settings:
+            raise IGOError(
+                self.refusal
+                or f"the optimizer {self.name} was given {', '.join(self.settings)}, but is stepping without "
+                f"its plan. {_HOW_TO_ATTACH}, or take the batches from igo_timm.IGOLoader"
+            )
+        if not self.settled:  # timm's own tests step every registered optimizer like this.
             self.settled = True
             warnings.warn(
-                f"The optimizer {self.name} is stepping without its plan, so nothing is graduated. Call "
-                f"timm.scheduler.create_scheduler_v2(optimizer, sched='igo', num_epochs=...) and step it.",
+                f"The optimizer {self.name} is stepping without its plan, so nothing is graduated. "
+                f"{_HOW_TO_ATTACH}.",
                 stacklevel=2,
             )
         if self.refusal is not None:
@@ -91,6 +99,15 @@ def stepping_optimizers(optimizer: Any) -> list[Optimizer]:
 
 def _parameter_ids(*optimizers: Optimizer) -> set[int]:
     return {id(each) for part in optimizers for group in part.param_groups for each in group["params"]}
+
+
+def watch_steps(optimizer: Optimizer, check: Callable[..., None] | None) -> None:
+    """Run a scheduler's `check` before each step, in place of that of any earlier scheduler."""
+    inner = innermost(optimizer)
+    if (earlier := vars(inner).pop("_igo_step_check", None)) is not None:
+        earlier.remove()
+    if check is not None:
+        vars(inner)["_igo_step_check"] = stepping_optimizers(inner)[0].register_step_pre_hook(check)
 
 
 def request_plan(optimizer: Optimizer, request: PlanRequest) -> None:

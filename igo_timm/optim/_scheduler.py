@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from igo_timm._checks import check_number, check_whole
 from igo_timm._errors import IGOError
 from igo_timm.optim._groups import config_of, starting_point
-from igo_timm.optim._link import innermost
+from igo_timm.optim._link import watch_steps
 from igo_timm.optim._rates import PlanRates
 from igo_timm.plan._config import IGOConfig, with_settings
 from igo_timm.plan._make_plan import DEFAULT_BATCH_SIZE, make_plan
@@ -80,8 +80,12 @@ class IGOScheduler(Scheduler):
         self._last_update: int | None = None
         self._batch_read: int | None = None
         self._warned = False
+        self._steps_here = 0  # The optimizer's steps since the position last changed.
+        # Where the batch size was not given, an epoch has at most one step for each sample.
+        epoch_steps = self._updates_per_epoch if config.batch_size or updates_per_epoch else self._num_samples
+        self._stage_steps = (epoch_steps or math.inf) * max(1, epochs / len(self._plan))
         super().__init__(optimizer, param_group_field="lr", t_in_epochs=t_in_epochs)
-        innermost(optimizer).register_step_pre_hook(self._warn_if_batch_is_ignored)
+        watch_steps(optimizer, self._check_step)
         self._move(Fraction(0))
 
     @property
@@ -159,10 +163,24 @@ class IGOScheduler(Scheduler):
         stage = self._counted.stage_at(epoch * self._epoch_samples)
         if stage is not self._stage and self._batch_read is None:
             self._warn_if_batch_is_ignored()
+        if epoch != self._position:
+            self._steps_here = 0
         self._position, self._stage = epoch, stage
         self._rates.move_to(epoch * self._epoch_samples)
 
-    def _warn_if_batch_is_ignored(self, *_: Any) -> None:
+    def _check_step(self, *_: Any) -> None:
+        """Before each step of the optimizer, stop a loop that has left the scheduler behind."""
+        self._steps_here += 1
+        overdue = self._steps_here > 1.25 * self._stage_steps + 2  # A loop may round an epoch otherwise.
+        if overdue and self._plan[-1].delta != self._stage.delta:
+            raise IGOError(
+                f"the optimizer has taken {self._steps_here:,} steps while its scheduler stayed at epoch "
+                f"{float(self._position):g}, so the run is not following its plan. Call "
+                f"scheduler.step(epoch) in each epoch, and check batch_size and num_samples"
+            )
+        self._warn_if_batch_is_ignored()
+
+    def _warn_if_batch_is_ignored(self) -> None:
         if not self._warned and self._stage.batch_size > (self._batch_read or self._plan[0].batch_size):
             self._warned = True
             warnings.warn(

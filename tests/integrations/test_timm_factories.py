@@ -179,7 +179,6 @@ def test_every_other_optimizer_is_as_before():
     [
         lambda: create("igo_shb"),
         lambda: create("lookahead_igo_qhm"),
-        lambda: create("adamw", method="lr"),
         lambda: get_optimizer_class("igo_nshb")(torch.nn.Linear(2, 2).parameters()),
     ],
 )
@@ -188,6 +187,34 @@ def test_a_planned_optimizer_without_a_scheduler_warns_once(build):
     with pytest.warns(UserWarning, match="create_scheduler_v2"):
         optimizer.step()
     optimizer.step()
+
+
+@pytest.mark.parametrize("opt", ["igo_shb", "lookahead_igo_qhm", "adamw"])
+def test_an_optimizer_with_a_plans_settings_does_not_step_without_a_scheduler(opt):
+    with pytest.raises(IGOError, match="was given method, but is stepping without its plan"):
+        create(opt, method="lr").step()
+
+
+@pytest.mark.parametrize("sizes", [{"batch_size": 4, "num_samples": 40}, {"num_samples": 10}])
+@pytest.mark.parametrize("call", [lambda _: None, lambda s: s.step(0), lambda s: s.step_update(5)])
+def test_a_scheduler_that_never_moves_stops_the_run_in_its_second_epoch(sizes, call):
+    optimizer = create("igo_shb", method="lr", **sizes)
+    scheduler = IGOScheduler(optimizer, epochs=10)
+    for _ in range(14):
+        optimizer.step()
+        call(scheduler)
+    with pytest.raises(IGOError, match="15 steps while its scheduler stayed at epoch 0"):
+        optimizer.step()
+
+
+def test_a_scheduler_that_was_replaced_no_longer_watches_the_optimizer():
+    optimizer = create("igo_shb", method="lr", batch_size=4, num_samples=40)
+    IGOScheduler(optimizer, epochs=4)
+    scheduler = IGOScheduler(optimizer, epochs=4, stages=2)
+    for step in range(40):
+        scheduler.step(step // 20 * 2)
+        optimizer.step()
+    assert optimizer.param_groups[0]["lr"] == scheduler.plan[1].lr
 
 
 def test_a_growing_batch_that_nobody_reads_warns_once():

@@ -80,6 +80,12 @@ def test_a_key_that_the_script_ignores_is_pointed_out(tmp_path):
     assert course.baseline.first_batch == 128
 
 
+def test_a_later_scripts_yaml_is_previewed_without_the_split():
+    settings = {"opt": "igo_adamw", "batch_size": 4, "epochs": 1, "opt_kwargs": {"batch_schedule": "0:28"}}
+    course = preview_script(settings | {"stop_epoch": None, "save_epochs": []}, 48)
+    assert [update.size for update in course.timeline.updates()] == [28, 20]
+
+
 def test_repeated_augmentation_shortens_the_epoch_as_timms_sampler_does():
     settings = {"opt": "igo_shb", "batch_size": 8, "aug_repeats": 3, "epochs": 6}
     assert preview_script(settings, 1000, world_size=2).timeline.epoch_samples == 768

@@ -209,6 +209,12 @@ def test_what_a_plan_cannot_honour_is_refused_by_name(flags, message):
         run_script(**flags)
 
 
+def test_a_scheduler_that_the_script_never_steps_stops_the_run():
+    optimizer, _ = factories(script_args(), updates_per_epoch=12)
+    with pytest.raises(IGOError, match="not following the plan"):
+        [optimizer.step() for _ in range(24)]
+
+
 def test_a_script_that_escapes_the_adapter_stops_at_its_first_update():
     args = script_args()
     cosine = timm.optim.create_optimizer_v2(torch.nn.Linear(2, 2), args.opt, lr=0.1)

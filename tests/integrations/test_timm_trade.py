@@ -133,7 +133,7 @@ def plain_loop(opt, samples, first, batches, on_updates):
     return params, average
 
 
-@pytest.mark.parametrize("edits", [[], [MENDING]], ids=["1.0.29", "mended"])
+@pytest.mark.parametrize("edits", [[], MENDING], ids=["1.0.29", "mended"])
 @pytest.mark.parametrize(
     ("opt", "steps", "on_updates", "batches"),
     [
@@ -143,6 +143,8 @@ def plain_loop(opt, samples, first, batches, on_updates):
     ],
 )
 def test_a_growing_run_is_the_plain_loops(script, opt, steps, on_updates, batches, edits):
+    if edits and steps == 2:  # The older script would split an update at the cap, so it stays under it.
+        batches = [*batches[:-2], 32, 32]
     flags = f"--opt igo_{opt} --opt-betas 0.9 0.99 --grad-accum-steps {steps} {EMA}"
     run = script(f"{flags} {'--sched-on-updates' * on_updates}", samples=92, edits=edits)
     assert run.sizes == [min(batch, 92 - start) for batch in batches for start in range(0, 92, batch)]
@@ -161,6 +163,16 @@ def test_the_log_opens_with_the_headline_and_the_summary_holds_a_whole_batchs_ra
     assert growths[-1] == "From epoch 7 the batch is 28 (7 x 4); epochs count from 0."
     with (run.folder / "summary.csv").open() as file:
         assert float(list(csv.DictReader(file))[-1]["lr"]) == run.rates[-2][0] > run.rates[-1][0]
+
+
+@pytest.mark.parametrize("mode", ["norm", "value", "agc"])
+def test_the_clipping_threshold_falls_with_the_root_of_the_growth(script, monkeypatch, mode):
+    thresholds = []
+    monkeypatch.setattr("timm.utils.dispatch_clip_grad", lambda _, value, mode: thresholds.append(value))
+    flags = f"--opt igo_adamw --epochs 2 --clip-grad 0.5 --clip-mode {mode} --recovery-interval 1"
+    run = script(f"{flags} --opt-kwargs batch_schedule=0:4,1ep:16 rescale=True", samples=40)
+    assert thresholds == pytest.approx([0.5] * 10 + [0.25, 0.25, 0.5 / 2**0.5])
+    assert {load(path)["args"].clip_grad for path in run.folder.glob("*.pth.tar")} == {0.5}
 
 
 def test_a_cosine_takes_at_most_70_percent_of_the_updates(script):
@@ -235,6 +247,28 @@ def test_what_lies_ahead_follows_todays_settings(script, caplog, change, sizes, 
     epochs = load(resumed.folder / "last.pth.tar")["optimizer"]["param_groups"][0]["igo"]["epochs"]
     assert sum(row["updates"] for row in epochs[7:]) == len(resumed.sizes)
     assert sum(row["updates"] for row in epochs[:7]) == len(first.sizes) - 6
+
+
+def test_a_resumed_micro_batch_may_exceed_an_earlier_batch(script):
+    resumed = script(f"--opt igo_adamw {script('--opt igo_adamw').resume(6)} -b 8")
+    assert resumed.sizes == [32] * 3
+
+
+def test_a_plain_checkpoints_own_batch_is_what_a_resumed_run_starts_from(script, caplog):
+    stock = script("--opt adamw")
+    with caplog.at_level(logging.INFO):
+        resumed = script(f"--opt igo_adamw {stock.resume(1)} -b 8")
+    assert "The batch goes from 4 to 8" in caplog.text
+    assert f"updates become {2 * 24 + len(resumed.updates)};" in caplog.text
+
+
+def test_a_mended_script_runs_the_sizes_that_the_older_one_splits(script, caplog):
+    with caplog.at_level(logging.INFO):
+        flags = "--opt igo_adamw --epochs 3 --grad-accum-steps 7 --opt-kwargs batch_schedule=0:28,1ep:56"
+        run = script(flags, edits=MENDING)
+    assert run.sizes == [28, 28, 28, 12, 56, 40, 56, 40]
+    assert "12 updates become 8;" in caplog.text
+    assert "splits" not in caplog.text
 
 
 def test_a_written_schedule_equals_a_plain_loop_whole_and_resumed(script, caplog):

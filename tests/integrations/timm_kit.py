@@ -27,7 +27,13 @@ import igo_timm  # noqa: F401
 SCRIPT = os.environ.get("IGO_TIMM_TRAIN_SCRIPT", "")
 FLAGS = "--device cpu -b 4 --img-size 2 --num-classes 3 --smoothing 0 --val-split= --checkpoint-hist 20"
 # What later scripts do: a short last window changes the loss's divisor, and not where updates fall.
-MENDING = ("(batch_idx + 1) % accum_steps == 0", "(batch_idx + 1) % args.grad_accum_steps == 0")
+MENDING = (
+    (
+        "if batch_idx >= last_batch_idx_to_accum:\n            accum_steps = last_accum_steps",
+        "batch_accum_steps = accum_steps if batch_idx < last_batch_idx_to_accum else last_accum_steps",
+    ),
+    ("_loss /= accum_steps", "_loss /= batch_accum_steps"),
+)
 # The script hands DDP its device, and torch refuses a CPU there.
 DDP_ON_CPU = ("device_ids=[device]", "device_ids=None")
 
@@ -80,7 +86,7 @@ class Loader:
 def compiled_script(*edits):
     source = Path(SCRIPT).read_text()
     for old, new in edits:
-        assert source.count(old) == 1 or (old, new) == MENDING, old
+        assert source.count(old) == 1, old
         source = source.replace(old, new)
     return compile(source, SCRIPT, "exec")
 

@@ -52,6 +52,7 @@ SCRIPT_FLAGS: dict[str, tuple[Any, Any]] = {
     "lr_decay_fn": (str, None),  # These two came after 1.0.29, whose YAML passes them on all the same.
     "lr_stable_timescale": (float, None),
 }
+_KEYS_OF_LATER_SCRIPTS = {"stop_epoch", "save_epochs"}  # An args.yaml of 1.0.29 has neither.
 _ONLY_CHECKED = ("naflex_loader", "train_img_sizes", "torchcompile", "torchcompile_mode", "device")
 
 
@@ -83,6 +84,7 @@ def script_args(settings: Mapping[str, Any], world_size: int) -> argparse.Namesp
     }
     checked = {name: settings[name] for name in (*_ONLY_CHECKED, *ONLY_IN_OPT_KWARGS) if name in settings}
     args = argparse.Namespace(**values, **checked, world_size=world_size, rank=None)  # Only rank 0 logs.
+    args.previews_later_script = settings.keys() >= _KEYS_OF_LATER_SCRIPTS
     args.grad_accum_steps = max(1, args.grad_accum_steps)
     check_whole("epochs", args.epochs, at_most=MAX_STAGES)
     for name in ("batch_size", "grad_accum_steps", "lr_base_size"):

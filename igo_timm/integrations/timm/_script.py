@@ -3,6 +3,7 @@
 The script saves no scheduler, so our state travels in the optimizer's first group, as primitives.
 """
 
+import argparse
 import inspect
 import warnings
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from igo_timm.plan._noise import with_igo
 from igo_timm.plan._plan import reading
 from igo_timm.plan._resume_state import ResumeState
 
-SUPPORTED = "igo_timm supports timm's train.py of version 1.0.29"
+SUPPORTED = "igo_timm supports timm's train.py of versions 1.0.29 to 1.0.32"
 STORED = "igo"
 # Flags by which we know the script and its forks. None is one that we use, so a renamed one hides nothing.
 _SIGNATURE_FLAGS = ("lr_base_size", "recovery_interval", "device_modules")
@@ -51,6 +52,31 @@ def script_variable(args: Any, name: str) -> Any:
     """A local variable of a calling function that also holds `args`, or None."""
     scopes = (frame.f_locals for frame in callers())
     return next((scope[name] for scope in scopes if scope.get("args") is args and name in scope), None)
+
+
+def splits_short_updates(args: Any) -> bool:
+    """Return whether the calling script can make two updates of an epoch's short last one, as 1.0.29 does.
+
+    Later scripts keep that update's length in a variable of its own. A script that we cannot look into is
+    taken to split, unless `args` come from the preview of a later script's YAML.
+    """
+    for frame in callers():
+        code = getattr(frame.f_globals.get("train_one_epoch"), "__code__", None)
+        if code is not None and frame.f_locals.get("args") is args:
+            return "batch_accum_steps" not in (*code.co_varnames, *code.co_cellvars)
+    return not getattr(args, "previews_later_script", False)
+
+
+def checkpoint_batch_size(path: str) -> int | None:
+    """Read the batch size, over all processes, at which train.py saved a checkpoint. None if unknown."""
+    import torch
+
+    try:
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            args = torch.load(path, map_location="cpu", weights_only=True, mmap=True)["args"]
+        return int(args.batch_size * getattr(args, "grad_accum_steps", 1) * getattr(args, "world_size", 1))
+    except Exception:  # The script also resumes from bare weights, and from files of other formats.
+        return None
 
 
 def find_ema(args: Any) -> Any:

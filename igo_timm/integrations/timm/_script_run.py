@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from igo_timm._checks import flag_of
 from igo_timm._errors import IGOError
-from igo_timm.integrations.timm._script import SUPPORTED
+from igo_timm.integrations.timm._script import SUPPORTED, splits_short_updates
 from igo_timm.plan._config import IGOConfig, with_settings
 from igo_timm.plan._timeline import BatchSchedule, Limits, Timeline
 
@@ -38,16 +38,19 @@ class ScriptRun:
         micro_batch: The samples of one forward pass, over all processes.
         first_steps: The user's `--grad-accum-steps`.
         loader_length: An epoch's micro-batches.
+        can_split: Whether the script is one that splits an epoch's last update at some batch sizes.
     """
 
     args: Any
     micro_batch: int
     first_steps: int
     loader_length: int
+    can_split: bool = True
 
     @classmethod
     def of(cls, args: Any, processes: int, loader_length: int) -> Self:
-        return cls(args, args.batch_size * processes, args.grad_accum_steps, loader_length)
+        micro_batch = args.batch_size * processes
+        return cls(args, micro_batch, args.grad_accum_steps, loader_length, splits_short_updates(args))
 
     @property
     def first_batch(self) -> int:
@@ -78,25 +81,24 @@ class ScriptRun:
         [7]
         """
         short = self.loader_length % (batch_size // self.micro_batch)
-        return short > 0 and 0 < self.loader_length % short < short - 1
+        return self.can_split and short > 0 and 0 < self.loader_length % short < short - 1
 
     def notes(self, course: "RunSchedule") -> Iterator[str]:
         """What the script adds to a course."""
-        own, baseline = (
-            timeline.total_updates
-            + sum(
-                self.splits_last_update(timeline.batches.at(start))
-                for start in range(0, timeline.total_samples, self.epoch_samples)
-            )
-            for timeline in (course.timeline, course.baseline)
-        )
+        own, baseline = self._count_updates(course.timeline), self._count_updates(course.baseline)
         if (own, baseline) != (course.timeline.total_updates, course.baseline.total_updates):
             yield (
-                f"At some batch sizes, train.py 1.0.29 splits an epoch's last update in two: there, "
+                f"At the starting batch size, train.py 1.0.29 splits an epoch's last update in two: there, "
                 f"{baseline:,} updates become {own:,}."
             )
         if course.sets_rates and (warmup := getattr(self.args, "warmup_epochs", 0)):
             yield f"Warm-up scales the plan's lr for {warmup:g} epochs; --warmup-epochs 0 turns it off."
+
+    def _count_updates(self, timeline: Timeline) -> int:
+        """Count a run's updates, with the extra one of each split epoch that lies ahead."""
+        ahead = range(timeline.origin[1], timeline.total_samples, self.epoch_samples)
+        splits = sum(self.splits_last_update(timeline.batches.at(start)) for start in ahead)
+        return timeline.total_updates + splits
 
     def log(self, message: str) -> None:
         if getattr(self.args, "rank", 0) == 0:

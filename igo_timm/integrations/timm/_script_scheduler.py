@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from igo_timm._checks import check_whole, flag_of
 from igo_timm._errors import IGOError
-from igo_timm.integrations.timm._script import STORED, SUPPORTED, find_ema, take_stored
+from igo_timm.integrations.timm._script import STORED, SUPPORTED, checkpoint_batch_size, find_ema, take_stored
 from igo_timm.integrations.timm._script_run import ScriptRun
 from igo_timm.optim._baseline_rates import watches_metric
 from igo_timm.optim._driver import Driver, LoopDescription
@@ -54,16 +54,18 @@ class ScriptScheduler(Scheduler):
         self.optimizer, self._run, self._epochs, self._users = optimizer, run, epochs, users
         self.t_in_epochs = users.t_in_epochs if users else options["step_on_epochs"]
         self._started, self._announced = False, 0
+        self._clip_grad = getattr(run.args, "clip_grad", None)  # As the user set it.
         self._hidden_rates: list[float] | None = None
         self._ahead: Iterator[Update] = iter(())
         self._optimizer_steps = self._told = 0  # In this epoch: the steps, and the calls of `step_update`.
         config = run.checked(_typed_config(optimizer, run.args), epochs)
         past, self._records = take_stored(optimizer)
+        self._has_own_state = past is not None
 
         inner = innermost(optimizer)
         inner.register_step_pre_hook(self._before_update)  # Before the rescaling, which reads the rates.
         self.driver = Driver(optimizer, config, self._loop(config, options), preview=True)
-        inner.register_step_post_hook(self._show_rates)
+        inner.register_step_post_hook(self._after_update)
         inner.register_state_dict_post_hook(self._store)
         self._epoch = self._resume(past)
         course = self.driver.course
@@ -82,10 +84,7 @@ class ScriptScheduler(Scheduler):
         course = self.driver.course
         joins = not self._started and epoch != self._epoch  # From a checkpoint that holds nothing of ours.
         if not course.sets_rates and (joins or epoch * self._run.epoch_samples < course.timeline.origin[1]):
-            baseline = course.baseline
-            done = min(int(epoch), self._epochs) * baseline.epoch_samples
-            self.driver.plan_from(ResumeState.of_baseline(baseline, done))
-            self._run.log(self.driver.course.headline)
+            self._join(int(epoch))
         if self._users is not None and watches_metric(self._users):
             self._users.step(int(epoch), metric)
         self._recorded()
@@ -101,7 +100,7 @@ class ScriptScheduler(Scheduler):
             self._begin(update)
         else:  # summary.csv now reads the epoch's rate, and that of a short last update would mislead.
             self.driver.begin_whole(self._update, self._update.end - self._run.micro_batch)
-            self._show_rates()
+            self._after_update()
 
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self._epoch}
@@ -131,6 +130,7 @@ class ScriptScheduler(Scheduler):
             None if config.sets_rates else str(options["sched"]),
             _REMEDIES,
             getattr(args, "rank", 0) == 0,
+            discards_gradients=True,
         )
 
     def _resume(self, past: ResumeState | None) -> int:
@@ -154,8 +154,9 @@ class ScriptScheduler(Scheduler):
             self.driver.plan_from(dataclasses.replace(past, settings=settings, plan=None, migrated=True))
             if past.plan and (changes := plan_differences(past.plan, course.plan)):
                 warnings.warn(
-                    f"The micro-batch or the data set is not the checkpoint's, so the run goes on under a "
-                    f"plan that differs: {'; '.join(map(str, changes))}.",
+                    f"This script, micro-batch and data set round the batch sizes otherwise than the "
+                    f"checkpoint's did, so the run goes on under a plan that differs: "
+                    f"{'; '.join(map(str, changes))}.",
                     stacklevel=2,
                 )
             return 0
@@ -165,11 +166,22 @@ class ScriptScheduler(Scheduler):
         self.driver.plan_from(past)
         return past.position // self._run.epoch_samples
 
+    def _join(self, epoch: int) -> None:
+        """Plan the run from `epoch` on, taking the epochs before it for those of a plain run."""
+        run, earlier_batch = self._run, None
+        if getattr(run.args, "resume", "") and not self._has_own_state:
+            earlier_batch = checkpoint_batch_size(run.args.resume)
+        total = self._epochs * run.epoch_samples
+        earlier = Timeline.fixed(earlier_batch or run.first_batch, run.epoch_samples, total)
+        self.driver.plan_from(ResumeState.of_baseline(earlier, min(epoch * run.epoch_samples, total)))
+        run.log(self.driver.course.headline)
+
     def _open(self, epoch: int) -> None:
         self._epoch, self._optimizer_steps, self._told = epoch, 0, 0
         if epoch >= self._epochs:  # Another run on these `args` must start from the user's value.
             self.driver.end()
             self._run.args.grad_accum_steps = self._run.first_steps
+            self._scale_clipping(1.0)
             return
         self._ahead = self.driver.course.timeline.epoch(epoch)
         self._begin(next(self._ahead))
@@ -178,6 +190,12 @@ class ScriptScheduler(Scheduler):
     def _begin(self, update: Update) -> None:
         self._update = update
         self.driver.begin(update)
+        self._scale_clipping(self.driver.clip_factor())
+
+    def _scale_clipping(self, factor: float) -> None:
+        """Set `--clip-grad` to `factor` times the user's value. The script reads it anew for each update."""
+        if self._clip_grad is not None:
+            self._run.args.clip_grad = self._clip_grad * factor
 
     def _before_update(self, *_: Any) -> None:
         if self._hidden_rates is not None:
@@ -192,7 +210,11 @@ class ScriptScheduler(Scheduler):
             parts = f"{batch // micro_batch} x {micro_batch}"
             self._run.log(f"From epoch {self._epoch} the batch is {batch} ({parts}); epochs count from 0.")
 
-    def _show_rates(self, *_: Any) -> None:
+    def _after_update(self, *_: Any) -> None:
+        self._scale_clipping(1.0)  # A checkpoint stores `args`.
+        self._show_rates()
+
+    def _show_rates(self) -> None:
         """The script logs the groups' rates between a step and its next call here."""
         if self._hidden_rates is None:
             self._hidden_rates, used = current_rates(self.optimizer), self.driver.rates_used()
