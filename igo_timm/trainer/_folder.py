@@ -12,6 +12,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from igo_timm._errors import IGOError
 from igo_timm.plan._plan import setting_differences
 from igo_timm.trainer._settings import FREE_SETTINGS, RunSettings, TrainSettings, check_run
+from igo_timm.trainer._upgrade import upgrade_config
 
 FORMAT_VERSION = 1
 # Under one of timm's schedules these decide only what lies ahead, so a run may go on with others.
@@ -90,7 +91,7 @@ def read_config(folder: str | os.PathLike[str], name: str = "config.json") -> di
     check_format(config["format_version"], path)
     if missing := _CONFIG_KEYS - config.keys():
         raise IGOError(f"{path} is damaged: it lacks {', '.join(sorted(missing))}")
-    return config
+    return upgrade_config(config)
 
 
 def check_format(version: Any, path: Path) -> None:

@@ -17,7 +17,7 @@ from igo_timm.trainer.data._cache import decode_all
 from igo_timm.trainer.data._images import decoded, image_bytes, pixel_ranges
 from igo_timm.trainer.data._samples import Samples, merge_classes
 from igo_timm.trainer.data._selection import Selection, select_for_scoring, select_for_training
-from igo_timm.trainer.data._settings import DataInfo, DataSettings
+from igo_timm.trainer.data._settings import READS_AS_TYPED, DataInfo, DataSettings, reading_version
 from igo_timm.trainer.data._sources import DatasetSource, load_splits
 
 SMALL_SIDE = 96
@@ -58,7 +58,7 @@ def open_data(
     classes, preprocessing and path, and gets the counts and fingerprints of the data as it is now; with
     `eval_only` its `train` is empty. What `source`, the weights' own run, trained on is never held out.
     """
-    splits = load_splits(dataset, settings, strict=stored is None or stored.reads_tables)
+    splits = load_splits(dataset, settings, reading_version(stored))
     if eval_only and stored is not None:
         selection = select_for_scoring(splits, settings, stored)
     else:
@@ -139,7 +139,7 @@ def _describe(
         interpolation=model_cfg.get("interpolation") or "bicubic",
         augment=augment,
         data_path="disk" if settings.aa else _data_path(settings.data_path, augment, num_bytes),
-        reads_tables=True,
+        reading_version=READS_AS_TYPED,
         holdout_limit=selection.holdout_limit,
         trained_keys=sorted(surveyed.keys.tolist())[:_REMEMBERED],  # The first to be held out later.
         blend_alpha=True,

@@ -16,9 +16,15 @@ from timm.utils import natural_key
 
 from igo_timm._checks import check_choice
 from igo_timm._errors import IGOError
+from igo_timm.trainer.data._settings import DataSettings
 
 NO_LABEL = -1
+EITHER_MEANING = (
+    "which may be a class or may mean no label. If it is a class, rename it; if it means no label, empty "
+    "those cells"
+)
 
+_USUAL_LABEL_COLUMNS = ("label", "fine_label")
 _ROWS_PER_READ = 64
 _PROBES = 256
 _FULL_HASH_BYTES = 2**29
@@ -29,6 +35,30 @@ def stores_images(storage: pa.DataType) -> bool:
     if pa.types.is_struct(storage):
         return storage.get_field_index("bytes") >= 0
     return pa.types.is_binary(storage) or pa.types.is_large_binary(storage)
+
+
+def find_column(columns: Sequence[str], wanted: str) -> str | None:
+    """Return the column called `wanted` in any letter case, or None. Two such columns are an error."""
+    found = [name for name in columns if name.strip().casefold() == wanted.casefold()]
+    if len(found) > 1:
+        raise IGOError(f"The columns {found} could each be the column {wanted}; rename all but one.")
+    return found[0] if found else None
+
+
+def respell_columns(split: datasets.Dataset, settings: DataSettings) -> datasets.Dataset:
+    """Rename the columns of images and labels to the letter case in which we look for them."""
+    for key in (settings.input_key, settings.target_key):
+        if key is not None and key not in split.column_names:
+            split = _respell(split, key)
+    if settings.target_key is None:
+        for name in _USUAL_LABEL_COLUMNS:
+            split = _respell(split, name)
+    return split
+
+
+def _respell(split: datasets.Dataset, wanted: str) -> datasets.Dataset:
+    found = find_column(split.column_names, wanted)
+    return split if found in (None, wanted) else split.rename_column(found, wanted)
 
 
 def image_column(split: datasets.Dataset, key: str | None) -> str:
@@ -56,7 +86,7 @@ def label_column(split: datasets.Dataset, key: str | None) -> str:
     if key is not None:
         check_choice("--target-key", key, usable)
         return key
-    for name in ("label", "fine_label"):
+    for name in _USUAL_LABEL_COLUMNS:
         if name in usable:
             return name
     # A lone column of any other name may be an id or a caption.
@@ -93,7 +123,7 @@ def read_labels(split: datasets.Dataset, key: str) -> Labels:
     """Read a column without touching the images. A missing column leaves every row without a label."""
     if key not in split.column_names:
         return Labels([], np.full(len(split), NO_LABEL), declared=False)
-    column = split.select_columns([key]).with_format("arrow")[:][key]
+    column = _column(split, key)
     distinct = pc.unique(column)
     values, feature = distinct.to_pylist(), split.features[key]
     declared = isinstance(feature, datasets.ClassLabel)
@@ -109,6 +139,24 @@ def read_labels(split: datasets.Dataset, key: str) -> Labels:
         codes = [positions.get(name, NO_LABEL) for name in spelt]
     rows = pc.index_in(column, value_set=distinct).fill_null(0).to_numpy()
     return Labels(names, np.array(codes, dtype=np.int64)[rows], declared)
+
+
+def refuse_minus_one(split: datasets.Dataset, key: str, split_name: str) -> None:
+    """Stop if a column of plain numbers holds -1 among other labels, since that may well be a class.
+
+    In a `ClassLabel`, or in a whole split whose labels are withheld, -1 can only mean no label.
+    """
+    if key not in split.column_names or isinstance(split.features[key], datasets.ClassLabel):
+        return
+    values = pc.unique(_column(split, key)).to_pylist()
+    if NO_LABEL in values and any(_value_name(value, key) for value in values):
+        raise IGOError(
+            f"The column {key!r} of the split {split_name!r} holds -1, {EITHER_MEANING} (None in Python)."
+        )
+
+
+def _column(split: datasets.Dataset, key: str) -> pa.ChunkedArray:
+    return split.select_columns([key]).with_format("arrow")[:][key]
 
 
 def merge_classes(train: Labels, evaluation: Labels) -> list[str]:

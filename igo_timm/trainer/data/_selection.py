@@ -10,9 +10,22 @@ import numpy as np
 
 from igo_timm._errors import IGOError
 from igo_timm.trainer.data._order import Purpose, sample_draws
-from igo_timm.trainer.data._samples import NO_LABEL, Samples, image_column, label_column, read_labels
-from igo_timm.trainer.data._settings import DEFAULT_HOLDOUT, DataInfo, DataSettings
-from igo_timm.trainer.data._sources import find_split, named_split, split_role
+from igo_timm.trainer.data._samples import (
+    NO_LABEL,
+    Samples,
+    image_column,
+    label_column,
+    read_labels,
+    refuse_minus_one,
+)
+from igo_timm.trainer.data._settings import (
+    DEFAULT_HOLDOUT,
+    READS_AS_TYPED,
+    DataInfo,
+    DataSettings,
+    reading_version,
+)
+from igo_timm.trainer.data._split_names import find_split, named_split, split_role
 
 _logger = logging.getLogger(__name__)
 _SELECTION_SEED = 0  # Not the run's, so that runs of different seeds train and score on the same samples.
@@ -35,7 +48,7 @@ def select_for_training(
     name = _train_name(splits, settings)
     if name is None:
         raise IGOError(f"None of the splits {list(splits)} is named for training; give --train-split.")
-    reader = _Reader(splits, settings, name)
+    reader = _Reader(splits, settings, name, stored)
     train = reader.require(name)
     evaluation = None if settings.holdout else reader.evaluation(besides=name)
     if evaluation is not None:
@@ -76,7 +89,7 @@ def select_for_scoring(
         name = _train_name(splits, settings)
     except IGOError:  # Other data than the run's need not have its training split.
         name = None
-    reader = _Reader(splits, settings, name or next(iter(splits)))
+    reader = _Reader(splits, settings, name or next(iter(splits)), stored)
     train = None if name is None else reader.read(name)
     lost_holdout = stored.held_out and settings.val_split is None
     if lost_holdout and train is not None and len(train) > 1:
@@ -126,15 +139,22 @@ class _Reader:
     """Reads the labelled rows of any split, from the columns found in one of them."""
 
     def __init__(
-        self, splits: Mapping[str, datasets.Dataset], settings: DataSettings, model_split: str
+        self,
+        splits: Mapping[str, datasets.Dataset],
+        settings: DataSettings,
+        model_split: str,
+        stored: DataInfo | None,
     ) -> None:
         self._splits = splits
+        self._reading = reading_version(stored)
         self._val_split = settings.val_split
         self._input_key = image_column(splits[model_split], settings.input_key)
         self._target_key = label_column(splits[model_split], settings.target_key)
 
     def read(self, name: str) -> Samples:
         split = self._splits[name]
+        if self._reading >= READS_AS_TYPED:
+            refuse_minus_one(split, self._target_key, name)
         labels = read_labels(split, self._target_key)
         images = split.select_columns([image_column(split, self._input_key)]).with_format("arrow")
         labelled = labels.codes != NO_LABEL

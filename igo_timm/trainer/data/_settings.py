@@ -14,6 +14,11 @@ DATA_PATHS = ("auto", "memory", "disk")
 HUB_SETTINGS = ("dataset_config", "dataset_revision")
 MAX_IMG_SIZE = 4096
 
+# The versions of the rules for reading data. A run keeps its own, and so its classes and splits.
+# Under version 0, tables beside the images are ignored, and doubtful data gets only a warning.
+READS_TABLES = 1  # Tables count, but pandas guesses their types, and the names of columns must match exactly.
+READS_AS_TYPED = 2  # Labels stay text, columns are found in any letter case, and no row is dropped in doubt.
+
 
 @dataclass(frozen=True)
 class DataSettings:
@@ -97,7 +102,7 @@ class DataInfo:
     held_out: bool = False  # Whether the evaluation samples were taken from the training split.
     eval_fingerprint: str = ""
     # A new run sets the rest. The defaults are how earlier releases read data, so their runs stay the same.
-    reads_tables: bool = False  # Whether tables beside the images count, and doubtful data is refused.
+    reading_version: int = 0  # See `READS_TABLES` and `READS_AS_TYPED`.
     holdout_limit: float | None = None  # Images whose `keys` are up to this are held out. None: by position.
     trained_keys: list[float] = field(default_factory=list)  # A few, by which to know the images again.
     earlier_keys: list[float] = field(default_factory=list)  # Those of the runs whose weights it began from.
@@ -105,3 +110,8 @@ class DataInfo:
     pixel_ranges: dict[str, list[float]] = field(  # Black and white, for Pillow's modes of over 8 bits.
         default_factory=lambda: {"I;16": [0, 65535], "I": [0, 255], "F": [0, 255]}
     )
+
+
+def reading_version(stored: DataInfo | None) -> int:
+    """Return the version of the rules by which to read data: a stored run's own, or else the newest."""
+    return READS_AS_TYPED if stored is None else stored.reading_version

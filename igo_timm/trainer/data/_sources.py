@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -16,9 +16,10 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from igo_timm._errors import IGOError
 from igo_timm.trainer.data._cache import cache_entry
-from igo_timm.trainer.data._samples import stores_images
-from igo_timm.trainer.data._settings import FOLDER_LABELS, DataSettings
-from igo_timm.trainer.data._tables import METADATA_NAMES, read_metadata, refuse_other_tables
+from igo_timm.trainer.data._samples import respell_columns, stores_images
+from igo_timm.trainer.data._settings import FOLDER_LABELS, READS_AS_TYPED, READS_TABLES, DataSettings
+from igo_timm.trainer.data._split_names import is_plain_split_name, split_role
+from igo_timm.trainer.data._tables import is_metadata, read_metadata, refuse_other_tables
 
 DatasetSource: TypeAlias = str | os.PathLike[str] | datasets.DatasetDict | datasets.Dataset
 _Loaded: TypeAlias = Mapping[str, datasets.Dataset] | datasets.Dataset
@@ -36,18 +37,16 @@ _PART_NAME = re.compile(r"(?i)(image|img|photo|part|batch|shard|chunk|fold|folde
 _ALLOWED = "--dataset takes a Hub name, parquet files, a save_to_disk folder or class folders"
 
 
-def load_splits(
-    source: DatasetSource, settings: DataSettings, strict: bool = True
-) -> dict[str, datasets.Dataset]:
+def load_splits(source: DatasetSource, settings: DataSettings, reading: int) -> dict[str, datasets.Dataset]:
     """Return the splits that have rows. Only a Hub name touches the network.
 
-    Runs of earlier releases are not `strict`: they ignore tables beside the images, and only warn in doubt.
+    `reading` is the version of the rules by which the run reads its data.
     """
     if isinstance(source, str) and _is_hub_name(name := source.removeprefix("hfds/")):  # As timm spells it.
         source = _read_hub(name, settings.dataset_config, settings.dataset_revision)
     elif settings.dataset_config or settings.dataset_revision:
         warnings.warn("--dataset-config and --dataset-revision do nothing for local data.", stacklevel=2)
-    loaded = _read(source, settings, strict) if isinstance(source, str | os.PathLike) else source
+    loaded = _read(source, settings, reading) if isinstance(source, str | os.PathLike) else source
     if isinstance(loaded, datasets.Dataset):
         loaded = {"train": loaded}
     if not isinstance(loaded, Mapping) or not all(isinstance(s, datasets.Dataset) for s in loaded.values()):
@@ -56,24 +55,27 @@ def load_splits(
     if not splits:
         raise IGOError("The data set has no rows.")
     if any(split.format["type"] == "custom" for split in splits.values()):
-        _doubt("A data set's transform is not applied: use map(), or drop it by with_format(None).", strict)
+        _doubt("A data set's transform is not applied: use map(), or drop it by with_format(None).", reading)
+    if reading >= READS_AS_TYPED:
+        splits = {name: respell_columns(split, settings) for name, split in splits.items()}
     return splits
 
 
-def _doubt(message: str, strict: bool) -> None:
-    if strict:
+def _doubt(message: str, reading: int) -> None:
+    """Refuse doubtful data, or only warn of it in a run that began before it was refused."""
+    if reading >= READS_TABLES:
         raise IGOError(message)
     warnings.warn(message, stacklevel=2)
 
 
-def _read(source: str | os.PathLike[str], settings: DataSettings, strict: bool) -> _Loaded:
+def _read(source: str | os.PathLike[str], settings: DataSettings, reading: int) -> _Loaded:
     name = os.fspath(source).removeprefix("hfds/")
     if not name:
         raise IGOError(f"{_ALLOWED}, not an empty name.")
     path = Path(name).expanduser().absolute()
     try:
         if path.is_dir():
-            return _read_folder(path.resolve(), settings, strict)
+            return _read_folder(path.resolve(), settings, reading)
         if path.suffix.lower() == ".parquet":
             files = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
             if files:
@@ -85,7 +87,8 @@ def _read(source: str | os.PathLike[str], settings: DataSettings, strict: bool) 
     raise IGOError(f"{name!r} does not exist: {_ALLOWED}.")
 
 
-def _read_folder(root: Path, settings: DataSettings, strict: bool) -> _Loaded:
+def _read_folder(root: Path, settings: DataSettings, reading: int) -> _Loaded:
+    """Read a `save_to_disk` folder, parquet files, images with a table of labels, or class folders."""
     if (root / "dataset_dict.json").is_file() or _is_saved_split(root):
         return _read_saved(root)
     files = list(visible_files(root, frozenset()))
@@ -93,16 +96,17 @@ def _read_folder(root: Path, settings: DataSettings, strict: bool) -> _Loaded:
     images = [file for file, suffix in zip(files, suffixes, strict=True) if suffix in IMAGE_SUFFIXES]
     tables = [Path(file) for file, suffix in zip(files, suffixes, strict=True) if suffix == ".parquet"]
     if tables and (not images or any(map(_holds_images, tables))):
-        _check_shards(tables, strict)
+        _check_shards(tables, reading)
         return _read_parquet(tables, root)
     if saved := [folder for folder in sorted(root.iterdir()) if not images and _is_saved_split(folder)]:
         return {folder.name: _read_saved(folder) for folder in saved}
     if not images:
         raise IGOError(f"Found no images or parquet files in {str(root)!r}: {_ALLOWED}.")
     others = [file for file, suffix in zip(files, suffixes, strict=True) if suffix not in IMAGE_SUFFIXES]
-    if reads_tables := strict and settings.target_key != FOLDER_LABELS:
-        if metadata := [Path(file) for file in others if file.rpartition(os.sep)[2] in METADATA_NAMES]:
-            return _read_listed(metadata, images, root, settings)
+    folders_are_classes = reading < READS_TABLES or settings.target_key == FOLDER_LABELS
+    if not folders_are_classes:
+        if metadata := [Path(file) for file in others if is_metadata(file, reading)]:
+            return _read_listed(metadata, images, root, settings, reading)
         refuse_other_tables(others, images)
     splits = _split_trees(_tree(images, root))
     if not any(folder for split in splits.values() for folder in split):
@@ -110,20 +114,26 @@ def _read_folder(root: Path, settings: DataSettings, strict: bool) -> _Loaded:
             f"The images in {str(root)!r} have no labels; put them in one folder per class, "
             "or list them in a metadata.csv."
         )
+    if not folders_are_classes:
+        _refuse_doubtful_classes(splits)
+    label_key = FOLDER_LABELS if settings.target_key == FOLDER_LABELS else "label"
+    return {name: _as_dataset(split, label_key) for name, split in splits.items()}
+
+
+def _refuse_doubtful_classes(splits: Mapping[str, "_Tree"]) -> None:
+    """Stop if the folders that would become the classes look like something else."""
     nested = [name for split in splits.values() for name, child in _children(split).items() if len(child) > 1]
-    if reads_tables and nested:
+    if nested:
         raise IGOError(
             f"The folder {nested[0]!r} holds folders of images. If those are the classes, point --dataset at "
             f"it; if it is one class, give --target-key {FOLDER_LABELS}."
         )
     numbered = [name for split in splits.values() for name in _children(split) if _PART_NAME.fullmatch(name)]
-    if reads_tables and len(numbered) > 1:
+    if len(numbered) > 1:
         raise IGOError(
             f"The folders {numbered[:2]} look like parts of a download, not classes. List the labels in a "
             f"metadata.csv beside them; if they are classes, give --target-key {FOLDER_LABELS}."
         )
-    label_key = FOLDER_LABELS if settings.target_key == FOLDER_LABELS else "label"
-    return {name: _as_dataset(split, label_key) for name, split in splits.items()}
 
 
 def _is_saved_split(folder: Path) -> bool:
@@ -214,7 +224,7 @@ def _split_name(file: Path) -> str:
     """
     stem = _SHARD_MARK.sub("", file.stem)
     folder = file.parent.name
-    if _is_plain_split_name(folder) or (split_role(folder) and not split_role(stem)):
+    if is_plain_split_name(folder) or (split_role(folder) and not split_role(stem)):
         return folder
     return stem or folder
 
@@ -246,13 +256,13 @@ def _require_same_classes(files: list[Path]) -> None:
             raise IGOError(f"{str(files[0])!r} and {str(file)!r} are of one split, but list other classes.")
 
 
-def _check_shards(files: list[Path], strict: bool) -> None:
+def _check_shards(files: list[Path], reading: int) -> None:
     """A download that stopped half-way would otherwise be a smaller data set."""
     marks = (re.fullmatch(r"(.*)-\d+-of-(\d+)[^/\\]*", str(file)) for file in files)
     for (name, total), count in Counter(mark.groups() for mark in marks if mark).items():
         if count < int(total):
             advice = "Fetch the others, or give --dataset a pattern such as 'folder/*.parquet' to use these."
-            _doubt(f"Found only {count} of the {int(total)} shards of {name!r}. {advice}", strict)
+            _doubt(f"Found only {count} of the {int(total)} shards of {name!r}. {advice}", reading)
 
 
 # Folders of images, with or without split folders around them
@@ -273,27 +283,28 @@ def _tree(images: Sequence[str], root: Path) -> _Tree:
     return _unwrap({Path(folder).relative_to(root).parts: files for folder, files in by_folder.items()})
 
 
-def _read_listed(tables: list[Path], images: list[str], root: Path, settings: DataSettings) -> _Loaded:
+def _read_listed(
+    tables: list[Path], images: list[str], root: Path, settings: DataSettings, reading: int
+) -> _Loaded:
     """Read the images that metadata tables list. Their column `split`, or else the folders, give splits."""
-    rows, paths = read_metadata(tables, settings)
-    places = {path: place for place, path in enumerate(paths) if path}
-    if unlisted := [image for image in images if image not in places]:
+    rows, paths, split_names = read_metadata(tables, settings, reading)
+    row_of = {path: row for row, path in enumerate(paths) if path}
+    if unlisted := [image for image in images if image not in row_of]:
         warnings.warn(
             f"Leaving out {len(unlisted)} images to which the metadata gives no label, such as "
             f"{unlisted[0]!r}.",
             stacklevel=2,
         )
-    names = [str(name).strip() for name in rows.data["split"]] if "split" in rows.column_names else []
-    if any(map(split_role, set(names))):
-        chosen = {name: [p for p in places.values() if names[p] == name] for name in sorted(set(names))}
+    members = defaultdict(list)
+    if split_names is not None:
+        for row in row_of.values():
+            members[split_names[row]].append(row)
     else:
-        tree = _tree(list(places), root)
-        are_splits = sum(map(_is_plain_split_name, _children(tree))) > 1 and () not in tree
-        chosen = {
-            name: sorted(places[file] for files in split.values() for file in files)
-            for name, split in (_children(tree) if are_splits else _split_trees(tree)).items()
-        }
-    return {name: rows.select(own, keep_in_memory=True) for name, own in chosen.items()}
+        tree = _tree(list(row_of), root)
+        are_splits = sum(map(is_plain_split_name, _children(tree))) > 1 and () not in tree
+        for name, split in (_children(tree) if are_splits else _split_trees(tree)).items():
+            members[name] = sorted(row_of[file] for files in split.values() for file in files)
+    return {name: rows.select(members[name], keep_in_memory=True) for name in sorted(members)}
 
 
 def _children(tree: _Tree) -> dict[str, _Tree]:
@@ -349,49 +360,3 @@ def _as_dataset(tree: _Tree, label_key: str) -> datasets.Dataset:
         return datasets.Dataset.from_dict(columns).cast_column("image", datasets.Image())
     except UnicodeEncodeError as error:
         raise IGOError(f"The name {error.object!r} is not valid UTF-8; rename the file.") from error
-
-
-# Which split is for training and which for evaluation, however their names are spelt
-
-_SPELLINGS = {
-    "train": ("train", "training", "trainset"),
-    "validation": ("validation", "valid", "val", "dev", "valset", "validset"),
-    "test": ("test", "testing", "eval", "evaluation", "testset"),
-}
-_ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
-
-
-def split_role(name: str) -> str | None:
-    """Return "train", "validation" or "test" where the words of a name say exactly one of them.
-
-    >>> [split_role(name) for name in ("Training", "seg_test", "valSet", "contest", "train_test")]
-    ['train', 'test', 'validation', None, None]
-    """
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-    roles = {_ROLES[word.lower()] for word in words if word.lower() in _ROLES}
-    return roles.pop() if len(roles) == 1 else None
-
-
-def _is_plain_split_name(name: str) -> bool:
-    """Tell `Train` from `train_extra`."""
-    return name.lower() in _ROLES
-
-
-def find_split(names: Collection[str], role: str, flag: str) -> str | None:
-    """Return the split that plays a role, if any. A plain `train` wins over `train_extra`."""
-    found = [name for name in names if split_role(name) == role]
-    found = [name for name in found if _is_plain_split_name(name)] or found
-    if len(found) > 1:
-        raise IGOError(f"The splits {found} could each be the {role} split; choose one with {flag}.")
-    return found[0] if found else None
-
-
-def named_split(names: Collection[str], wanted: str, flag: str) -> str:
-    """Return the split that the user asked for, by its own name or another spelling of it."""
-    if wanted in names:
-        return wanted
-    role = _ROLES.get(wanted.lower())
-    found = find_split(names, role, flag) if role else None
-    if found is None:
-        raise IGOError(f"{flag} must be one of the data set's splits {list(names)}, not {wanted!r}.")
-    return found

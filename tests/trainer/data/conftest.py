@@ -97,7 +97,7 @@ def released_run(load):
     """The info of a run on this data as an earlier release stored it, which lacks the newer fields."""
 
     def make(source, like, **given):
-        newer = ("reads_tables", "holdout_limit", "trained_keys")
+        newer = ("reading_version", "holdout_limit", "trained_keys")
         stored = DataInfo(
             **{key: value for key, value in dataclasses.asdict(like).items() if key not in newer}
         )

@@ -24,7 +24,7 @@ def test_plain_labels_are_sorted_into_classes(table, load, whole, values, names,
     [
         ([0, -1, 1, None], ["a", "b"]),
         (["a", "", "b", None], None),
-        ([0, -1, 1, None], None),
+        ([0, None, 1, None], None),
         ([0.0, float("nan"), 1.0, None], None),
     ],
 )
@@ -105,3 +105,14 @@ def test_splits_are_found_or_the_flag_is_named(table, load):
     ]:
         with pytest.raises(IGOError, match=message):
             load(splits, **given)
+
+
+def test_minus_one_among_plain_numbers_is_refused(table, load):
+    with pytest.raises(IGOError, match=r"holds -1.*rename it.*empty those cells"):
+        load(table([-1, 0, 1] * 4))
+
+
+def test_a_column_of_labels_in_capitals_wins_over_another_class_label(pets, load):
+    split = pets()["train"].rename_column("label", "colour").add_column("Label", ["x", "y"] * 12)
+    assert load(split).info.class_names == ["x", "y"]
+    assert load(split, target_key="Colour", input_key="IMAGE").info.class_names == ["dog", "cat", "eel"]
