@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from igo_timm._checks import check_number, check_whole
@@ -17,6 +18,7 @@ from igo_timm.plan._noise import (
 )
 from igo_timm.plan._plan import Plan, Stage
 from igo_timm.plan._shapes import batch_factor, holds_throughout, target_factor
+from igo_timm.plan._timeline import Limits
 
 DEFAULT_BATCH_SIZE = 256
 DEFAULT_MOMENTUM = 0.9
@@ -48,7 +50,14 @@ def make_plan(
     >>> round(plan[100].lr, 7), plan[100].momentum, plan[100].batch_size
     (0.0539276, 0.9, 430)
     """
-    config = with_settings(config, **settings).resolved()
+    return plan_within(Limits(), with_settings(config, **settings), lr, epochs, total_samples)
+
+
+def plan_within(
+    limits: Limits, config: IGOConfig, lr: float, epochs: float = 200, total_samples: int | None = None
+) -> Plan:
+    """Compute a plan as `make_plan` does, from only the batch sizes that a training loop can make."""
+    config = config.resolved()
     config.check_sets_rates("make_plan")
     config.refuse_trainer_settings()
     check_number("lr", lr, above=0, at_most=1e30)
@@ -87,7 +96,7 @@ def make_plan(
     if holds and count > 1 and holds_throughout(config.hold, count):
         notes.append(f"With hold={config.hold:g}, only the last stage moves; give more than {count} stages.")
     _warn_of_weak_plans(config, count)
-    stages, lr_takes_over = _solve(config, noise, count, lr, momentum, first_batch, cap)
+    stages, lr_takes_over = _solve(config, noise, count, lr, momentum, first_batch, cap, limits.can_make)
     grows = config.method in (*_GROWS_BATCH, "batch")
     if grows and stages[-1].batch_size == cap < _cap(multiple, largest):
         notes.append(f"The batch stops at {cap}, since it must fit in a stage and in the data set.")
@@ -157,6 +166,13 @@ def _fit(batch: float, multiple: int, cap: int) -> int:
     return max(1, math.floor(min(batch, cap) / multiple + 0.5)) * multiple
 
 
+def _nearest_possible(size: int, least: int, multiple: int, cap: int, can_make: Callable[[int], bool]) -> int:
+    """Return the batch size nearest to `size`, from `least` to `cap`, that the training loop can make."""
+    below = next(filter(can_make, range(size, least, -multiple)), least)
+    above = next(filter(can_make, range(size, min(cap, 2 * size - below) + 1, multiple)), below)
+    return min(below, above, key=lambda each: abs(each - size))
+
+
 def _count_stages(config: IGOConfig, epochs: float, total_samples: int | None, first_batch: int) -> int:
     most = MAX_STAGES if total_samples is None else min(MAX_STAGES, total_samples // first_batch)
     listed = math.lcm(
@@ -186,7 +202,7 @@ def _warn_of_weak_plans(config: IGOConfig, count: int) -> None:
     if config.method == "constant":
         return
     if count == 1:
-        warnings.warn("The plan has one stage, so its settings stay constant.", stacklevel=3)
+        warnings.warn("The plan has one stage, so its settings stay constant.", stacklevel=4)
     if (
         config.power > 1
         and config.noise_model == "paper"
@@ -194,12 +210,19 @@ def _warn_of_weak_plans(config: IGOConfig, count: int) -> None:
     ):
         warnings.warn(
             f"power {config.power:g} is over 1, which breaks the paper's inequality 18 on the decay.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
 def _solve(
-    config: IGOConfig, noise: Noise, count: int, lr: float, momentum: float, batch: int, cap: int
+    config: IGOConfig,
+    noise: Noise,
+    count: int,
+    lr: float,
+    momentum: float,
+    batch: int,
+    cap: int,
+    can_make: Callable[[int], bool],
 ) -> tuple[tuple[Stage, ...], int | None]:
     """Each stage starts from the one before, and its settings only move one way."""
     method, multiple = config.method, config.batch_multiple or 1
@@ -231,7 +254,7 @@ def _solve(
             )
         elif method == "batch":
             wanted = noise.solve_batch(target, first_lr, momentum)
-        batch = max(batch, _fit(wanted, multiple, cap))
+        batch = _nearest_possible(max(batch, _fit(wanted, multiple, cap)), batch, multiple, cap, can_make)
 
         if method == "lr_momentum":
             lr = min(lr, first_lr * math.sqrt(decay))

@@ -120,7 +120,10 @@ class ResumeState:
             return position // before * samples + min(position % before, samples)
 
         batches = BatchSchedule.of((moved(start), size) for start, size in self.batches.entries)
-        return dataclasses.replace(self, position=moved(self.position), batches=batches)
+        lengths = {"epoch_samples": samples, "total_samples": moved(self.settings["total_samples"])}
+        return dataclasses.replace(
+            self, position=moved(self.position), batches=batches, settings={**self.settings, **lengths}
+        )
 
     def changes(self, settings: Mapping[str, Any]) -> list[Difference]:
         names = self.settings.keys() if self.migrated else self.settings.keys() | settings.keys()

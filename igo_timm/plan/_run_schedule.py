@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from igo_timm._errors import IGOError
-from igo_timm.plan._config import DEFAULT_GROWTH, IGOConfig
-from igo_timm.plan._make_plan import choose_noise, make_plan
+from igo_timm.plan._config import DEFAULT_GROWTH, IGOConfig, with_settings
+from igo_timm.plan._make_plan import choose_noise, plan_within
 from igo_timm.plan._plan import Plan, Stage
 from igo_timm.plan._resume_state import ResumeState
 from igo_timm.plan._timeline import BatchSchedule, Limits, Timeline, Update
@@ -90,7 +90,9 @@ def plan_course(
 
     if config.sets_rates:
         sizes = {"batch_size": baseline.first_batch, "num_samples": baseline.epoch_samples}
-        plan = make_plan(config, lr=lr, total_samples=total, batch_multiple=multiple, **sizes)
+        plan = plan_within(
+            limits, with_settings(config, batch_multiple=multiple, **sizes), lr, total_samples=total
+        )
         batches = BatchSchedule.of(zip(plan.starts, (stage.batch_size for stage in plan), strict=True))
         baseline = Timeline.fixed(
             batches.sizes[0], baseline.epoch_samples, total, joins=not limits.whole_epochs
