@@ -1,5 +1,7 @@
 """What a Python caller adds to a run: a loss, and callbacks."""
 
+import math
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from igo_timm._errors import IGOError
+from igo_timm.report._columns import is_free_name
 from igo_timm.trainer._settings import TrainSettings
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -39,13 +42,37 @@ class Hooks:
             raise IGOError("the loss has parameters, which nothing would train; make them part of the model")
 
 
-def asks_to_stop(callback: Callback, values: Mapping[str, Any], model: nn.Module) -> bool:
-    """Only True stops a run: a callback that ends in `file.write(...)` returns a number."""
+def asks_to_stop(callback: Callback, values: dict[str, Any], model: nn.Module) -> bool:
+    """Call a user's callback, and return whether it asked to stop the run.
+
+    Only True does: a callback that ends in `file.write(...)` returns a number.
+    """
     trainable = [parameter.requires_grad for parameter in model.parameters()]
-    answer = callback(dict(values), model)
+    answer = callback(values, model)
     if trainable != [parameter.requires_grad for parameter in model.parameters()]:
         raise IGOError(  # The optimizer, the clipping, the other processes and a resumed run would miss it.
             "a callback froze or unfroze parameters, which a run cannot follow; stop the run, and go on "
             "with another call of train"
         )
-    return (answer.item() if getattr(answer, "ndim", None) == 0 else answer) is True
+    return _plain(answer) is True
+
+
+def added_numbers(row: Mapping[str, Any], edited: Mapping[str, Any]) -> dict[str, float | None]:
+    """Return the numbers that `on_epoch` added to its copy of an epoch's row, and warn of any other edit."""
+    added = {}
+    for name, value in edited.items():
+        if name in row and value is row[name]:
+            continue
+        number = _plain(value)
+        if not is_free_name(name):
+            warnings.warn(f"on_epoch's {name!r} is not stored: that name is taken.", stacklevel=2)
+        elif isinstance(number, int | float):
+            added[name] = number if math.isfinite(number) else None  # JSON has no NaN.
+        elif number is not None:
+            warnings.warn(f"on_epoch's {name!r} is not stored: it is not a single number.", stacklevel=2)
+    return added
+
+
+def _plain(value: Any) -> Any:
+    """Return a tensor's or NumPy's scalar as Python's, and anything else as it is."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -23,7 +24,7 @@ from igo_timm.plan._cutting import process_share
 from igo_timm.plan._plan import Stage
 from igo_timm.plan._timeline import Update
 from igo_timm.trainer._evaluate import score
-from igo_timm.trainer._hooks import asks_to_stop
+from igo_timm.trainer._hooks import added_numbers, asks_to_stop
 from igo_timm.trainer._model import start_training
 from igo_timm.trainer._run import TrainingRun, draw_curves
 from igo_timm.trainer._schedule import report_epochs
@@ -131,8 +132,10 @@ class TrainingLoop:
                 report_epochs(run.driver, [row])
                 saved = self._save_or_hold()
                 self._report(row)
-                if run.hooks.on_epoch and run.processes.is_main:
-                    self._halt |= asks_to_stop(run.hooks.on_epoch, row, run.result)
+                added = run.processes.on_main(partial(self._call_on_epoch, row))
+                row.update(added)
+                if added and saved:  # The callback follows the save, so that it finds the epoch's files.
+                    self._save()
                 # Also after the last epoch, or a caller's loop over runs would go on to the next.
                 stop, halt = run.processes.largest([max(self._signals, default=0), self._halt])
                 if (stop or halt) and not saved:
@@ -197,7 +200,7 @@ class TrainingLoop:
                 tally.add(outcome)
                 if run.average:
                     run.average.follow(update)
-                self._call_back(epoch, update, outcome)
+                self._call_on_update(epoch, update, outcome)
                 self._bar.update(update.size)
                 if update is not updates[-1]:  # The epoch's own save follows that one.
                     wishes = [max(self._signals, default=0), self._halt, self._save_is_due(update.number + 1)]
@@ -210,7 +213,23 @@ class TrainingLoop:
                         self._stop_if(stop, halt)
         return run.driver.stage(updates[-1])
 
-    def _call_back(self, epoch: int, update: Update, outcome: UpdateOutcome) -> None:
+    def _call_on_epoch(self, row: dict[str, Any]) -> dict[str, float | None]:
+        """Call the user's `on_epoch`, and return the numbers that it added to the row."""
+        run = self._run
+        if run.hooks.on_epoch is None:
+            return {}
+        edited = dict(row)
+        self._halt |= asks_to_stop(run.hooks.on_epoch, edited, run.result)
+        added = added_numbers(row, edited)
+        if added:
+            self._log_to_trackers(added, row["epoch"])
+        return added
+
+    def _log_to_trackers(self, values: Mapping[str, Any], epoch: int) -> None:
+        known = {name: value for name, value in values.items() if value is not None}
+        self._run.processes.accelerator.log(known, step=epoch)
+
+    def _call_on_update(self, epoch: int, update: Update, outcome: UpdateOutcome) -> None:
         run = self._run
         if run.hooks.on_update and run.processes.is_main:
             values = {
@@ -266,7 +285,7 @@ class TrainingLoop:
         run = self._run
         if not run.processes.is_main:
             return
-        run.processes.accelerator.log({k: v for k, v in row.items() if v is not None}, step=row["epoch"])
+        self._log_to_trackers(row, row["epoch"])
         self._bar.clear()
         parts = [f"loss {row['train_loss']:.3f}", f"top-1 {row['eval_top1']:.2f}%"]
         if run.average:

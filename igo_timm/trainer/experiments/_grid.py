@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -17,6 +17,7 @@ Cell = Mapping[str, Any]
 Grid = Callable[[str, str], Iterable[Cell]]
 
 MAX_SEEDS = 100
+_CALLBACKS = ("on_update", "on_epoch")
 EVALUATION_COST = 0.3  # In training samples, as is the next: what makes short epochs and tiny batches slow.
 _UPDATE_COST = 7
 _SAVE_MINUTES = 2  # On a GPU, a save takes nearly as long as an epoch of CIFAR-100.
@@ -31,10 +32,11 @@ class GridRun:
     label: str
     settings: Mapping[str, Any]
     overruled: Collection[str] = ()  # The grid's own settings that --opt-kwargs replaces.
+    callbacks: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # They are not recorded.
 
     @property
     def keywords(self) -> dict[str, Any]:
-        """What `train` is given, but for `output`."""
+        """The settings that `train` is given, without `output` and the callbacks."""
         given = {name: value for name, value in self.settings.items() if name not in self.overruled}
         if given.get("few_shapes") == "always" and "micro_batch_size" not in given:
             # The trainer's own limit follows the free memory, so runs that share a GPU would differ.
@@ -95,9 +97,9 @@ def make_runs(
     runs = []
     for seed, cell in itertools.product(range(first_seed, first_seed + seeds), cells):
         settings = {**cell, **overrides, "seed": seed}
-        runs.append(
-            GridRun(grid, str(settings.pop("group")), str(settings.pop("label")), settings, overruled)
-        )
+        group, label = str(settings.pop("group")), str(settings.pop("label"))
+        callbacks = {name: settings.pop(name) for name in _CALLBACKS if name in settings}
+        runs.append(GridRun(grid, group, label, settings, overruled, callbacks))
     groups = {run.group for run in runs}
     if len({run.name for run in runs}) < len(runs) or len(set(map(file_name, groups))) < len(groups):
         raise IGOError("two runs or groups would share a file name; make them differ in a to z or 0 to 9")

@@ -25,7 +25,9 @@ def train_run(run: GridRun, is_main: bool = True, **machine: Any) -> None:
     """Start or continue it. If it diverges, that is its result."""
     diverged = None
     try:
-        igo_timm.train(output=run.folder, resume="auto", **run.keywords | machine)
+        result = igo_timm.train(output=run.folder, resume="auto", **run.callbacks, **run.keywords | machine)
+        if not result.finished:  # A callback has stopped it, so the next command goes on with it.
+            return
     except Diverged as error:
         diverged = str(error)
         _logger.warning("%s diverged, and the grid goes on: %s", run.name, diverged)

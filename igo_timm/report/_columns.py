@@ -1,0 +1,34 @@
+"""The names in an epoch's row, which tell what we record from what a user's callback added."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+_TRAINING = ("epoch", "lr", "momentum", "batch_size", "delta", "updates", "samples", "skipped_updates")
+_SCORES = ("train_loss", "eval_top1", "eval_top5", "eval_loss", "eval_samples", "raw_top1", "raw_loss")
+_STOPPING = ("batch_grad_norm", "batch_grad_norm_max", "running_grad_norm", "updates_to_threshold")
+_NOISE = (
+    *("variance", "variance_se", "grad_norm", "grad_norm_se", "grad_norm_is_bound"),
+    *("noise_scale", "noise_scale_se", "measured_samples"),
+    *("realised_delta", "realised_delta_se", "realised_delta_is_bound"),
+)
+_TOTALS = ("seconds", "epochs", "epochs_done", "samples_done", "updates_done", "seconds_done")
+_RUN_DESCRIPTION = ("run", "group", "label", "seed", "seeds", "state", "diverged")
+_OWN_COLUMNS = frozenset(_TRAINING + _SCORES + _STOPPING + _NOISE + _TOTALS + _RUN_DESCRIPTION)
+
+
+def is_free_name(name: object) -> bool:
+    """Return whether a user's number may take this name: no row or table of ours uses it.
+
+    >>> is_free_name("sharpness"), is_free_name("train_loss")
+    (True, False)
+    """
+    if not isinstance(name, str) or name in _OWN_COLUMNS:
+        return False
+    # A table holds each column's standard deviation over seeds under this suffix.
+    return name.removesuffix("_std") not in _OWN_COLUMNS
+
+
+def added_columns(rows: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Return the names of the numbers that a callback added to any of these rows of metrics.jsonl."""
+    names = (name for row in rows for name, value in row.items() if isinstance(value, int | float))
+    return [name for name in dict.fromkeys(names) if is_free_name(name)]
