@@ -1,5 +1,6 @@
 """The command line that every experiment's recipe shares."""
 
+import argparse
 import logging
 import math
 import os
@@ -14,7 +15,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from igo_timm._checks import check_choice, check_number, check_whole, setting
+from igo_timm._checks import check_choice, check_number, check_whole, flag_of, setting
 from igo_timm._errors import IGOError
 from igo_timm.cli._flags import add_flags
 from igo_timm.cli._support import Parser, add_training_flags, is_main_process, run_command
@@ -22,21 +23,42 @@ from igo_timm.report._tables import text_table
 from igo_timm.trainer._settings import FREE_SETTINGS
 from igo_timm.trainer.data._settings import DEFAULT_DATASET
 from igo_timm.trainer.experiments._experiment import SUMMARIES, Experiment, Pages
-from igo_timm.trainer.experiments._grid import Grid, departures, make_runs, shard_of
+from igo_timm.trainer.experiments._grid import Grid, GridRun, departures, make_runs, shard_of
 from igo_timm.trainer.experiments._outcomes import read_outcome, with_one_rule
-from igo_timm.trainer.experiments._running import SAVING_SECONDS, Command, train_in_jobs, train_run
+from igo_timm.trainer.experiments._running import (
+    SAVING_SECONDS,
+    Command,
+    saved_progress,
+    train_in_jobs,
+    train_run,
+)
 from igo_timm.trainer.experiments._summary import check_unused, output_folder
 from igo_timm.trainer.experiments._timing import hours_text
 
 _logger = logging.getLogger(__name__)
-_SCALES = ("paper", "small_net", "cpu", "smoke")
-# That scale is the paper's on the small network. BatchNorm sees the whole batch, as far as 2,048 images.
-_SMALL_NET = {"precision": "fp32", "few_shapes": "never", "micro_batch_size": 2048}
+_SHORT_EPOCHS = 30
+_SCALES = ("paper", "short", "small_net", "cpu", "smoke")
+_ON_THE_PAPERS_NETWORKS = ("paper", "short")
+# These scales are a grid's paper scale with a few changes. BatchNorm sees a whole batch of up to 2,048.
+_EXACT_BATCHES = {"few_shapes": "never", "micro_batch_size": 2048}
+_CHANGES_TO_PAPER_SCALE: dict[str, dict[str, Any]] = {
+    "short": {"epochs": _SHORT_EPOCHS, "precision": "auto", **_EXACT_BATCHES},
+    "small_net": {"precision": "fp32", **_EXACT_BATCHES},
+}
+_EPILOG = (
+    "Any other flag of `igo-timm train --help`, such as --precision or --compile, changes all runs alike. "
+    "The runs' settings depend on --scale."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Options:
-    scale: str = setting("cpu", f"Its size: {', '.join(_SCALES)}.")
+    scale: str = setting(
+        "cpu",
+        f"paper: the paper's networks at full length, for a GPU. short: those for {_SHORT_EPOCHS} epochs, "
+        "which takes hours a run on a CPU. small_net: a small network at full length. cpu: that on part of "
+        "the data, in minutes a run. smoke: a few updates, to check the set-up.",
+    )
     seeds: int = setting(1, "How many seeds.")
     first_seed: int = setting(0, "The lowest seed.")
     jobs: int = setting(1, "Runs at a time, spread over the GPUs or the CPU's cores.")
@@ -61,12 +83,18 @@ def run_experiment(
     description: str | None = None,
     argv: Sequence[str] | None = None,
 ) -> int:
-    """Run a recipe as a command: read its flags, train its grid, and summarise. Returns the exit code.
+    """Run a recipe as a command: read its flags, train its grid, and summarise.
 
-    `summary` is `"curves"`, `"batch_sweep"`, `"critical_batch"`, or `"smoothing"`, which takes no grid. Or it
-    lists experiments, each with its `summary`, `grid`, `description`, `figures` and the paper's `model`.
-    `grid(scale, model)` gives each run's settings of `train`, with `epochs`, a `group` and a `label`.
-    `description` heads `--help` and summary.md, and `argv` takes the command line's place.
+    Args:
+        summary: `"curves"`, `"batch_sweep"`, `"critical_batch"`, or `"smoothing"`, which takes no grid. Or a
+            list of experiments, each with its `summary`, `grid`, `description`, `figures` and `model`.
+        grid: `grid(scale, model)` gives each run's keywords of `train`, with `epochs`, a `group` and a
+            `label`. A run may have the callbacks `on_epoch` and `on_update`.
+        description: The head of `--help` and of summary.md.
+        argv: The flags; by default the process's own.
+
+    Returns:
+        The exit code.
     """
     start, several = time.monotonic(), not isinstance(summary, str)
     parts: Any = summary if several else [{"summary": summary, "grid": grid, "description": description}]
@@ -74,43 +102,61 @@ def run_experiment(
         check_choice("summary", part["summary"], SUMMARIES)
         if (part.get("grid") is None) != (part["summary"] == "smoothing"):
             raise IGOError("every summary needs a grid, except smoothing, which takes none")
-    epilog = "The training, plan and data flags change all runs alike, and their defaults depend on --scale."
-    parser = Parser(description=description, epilog=epilog)
-    add_flags(parser, "the grid", _Options)
-    if several:
-        parser.add_argument("--figures", nargs="+", type=int, metavar="N", help="Run only what these need.")
-    add_training_flags(parser)
-    flags = vars(parser.parse_args(argv))
-    if flags.get("resume") == "auto":  # A grid does that anyway, and the trainer's errors advise it.
-        del flags["resume"]
-
+    flags = _read_flags(argv, description, several)
     as_command = _without_smoke_warnings if flags.get("scale") == "smoke" else run_command
 
     def command() -> None:
         given = {each.name: flags.pop(each.name) for each in fields(_Options) if each.name in flags}
         options, figures = _Options(**given), set(flags.pop("figures", None) or ())
-        both_networks = several and options.scale == "paper" and "model" not in flags
-        model = flags.pop("model", "resnet18_cifar" if options.scale == "paper" else "convnet_cifar_small")
+        full_size = options.scale in _ON_THE_PAPERS_NETWORKS
+        both_networks = several and full_size and "model" not in flags
+        model = flags.pop("model", "resnet18_cifar" if full_size else "convnet_cifar_small")
         name = Path(sys.argv[0]).stem + f"-{options.scale}" * bool(several or grid)
         default = f"runs/{name}-{Path(model).name}" if grid else f"runs/{name}"
         output = output_folder(flags.pop("output", default))
-        experiments, folders = [], []
-        unmet = set(figures)
+        if unknown := figures - {number for part in parts for number in part.get("figures", ())}:
+            raise IGOError(f"no experiment gives figure {min(unknown)}")
+        experiments, folders, other_networks = [], [], {}
         for part in parts:
-            folders.append(output / f"figure-{part['figures'][0]}" if several else output)
+            folder = output / f"figure-{part['figures'][0]}" if several else output
+            folders.append(folder)
+            asked = figures.intersection(part.get("figures", ()))
+            if figures and not asked:
+                continue
             own = part.get("model", model) if both_networks else model
-            chosen = not figures or figures & set(part["figures"])
-            if chosen and part.get("model") in (None, _paper_model(own)):
-                experiments.append(_experiment(part, folders[-1], own, options, flags))
-                unmet -= set(part.get("figures", ()))
-        if unmet:
-            raise IGOError(f"no experiment gives figure {min(unmet)} with --model {model}")
+            if part.get("model") in (None, _paper_model(own)):
+                experiments.append(_experiment(part, folder, own, options, flags))
+            elif asked:
+                raise IGOError(
+                    f"figure {min(asked)} is of {part['model']}, and these runs would train {own}; "
+                    f"give --model {part['model']}"
+                )
+            else:
+                other_networks[folder] = part["model"]
         if not several and not grid and (unused := flags.keys() - {"dataset"}):
             raise IGOError(f"this recipe trains nothing, so it has no use for {', '.join(unused)}")
-        pages = Pages(experiments, output, folders if several else (), description or "")
+        pages = Pages(experiments, output, folders if several else (), description or "", other_networks)
         _run(pages, options, as_command, deadline=start + 60 * (options.minutes or math.inf))
 
     return as_command(command)
+
+
+def _read_flags(argv: Sequence[str] | None, description: str | None, several: bool) -> dict[str, Any]:
+    """Return the flags that were typed. `--help` lists the grid's own, and points to the trainer's many."""
+    own = Parser(description=description, epilog=_EPILOG, argument_default=argparse.SUPPRESS)
+    own.add_argument("--model", metavar="NAME", help="Any timm model. Default: that of --scale.")
+    own.add_argument("--dataset", metavar="NAME_OR_PATH", help=f"The images. [{DEFAULT_DATASET}]")
+    own.add_argument("--output", metavar="FOLDER", help="Where runs and summaries go. Default: under runs/.")
+    if several:
+        own.add_argument("--figures", nargs="+", type=int, metavar="N", help="Run only what these need.")
+    add_flags(own, "the grid", _Options)
+    known, others = own.parse_known_args(argv)
+    training = Parser(add_help=False)
+    add_training_flags(training)
+    flags = vars(known) | vars(training.parse_args(others))
+    if flags.get("resume") == "auto":  # A grid does that anyway, and the trainer's errors advise it.
+        del flags["resume"]
+    return flags
 
 
 def _paper_model(model: str) -> str:
@@ -126,8 +172,8 @@ def _experiment(
         check_unused(folder)
         return Experiment(kind, folder, description)
     scale, seeds, dataset = options.scale, options.seeds, flags.get("dataset", DEFAULT_DATASET).rstrip("/")
-    if scale == "small_net":
-        cells = [{**cell, **_SMALL_NET} for cell in grid("paper", model)]
+    if scale in _CHANGES_TO_PAPER_SCALE:
+        cells = [{**cell, **_CHANGES_TO_PAPER_SCALE[scale]} for cell in grid("paper", model)]
     else:
         cells = list(grid(scale, model))
     overrides = {"model": model, **flags, "dataset": dataset}
@@ -135,15 +181,33 @@ def _experiment(
     paper = {"model": _paper_model(model), "dataset": DEFAULT_DATASET}
     paper_runs = make_runs(folder, list(grid("paper", paper["model"])), 1, paper)
 
-    caption = f"{model} on {Path(dataset).name}, {scale} scale, {seeds} seed{'s' * (seeds > 1)}"
-    caption += ", too short to compare" * (scale == "smoke")
-    if options.first_seed:
-        caption += f" from seed {options.first_seed}"
-    if changed := [name for name in flags if name not in {"dataset", *FREE_SETTINGS}]:
-        caption += f"; changed: {', '.join(changed)}"
+    caption = _caption(runs, options, flags)
     experiment = Experiment(kind, folder, description, caption, runs, departures(runs, paper_runs))
     experiment.check()
     return experiment
+
+
+def _caption(runs: Sequence[GridRun], options: _Options, flags: Mapping[str, Any]) -> str:
+    """Say in plain words what a grid trained."""
+    settings = [run.settings for run in runs]
+    data = Path(settings[0]["dataset"]).name
+    if any(each.get("train_num_samples") for each in settings):
+        data = f"part of {data}"
+    lengths = {each["epochs"] for each in settings}
+    epochs = "one epoch" if max(lengths) == 1 else f"{max(lengths)} epochs"
+    if len(lengths) > 1 or any(each.get("stop_grad_norm") for each in settings):
+        epochs = f"up to {epochs}"
+    seeds = "one seed" if options.seeds == 1 else f"{options.seeds} seeds"
+    if options.first_seed:
+        seeds += f" from seed {options.first_seed}"
+    caption = f"{settings[0]['model']} was trained on {data} for {epochs}, with {seeds}."
+    if options.scale == "smoke":
+        caption += " That is too short to compare."
+    # The epochs are said above, and the summary adds the precision that ran.
+    changed = [
+        flag_of(name) for name in flags if name not in {"dataset", "epochs", "precision", *FREE_SETTINGS}
+    ]
+    return f"{caption} The command also set {', '.join(changed)}." if changed else caption
 
 
 def _without_smoke_warnings(function: Callable[[], object]) -> int:
@@ -174,8 +238,6 @@ def _run(pages: Pages, options: _Options, as_command: Command, deadline: float) 
 
     def conclude() -> None:
         print(f"\n{text_table(pages.publish(deadline))}\n\nThe summary is {pages.output / 'summary.md'}.")
-        if unfinished := sum(not read_outcome(run).ended for run in every):
-            _logger.info("Unfinished: %d runs. To go on, repeat the command, for each shard.", unfinished)
 
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():  # Between runs too, a stop is summarised.
@@ -184,9 +246,17 @@ def _run(pages: Pages, options: _Options, as_command: Command, deadline: float) 
         if is_main:
             stack.callback(conclude)
         if runs and (options.jobs > 1 or options.minutes):
+            saved_before = saved_progress(runs)
             train_in_jobs(runs, options.jobs, as_command, seconds_left, publish_finished)
-            return
-        for number, run in enumerate(runs, start=1):
-            publish_finished()
-            _logger.info("Run %d of %d: %s", number, len(runs), run.name)
-            train_run(run, is_main)
+            if options.minutes and saved_progress(runs) == saved_before:
+                raise IGOError(
+                    f"--minutes {options.minutes:g} ran out before anything was trained, since starting, "
+                    f"saving and drawing take that long here; give more minutes"
+                )
+        else:
+            for number, run in enumerate(runs, start=1):
+                publish_finished()
+                _logger.info("Run %d of %d: %s", number, len(runs), run.name)
+                train_run(run, is_main)
+    if is_main and (unfinished := sum(not read_outcome(run).ended for run in every)):
+        _logger.info("Unfinished: %d runs. To go on, repeat the command, for each shard.", unfinished)

@@ -1,6 +1,6 @@
 """The names in an epoch's row, which tell what we record from what a user's callback added."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 _TRAINING = ("epoch", "lr", "momentum", "batch_size", "delta", "updates", "samples", "skipped_updates")
@@ -16,16 +16,18 @@ _RUN_DESCRIPTION = ("run", "group", "label", "seed", "seeds", "state", "diverged
 _OWN_COLUMNS = frozenset(_TRAINING + _SCORES + _STOPPING + _NOISE + _TOTALS + _RUN_DESCRIPTION)
 
 
-def is_free_name(name: object) -> bool:
-    """Return whether a user's number may take this name: no row or table of ours uses it.
+def is_free_name(name: object, neighbours: Collection[object] = ()) -> bool:
+    """Return whether a user's number may take this name, in a row that also has the names `neighbours`.
 
-    >>> is_free_name("sharpness"), is_free_name("train_loss")
-    (True, False)
+    Tables keep each column's standard deviation over seeds under its name with `_std`, so those are taken.
+
+    >>> is_free_name("sharpness"), is_free_name("train_loss"), is_free_name("norm_std", ["norm"])
+    (True, False, False)
     """
-    if not isinstance(name, str) or name in _OWN_COLUMNS:
+    if not isinstance(name, str):
         return False
-    # A table holds each column's standard deviation over seeds under this suffix.
-    return name.removesuffix("_std") not in _OWN_COLUMNS
+    stem = name.removesuffix("_std")
+    return stem not in _OWN_COLUMNS and (stem == name or stem not in neighbours)
 
 
 def added_columns(rows: Iterable[Mapping[str, Any]]) -> list[str]:

@@ -31,6 +31,7 @@ _LINE_WIDTH = 1.2  # In points.
 _DASH = 4  # In line widths.
 # Labels hold users' text, which is never mathematics. Tick labels are plain numbers for the same reason.
 PLAIN_TEXT: Any = {"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}
+_EMBEDDED_FONTS = {"pdf.fonttype": 42}  # Publishers refuse the default, Type 3.
 
 
 def plot_curves(runs: Mapping[str, Rows], path: str | Path) -> None:
@@ -38,12 +39,16 @@ def plot_curves(runs: Mapping[str, Rows], path: str | Path) -> None:
     plot_panels(curve_panels({label: [rows] for label, rows in runs.items()}), path)
 
 
-def plot_panels(panels: Sequence[Panel], path: str | Path, *, columns: int = 3, title: str = "") -> None:
-    """Save panels with one legend. The format follows the path's suffix."""
+def plot_panels(
+    panels: Sequence[Panel], path: str | Path, *, columns: int = 3, title: str = "", with_pdf: bool = False
+) -> None:
+    """Save panels with one legend, in the format of the path's suffix, and `with_pdf` as a PDF beside it."""
     check_choice("a figure's suffix", Path(path).suffix.lower(), FORMATS)
-    with matplotlib.rc_context(PLAIN_TEXT):
+    with matplotlib.rc_context(PLAIN_TEXT | _EMBEDDED_FONTS):
         figure = draw_panels(panels, min(columns, len(panels)), title)
         figure.savefig(path, dpi=110, bbox_inches="tight")
+        if with_pdf:  # Without a date, the same results give the same file.
+            figure.savefig(Path(path).with_suffix(".pdf"), metadata={"CreationDate": None})
 
 
 def draw_panels(panels: Sequence[Panel], columns: int, title: str = "") -> Figure:
@@ -54,7 +59,8 @@ def draw_panels(panels: Sequence[Panel], columns: int, title: str = "") -> Figur
     figure = Figure(figsize=(max(4.2 * columns, 6.4), 3.1 * rows + 0.7), layout="constrained")
     for place, panel in enumerate(panels, start=1):
         _draw_panel(figure.add_subplot(rows, columns, place), panel, colours)
-    figure.suptitle(printable(title), fontsize="medium")
+    if title:
+        figure.suptitle(printable(title), fontsize="medium")
     if labels:
         letters_across = 10 * figure.get_figwidth()
         figure.legend(
@@ -72,7 +78,7 @@ def _draw_panel(axes: Axes, panel: Panel, colours: Mapping[str, Any]) -> None:
         _draw_series(axes, series, colours[series.label], panel.log_y)
     drawn = zip(axes.lines, panel.series, strict=True)
     _uncover(axes, [line for line, series in drawn if series.style in ("line", "dashed")])
-    axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
+    axes.set(xlabel=panel.x_label, ylabel=printable(panel.y_label))
     axes.set_title(printable(panel.title), fontsize="medium", loc="left")
     axes.set_title(panel.key, fontsize="small", loc="right", color="dimgray")
     axes.grid(alpha=0.25)
@@ -88,12 +94,21 @@ def _draw_panel(axes: Axes, panel: Panel, colours: Mapping[str, Any]) -> None:
         axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, min_n_ticks=1))
     if not panel.log_x and axes.dataLim.xmax >= 10_000:
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
-    if panel.log_y and axes.dataLim.ymax > 5 * axes.dataLim.ymin:  # A narrow range reads better linearly.
-        axes.set_yscale("log")
-        span = axes.dataLim.ymax / axes.dataLim.minposy
+    if panel.log_y and axes.dataLim.ymax > axes.dataLim.minposy:
+        _use_log_y(axes)
+
+
+def _use_log_y(axes: Axes) -> None:
+    """Give the axes a logarithmic y scale, with plain numbers at ticks that suit the range."""
+    axes.set_yscale("log")
+    span = axes.dataLim.ymax / axes.dataLim.minposy
+    if span <= 5:
+        axes.yaxis.set_major_locator(ticker.MaxNLocator(6))
+        axes.yaxis.set_minor_locator(ticker.NullLocator())
+    else:
         axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if span < 300 else (1,)))
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter(ticker.NullFormatter())
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter(ticker.NullFormatter())
 
 
 def _uncover(axes: Axes, lines: Sequence[Line2D]) -> None:

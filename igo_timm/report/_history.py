@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from igo_timm.report._columns import added_columns
 from igo_timm.report._panels import Panel, Series, is_number
 from igo_timm.report._tables import Rows, for_reading
 
@@ -34,7 +35,13 @@ class History:
             "state": self.state,
             "eval_loss": scores.get("eval_loss"),
             "samples": last.get("samples_done"),
+            **self.added_results(),
         }
+
+    def added_results(self) -> dict[str, Any]:
+        """Return the last value of each number that a callback added."""
+        names = added_columns(self.rows)
+        return {name: row[name] for row in self.rows for name in names if name in row}
 
 
 def own_history(metrics: Rows, state: str | None = None) -> History:
@@ -53,8 +60,16 @@ def results_table(runs: Mapping[str, History]) -> list[dict[str, Any]]:
     """For a person: `?` marks what was not recorded. A score that no run has is left out."""
     rows = for_reading([{"run": label, **run.results()} for label, run in runs.items()])
     scores = [key for key in _SCORES if any(row[key] for row in rows)]
+    added = dict.fromkeys(name for run in runs.values() for name in run.added_results())
     return [
-        {key: row[key] or "?" * (key in _AXES) for key in ("run", "epochs", *scores, *_AXES, "state")}
+        {
+            "run": row["run"],
+            "epochs": row["epochs"] or "",
+            **{key: row[key] or "" for key in scores},
+            **{name: row.get(name) for name in added},
+            **{axis: row[axis] or "?" for axis in _AXES},
+            "state": row["state"] or "",
+        }
         for row in rows
     ]
 

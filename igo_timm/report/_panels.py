@@ -2,12 +2,15 @@
 
 import math
 import statistics
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from igo_timm.report._columns import added_columns
 from igo_timm.report._tables import Rows
 
+MAX_ADDED_PANELS = 11  # A callback may add a number for each layer. The tables hold them all.
 Style = Literal["line", "dashed", "steps", "dashed_steps", "points", "dots", "crosses", "triangles"]
 
 
@@ -54,6 +57,11 @@ def curve_panels(groups: Mapping[str, Sequence[Rows]]) -> list[Panel]:
     def curves(key: str, style: Style = "line") -> list[Series]:
         return [by_epoch(label, seeds, key, style) for label, seeds in groups.items()]
 
+    def added_style(name: str) -> Style:
+        return "line" if all(name in row for row in every_row) else "points"
+
+    every_row = [row for seeds in groups.values() for rows in seeds for row in rows]
+    added = added_columns(every_row)
     realised = [series for series in curves("realised_delta", "dots") if any(map(is_number, series.y))]
     noise_key = "line: planned, dots: realised" if realised else ""
     return [
@@ -64,7 +72,19 @@ def curve_panels(groups: Mapping[str, Sequence[Rows]]) -> list[Panel]:
         Panel("Epoch", "Learning rate", curves("lr")),
         Panel("Epoch", "Momentum", curves("momentum")),
         Panel("Epoch", "Batch size", curves("batch_size"), log_y=True),
+        *(Panel("Epoch", name, curves(name, added_style(name))) for name in added[:MAX_ADDED_PANELS]),
     ]
+
+
+def last_quarter(panel: Panel) -> Panel:
+    """Return a close view of the last quarter of a panel's curves, where a run's end can be told apart."""
+    start = math.floor(0.75 * max((x for series in panel.series for x in series.x), default=0))
+    shortened = []
+    for series in panel.series:
+        first = bisect_left(series.x, start)
+        spread = series.spread and series.spread[first:]
+        shortened.append(replace(series, x=series.x[first:], y=series.y[first:], spread=spread))
+    return replace(panel, series=shortened, key="the last quarter")
 
 
 def by_epoch(label: str, seeds: Sequence[Rows], key: str, style: Style = "line") -> Series:

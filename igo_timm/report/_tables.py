@@ -54,13 +54,20 @@ def write_csv(rows: Rows, path: str | Path) -> None:
 def for_reading(rows: Rows) -> list[dict[str, Any]]:
     """Rows for a table: results rounded, and each `<name>_std` joined to its mean as "mean ± std"."""
 
-    def cell(row: Mapping[str, Any], key: str) -> Any:
-        if key not in _DIGITS or row[key] is None:
-            return row[key]
-        mean, spread = format(row[key], _DIGITS[key]), row.get(f"{key}_std")
-        return mean if spread is None else f"{mean} ± {format(spread, _DIGITS[key].replace('4g', '2g'))}"
+    def is_spread(row: Mapping[str, Any], key: str) -> bool:
+        return key.endswith("_std") and key.removesuffix("_std") in row
 
-    return [{key: cell(row, key) for key in row if not key.endswith("_std")} for row in rows]
+    return [{key: _rounded(row, key) for key in row if not is_spread(row, key)} for row in rows]
+
+
+def _rounded(row: Mapping[str, Any], key: str) -> Any:
+    """Return a result as text, with its standard deviation if it has one, and any other value as it is."""
+    is_result = key in _DIGITS or f"{key}_std" in row
+    if not is_result or row[key] is None:
+        return row[key]
+    digits, spread = _DIGITS.get(key, ".4g"), row.get(f"{key}_std")
+    mean = format(row[key], digits)
+    return mean if spread is None else f"{mean} ± {format(spread, digits.replace('4g', '2g'))}"
 
 
 def markdown_text(text: str) -> str:

@@ -196,7 +196,8 @@ class TrainingLoop:
             for update, share in zip(updates, shares, strict=True):
                 run.driver.begin(update)
                 own = map(mix, itertools.islice(batches, len(share)))  # Lazy: the update seeds the mixing.
-                outcome = run.stepper.update(own, len(share), update.size, update.number)
+                clip_factor = run.driver.clip_factor()
+                outcome = run.stepper.update(own, len(share), update.size, update.number, clip_factor)
                 tally.add(outcome)
                 if run.average:
                     run.average.follow(update)

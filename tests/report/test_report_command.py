@@ -22,6 +22,17 @@ def make_run(folder, *accuracies):
     return folder
 
 
+def test_a_callbacks_numbers_are_reported_under_their_own_names(tmp_path, capsys):
+    plain, measured = make_run(tmp_path / "plain", 50), make_run(tmp_path / "measured", 30, 40)
+    first, last = map(json.loads, (measured / "metrics.jsonl").read_text().splitlines())
+    (measured / "metrics.jsonl").write_text(f"{json.dumps(first | {'=$a|b$': 0.25})}\n{json.dumps(last)}\n")
+    report(plain, measured, "--output", tmp_path / "out")
+    rows = csv.DictReader((tmp_path / "out/summary.csv").read_text().splitlines())
+    assert [row["'=$a|b$"] for row in rows] == ["", "0.25"]
+    assert r"| =\$a\|b\$ |" in (tmp_path / "out/summary.md").read_text()
+    assert "0.25" in capsys.readouterr().out
+
+
 def test_runs_of_one_name_stay_apart(tmp_path, capsys):
     first, second = make_run(tmp_path / "a/run", 50, 40), make_run(tmp_path / "b/run", 30)
     report(first, second, first, "--output", tmp_path / "out")

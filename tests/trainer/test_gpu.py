@@ -6,6 +6,8 @@ import torch
 import igo_timm
 from igo_timm._errors import Interrupted
 from igo_timm.trainer._loop import TrainingLoop
+from igo_timm.trainer.experiments._grid import make_runs
+from igo_timm.trainer.experiments._running import train_run
 from tests.trainer.toys import QUICK, assert_same_weights, finish, start, train_net
 
 pytestmark = pytest.mark.gpu
@@ -64,3 +66,13 @@ def test_compiled_accumulation_equals_eager(toy_images, tmp_path, cuda_graphs):
     train_net(toy_images, tmp_path / "eager", **sizes)
     train_net(toy_images, tmp_path / "compiled", compile=True, cuda_graphs=cuda_graphs, **sizes)
     assert_same_weights(tmp_path / "compiled", tmp_path / "eager", 1e-9)
+
+
+def test_a_grids_run_gives_its_memory_back(toy_images, tmp_path):
+    cell = {"group": "a", "label": "b", "epochs": 1, "img_size": 96}
+    (run,) = make_runs(tmp_path, [cell], 1, {"model": "resnet18_cifar", "dataset": toy_images})
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    train_run(run)
+    assert torch.cuda.memory_reserved() - before < (torch.cuda.max_memory_reserved() - before) / 4

@@ -6,8 +6,17 @@ from itertools import accumulate
 from operator import attrgetter, itemgetter
 from typing import Any
 
+from igo_timm.report._columns import added_columns
 from igo_timm.report._history import own_history
-from igo_timm.report._panels import Panel, Series, by_epoch, curve_panels, mean_and_spread
+from igo_timm.report._panels import (
+    MAX_ADDED_PANELS,
+    Panel,
+    Series,
+    by_epoch,
+    curve_panels,
+    last_quarter,
+    mean_and_spread,
+)
 from igo_timm.report._tables import Rows, for_reading
 from igo_timm.trainer.experiments._grid import file_name
 from igo_timm.trainer.experiments._outcomes import RunOutcome, at_real_batch_sizes, grouped
@@ -33,9 +42,10 @@ def summarise_curves(outcomes: Sequence[RunOutcome]) -> Summary:
             lines[f"{label} (unfinished)" if begun and not finished else label] = finished or begun
         panels = [replace(panel, title=group) for panel in curve_panels(lines)]
         figures[f"curves-{file_name(group)}"] = panels
-        overview += panels[:2]
+        accuracy, loss, *_ = panels
+        overview += [accuracy, last_quarter(accuracy), loss]
         series = [_by_updates(label, seeds) for label, seeds in lines.items()]
-        by_updates.append(replace(panels[0], x_label="Updates", series=series))
+        by_updates.append(replace(accuracy, x_label="Updates", series=series))
     return _summary(outcomes, rows, {"accuracy": overview, "updates": by_updates, **figures}, [])
 
 
@@ -56,6 +66,8 @@ def summarise_batch_sweep(outcomes: Sequence[RunOutcome]) -> Summary:
         Panel("Batch size", "Evaluation accuracy (%)", against_batch(rows, "eval_top1"), log_x=True),
         Panel("Batch size", "Training loss", against_batch(rows, "train_loss"), log_x=True, log_y=True),
     ]
+    for name in added_by_callbacks(sized)[:MAX_ADDED_PANELS]:
+        panels.append(Panel("Batch size", name, against_batch(rows, name), log_x=True))
     return _summary(outcomes, rows, {"accuracy": panels}, notes)
 
 
@@ -63,8 +75,8 @@ def against_batch(rows: Rows, key: str) -> list[Series]:
     series = []
     for group, own in grouped(rows, itemgetter("group")).items():
         own.sort(key=itemgetter("batch_size"))
-        x, y, spread = ([row[name] for row in own] for name in ("batch_size", key, f"{key}_std"))
-        series.append(Series(group, x, y, spread, "points"))
+        means, spreads = ([row.get(name) for row in own] for name in (key, f"{key}_std"))
+        series.append(Series(group, [row["batch_size"] for row in own], means, spreads, "points"))
     return series
 
 
@@ -73,15 +85,20 @@ def run_columns(outcome: RunOutcome) -> dict[str, Any]:
 
 
 def final_results(metrics: Rows) -> dict[str, Any]:
+    """Return a run's totals and last scores, with the last value of each number that a callback added."""
     results = own_history(metrics).results()
-    return {key: results[key] for key in ("epochs", *_RESULTS)}
+    return {key: results[key] for key in ("epochs", *_RESULTS, *added_columns(metrics))}
+
+
+def added_by_callbacks(outcomes: Sequence[RunOutcome]) -> list[str]:
+    return added_columns(row for outcome in outcomes for row in outcome.metrics)
 
 
 def summarised(rows: Rows, *keys: str) -> dict[str, float | None]:
     """The mean of each key, and under `<key>_std` its standard deviation."""
     summary = {}
     for key in keys:
-        summary[key], summary[f"{key}_std"] = mean_and_spread(row[key] for row in rows)
+        summary[key], summary[f"{key}_std"] = mean_and_spread(row.get(key) for row in rows)
     return summary
 
 
@@ -91,7 +108,8 @@ def _finished(seeds: Sequence[RunOutcome]) -> list[Rows]:
 
 def _results(seeds: Sequence[RunOutcome]) -> dict[str, Any]:
     finished, ended = list(map(final_results, _finished(seeds))), sum(outcome.ended for outcome in seeds)
-    return {"seeds": ended, "diverged": ended - len(finished), **summarised(finished, *_RESULTS)}
+    means = summarised(finished, *_RESULTS, *added_by_callbacks(seeds))
+    return {"seeds": ended, "diverged": ended - len(finished), **means}
 
 
 def _summary(

@@ -10,7 +10,13 @@ from igo_timm.report._panels import Panel, Series, is_number
 from igo_timm.report._tables import Rows, for_reading
 from igo_timm.theory._bounds import variance_from_critical_batch
 from igo_timm.trainer._settings import RunSettings
-from igo_timm.trainer.experiments._accuracy import against_batch, final_results, run_columns, summarised
+from igo_timm.trainer.experiments._accuracy import (
+    added_by_callbacks,
+    against_batch,
+    final_results,
+    run_columns,
+    summarised,
+)
 from igo_timm.trainer.experiments._outcomes import RunOutcome, at_real_batch_sizes, grouped
 from igo_timm.trainer.experiments._summary import Summary
 
@@ -41,7 +47,8 @@ def check_critical_run(run: RunSettings) -> None:
 def summarise_critical_batch(outcomes: Sequence[RunOutcome]) -> Summary:
     outcomes, notes = at_real_batch_sizes(outcomes)
     runs = [_run_row(outcome) for outcome in outcomes]
-    rows = [_over_seeds(seeds) for seeds in grouped(runs, itemgetter("group", "batch_size")).values()]
+    added = added_by_callbacks(outcomes)
+    rows = [_over_seeds(seeds, added) for seeds in grouped(runs, itemgetter("group", "batch_size")).values()]
     model = "wrn28_10" if outcomes[0].run.settings["model"] == "wrn28_10" else "resnet18"
     constants = [
         _constants(members, [row for row in rows if row["group"] == group], model)
@@ -90,7 +97,7 @@ def _is_too_early(outcome: RunOutcome, steps: int) -> bool:
     return steps <= untested + 1 or metrics[-1]["train_loss"] > metrics[0]["train_loss"] / 2
 
 
-def _over_seeds(seeds: Rows) -> dict[str, Any]:
+def _over_seeds(seeds: Rows, added: Sequence[str]) -> dict[str, Any]:
     states = [run["state"] for run in seeds]
     return {
         "group": seeds[0]["group"],
@@ -98,7 +105,7 @@ def _over_seeds(seeds: Rows) -> dict[str, Any]:
         "seeds": len(seeds),
         # A mean of the seeds that did reach ε would leave out the slowest.
         **summarised(seeds if set(states) == {"reached"} else [], "steps", "sfo"),
-        **summarised([run for run in seeds if run["state"] != "diverged"], "train_loss"),
+        **summarised([run for run in seeds if run["state"] != "diverged"], "train_loss", *added),
         "not_reached": states.count("not reached"),
         "diverged": states.count("diverged"),
         "too_early": sum(run["too_early"] for run in seeds),
@@ -106,13 +113,13 @@ def _over_seeds(seeds: Rows) -> dict[str, Any]:
 
 
 def _uncounted(runs: Rows, key: str) -> list[Series]:
-    """A mark where each run ended that never reached ε, or did too early. Groups are set a little apart."""
+    """Mark where each run reached ε too early, or ended short of it. Groups are set a little apart."""
     groups = list(dict.fromkeys(run["group"] for run in runs))
     return [
         Series(
             run["group"],
             [run["batch_size"] * 1.06 ** (groups.index(run["group"]) - (len(groups) - 1) / 2)],
-            [run["updates"] * (run["batch_size"] if key == "sfo" else 1)],
+            [(run["steps"] or run["updates"]) * (run["batch_size"] if key == "sfo" else 1)],
             style="triangles" if run["too_early"] else "crosses",
         )
         for run in runs

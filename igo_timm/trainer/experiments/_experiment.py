@@ -2,8 +2,8 @@
 
 import re
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from igo_timm.report._tables import Rows
 from igo_timm.trainer.experiments._accuracy import summarise_batch_sweep, summarise_curves
 from igo_timm.trainer.experiments._critical_batch import check_critical_run, summarise_critical_batch
 from igo_timm.trainer.experiments._grid import GridRun
-from igo_timm.trainer.experiments._outcomes import RunOutcome, condition_notes, read_outcome
+from igo_timm.trainer.experiments._outcomes import RunOutcome, condition_notes, precisions_used, read_outcome
 from igo_timm.trainer.experiments._smoothing import summarise_smoothing
 from igo_timm.trainer.experiments._summary import Summary
 
@@ -63,21 +63,36 @@ class Experiment:
         ]
         notes = [f"Unfinished: {len(left)} of {len(outcomes)} runs, which are in no result."] if left else []
         notes += condition_notes(outcomes)
-        tables = {**summary.tables, "Departures from paper scale": self.departures}
+        precision = precisions_used(outcomes)
+        tables = {**summary.tables, "Departures from paper scale": self._departures_as_run(precision)}
         if shown:
             tables["Unfinished"] = left
         summary = replace(summary, tables=tables, notes=[*notes, *summary.notes])
-        return replace(summary, description=self.description, caption=self.caption)
+        caption = f"{self.caption} It ran in {precision}." if precision else self.caption
+        return replace(summary, description=self.description, caption=caption)
+
+    def _departures_as_run(self, precision: str) -> Rows:
+        """Return the departures, with the precision that the runs took in place of the one asked for."""
+        rows = [
+            {**row, "here": precision} if precision and row["setting"] == "precision" else row
+            for row in self.departures
+        ]
+        return [row for row in rows if row["here"] != row["paper scale"]]
 
 
 @dataclass
 class Pages:
-    """With `folders`, the page in `output` gathers theirs, also those that another command wrote."""
+    """The summaries of a command's experiments.
+
+    With `folders`, the page in `output` gathers theirs, also those that another command wrote.
+    `other_networks` gives the model of each folder whose experiment this command leaves out for its network.
+    """
 
     experiments: Sequence[Experiment]
     output: Path
     folders: Sequence[Path]
     description: str
+    other_networks: Mapping[Path, str] = field(default_factory=dict)
     slowest: float = 4.0  # The seconds that a page is taken to need, until one has needed more.
     _table: Rows = ()
 
@@ -88,6 +103,11 @@ class Pages:
                 progress = [self._publish(each, until, finished_only) for each in self.experiments]
                 if not self.folders:
                     return self._table
+                progress += [
+                    {"experiment": folder.name, "note": f"not run: it needs --model {model}"}
+                    for folder, model in self.other_networks.items()
+                    if not (folder / "summary.md").exists()
+                ]
                 sections = [_section(folder) for folder in self.folders if (folder / "summary.md").exists()]
                 page = Summary({"Progress": progress}, sections=sections, description=self.description)
                 page.update(self.output)

@@ -17,6 +17,8 @@ Cell = Mapping[str, Any]
 Grid = Callable[[str, str], Iterable[Cell]]
 
 MAX_SEEDS = 100
+# What a run gets that leaves these settings out.
+_UNSET = {"train_num_samples": "all", "val_num_samples": "all", "few_shapes": "never", "precision": "auto"}
 _CALLBACKS = ("on_update", "on_epoch")
 EVALUATION_COST = 0.3  # In training samples, as is the next: what makes short epochs and tiny batches slow.
 _UPDATE_COST = 7
@@ -126,8 +128,7 @@ def departures(runs: Sequence[GridRun], paper_runs: Sequence[GridRun]) -> list[d
         found = [run.settings[name] for run in some_runs if name in run.settings]
         if name == "dataset":  # A copy on disk is the same data, and its path is nobody else's business.
             found = [PurePath(value).name for value in found]
-        unset = "all" if name.endswith("_samples") else "never" if name == "few_shapes" else "default"
-        return ", ".join(dict.fromkeys(map(str, found))) or unset
+        return ", ".join(dict.fromkeys(map(str, found))) or _UNSET.get(name, "default")
 
     names = dict.fromkeys(name for run in (*runs, *paper_runs) for name in run.settings)
     rows = [

@@ -149,6 +149,12 @@ def _passes(settings: Mapping[str, Any]) -> str:
     return ", ".join(f"{name} {settings[name]}" for name in given) or "the default"
 
 
+def precisions_used(outcomes: Sequence[RunOutcome]) -> str:
+    """Return the precision of the runs that have ended, such as "bf16" or "bf16 and fp32"."""
+    used = {each.conditions["precision"] for each in outcomes if "precision" in each.conditions}
+    return " and ".join(sorted(used))
+
+
 def condition_notes(outcomes: Sequence[RunOutcome]) -> list[str]:
     """What may differ between the runs of one grid, and yet changes their results."""
     notes = []

@@ -1,19 +1,22 @@
 """Training a grid's runs: in this process, or in jobs that it starts and stops."""
 
+import gc
 import logging
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import igo_timm
 from igo_timm._errors import Diverged, IGOError, Interrupted, OutOfMemory
 from igo_timm.trainer.experiments._grid import GridRun
-from igo_timm.trainer.experiments._outcomes import record_end
+from igo_timm.trainer.experiments._outcomes import OUTCOME_FILE, record_end
 
 _logger = logging.getLogger(__name__)
 _START_METHOD = "spawn"  # A forked process cannot use CUDA.
@@ -22,10 +25,24 @@ Command = Callable[[Callable[[], object]], int]
 
 
 def train_run(run: GridRun, is_main: bool = True, **machine: Any) -> None:
-    """Start or continue it. If it diverges, that is its result."""
+    """Start or continue one of a grid's runs, and then give its GPU memory back."""
+    import torch
+
+    _train_and_record(run, is_main, machine)
+    if run.settings.get("compile"):  # torch compiles a function only a few times, and keeps each model.
+        torch.compiler.reset()
+    if torch.cuda.is_initialized():  # Or each job would keep what its largest run needed.
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _train_and_record(run: GridRun, is_main: bool, machine: Mapping[str, Any]) -> None:
+    """Train the run, and record how it ended. If it diverges, that is its result."""
     diverged = None
     try:
-        result = igo_timm.train(output=run.folder, resume="auto", **run.callbacks, **run.keywords | machine)
+        result = igo_timm.train(
+            output=run.folder, resume="auto", **run.callbacks, **{**run.keywords, **machine}
+        )
         if not result.finished:  # A callback has stopped it, so the next command goes on with it.
             return
     except Diverged as error:
@@ -51,8 +68,10 @@ def train_in_jobs(
 ) -> None:
     """Each job takes the next run when it is free, and is stopped in time to end as no seconds are left.
 
+    A job whose run fails ends, which leaves more memory to the others, and they go on.
     `command` gives a job its log and its exit code.
     """
+    _check_callbacks_can_be_sent(runs)
     context: Any = multiprocessing.get_context(_START_METHOD)
     taken, count = context.RawValue("i", 0), min(count, len(runs))
     shared = (runs, taken, context.Lock(), command)
@@ -61,15 +80,13 @@ def train_in_jobs(
         for job in jobs:
             job.start()
         seen = None
-        while any(job.is_alive() for job in jobs) and not any(job.exitcode for job in jobs):
-            if seconds_left() <= SAVING_SECONDS:
-                return
+        while any(job.is_alive() for job in jobs) and seconds_left() > SAVING_SECONDS:
             if seen != taken.value:
                 seen = taken.value
                 after_run()
             time.sleep(0.1)
-        if code := next((job.exitcode for job in jobs if job.exitcode), 0):
-            raise IGOError(f"a job ended with exit code {code}, so the others were stopped and saved")
+        if failed := [job.exitcode for job in jobs if job.exitcode]:
+            raise IGOError(f"{len(failed)} of {count} jobs failed, the first with exit code {failed[0]}")
     finally:
         end = time.monotonic() + max(seconds_left(), SAVING_SECONDS)
         while (alive := [job for job in jobs if job.is_alive()]) and time.monotonic() < end:
@@ -80,6 +97,22 @@ def train_in_jobs(
             job.kill()
             job.join()
             _logger.warning("A job did not stop in time. Its run will go on from its last save.")
+
+
+def _check_callbacks_can_be_sent(runs: Sequence[GridRun]) -> None:
+    try:
+        pickle.dumps([run.callbacks for run in runs])
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise IGOError(
+            f"--jobs and --minutes send each callback to another process, so define it at the top level of "
+            f"your script: {error}"
+        ) from error
+
+
+def saved_progress(runs: Sequence[GridRun]) -> set[Path]:
+    """Return the files that mark how far the runs have come. Any training that is saved adds to them."""
+    marks = ("checkpoints/*.json", OUTCOME_FILE)
+    return {path for run in runs for mark in marks for path in run.folder.glob(mark)}
 
 
 def _job(number: int, count: int, runs: Sequence[GridRun], taken: Any, lock: Any, command: Command) -> None:

@@ -11,7 +11,7 @@ from igo_timm.report._tables import Rows, markdown_table, markdown_text, write_c
 
 @dataclass(frozen=True)
 class Summary:
-    """Markdown `tables` by heading, CSV `data` and PNG `figures` by file stem, and `notes` on them."""
+    """Markdown `tables` by heading, CSV `data` and `figures` by file stem, and `notes` on them."""
 
     tables: Mapping[str, Rows]
     data: Mapping[str, Rows] = field(default_factory=dict)
@@ -19,11 +19,12 @@ class Summary:
     notes: Sequence[str] = ()
     sections: Sequence[str] = ()  # Markdown that ends the page.
     description: str = ""  # Its first line is the page's title.
-    caption: str = ""  # It heads every figure, and says its scale.
+    caption: str = ""  # It says what was run. A figure has no title, so that it can go into a paper.
 
     @property
     def files(self) -> list[str]:
-        return ["summary.md", *map("{}.csv".format, self.data), *map("{}.png".format, self.figures)]
+        figures = [f"{stem}{suffix}" for stem in self.figures for suffix in (".png", ".pdf")]
+        return ["summary.md", *(f"{stem}.csv" for stem in self.data), *figures]
 
     @property
     def page(self) -> bytes:
@@ -34,7 +35,10 @@ class Summary:
         for heading, rows in self.tables.items():
             if rows:
                 blocks += [f"## {markdown_text(heading)}", markdown_table(rows)]
-        blocks += [f"![{stem}]({stem}.png)" for stem in self.figures]
+        for stem in self.figures:
+            blocks.append(f"![{stem}]({stem}.png)")
+            if self.caption:
+                blocks.append(f"*{markdown_text(self.caption)}*")
         return ("\n\n".join([*blocks, *self.sections]) + "\n").encode()
 
     def write(self, output: Path) -> None:
@@ -45,7 +49,7 @@ class Summary:
             write_csv(rows, output / f"{stem}.csv")
         for stem, panels in self.figures.items():
             columns = 2 if len(panels) == 4 else 3
-            plot_panels(panels, output / f"{stem}.png", columns=columns, title=self.caption)
+            plot_panels(panels, output / f"{stem}.png", columns=columns, with_pdf=True)
         (output / "summary.md").write_bytes(self.page)
 
     def update(self, output: Path) -> None:

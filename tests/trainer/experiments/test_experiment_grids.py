@@ -53,10 +53,12 @@ class Scripted:
             write_metrics(output, self.rows(**settings)[:1])
             raise self.failures.pop(output.name)
         write_metrics(output, self.rows(**settings))
+        return Mock(finished=True)
 
     def plot(self, panels, path, **_):
         self.figures[path.name] = panels
         path.touch()
+        path.with_suffix(".pdf").touch()
 
     def __call__(self, *flags, summary="curves", grid=rates):
         return igo_timm.run_experiment(summary, grid, argv=["--output", str(self.output), *flags])
@@ -221,7 +223,7 @@ def test_several_experiments_share_a_page_and_are_chosen_by_figure_or_network(sc
     assert "![accuracy](figure-17/accuracy.png)" in page(scripted.output)
     assert "Figure 4" not in page(scripted.output)
     assert run("--figures 5 17 --model resnet18_cifar") == 2
-    assert "gives figure 17" in capsys.readouterr().err
+    assert "figure 17 is of wrn28_10, and these runs would train resnet18_cifar" in capsys.readouterr().err
     assert run("") == 0
     assert len(scripted.calls) == 9
     scripted.figures.clear()
@@ -253,18 +255,43 @@ def test_jobs_make_each_run_once_and_take_a_gpu_each(scripted, forked, monkeypat
     assert [row["eval_top1"] for row in table(scripted.output / "summary.csv")] == ["10.0", "20.0", "30.0"]
 
 
-def test_a_job_that_fails_stops_the_others_and_leaves_a_summary(scripted, forked, capsys):
-    scripted.rows = lambda lr, **_: time.sleep(600) if lr == 1 else [{"epoch": 0}]
-    scripted.failures = {"shb-lr_2-seed0": igo_timm.IGOError("out of memory")}
+def test_the_other_jobs_go_on_after_one_has_failed(scripted, forked, capsys):
+    def rows(lr, **settings):
+        while lr != 1 and not (scripted.output / "runs/shb-lr_1-seed0/metrics.jsonl").exists():
+            time.sleep(0.01)
+        time.sleep(0 if lr == 1 else 0.3)  # Until the failure is known.
+        return Scripted.rows(scripted, lr=lr, **settings)
+
+    scripted.rows, scripted.failures = rows, {"shb-lr_1-seed0": igo_timm.IGOError("out of memory")}
     assert scripted("--jobs", "2") == 2
-    assert "exit code 2" in capsys.readouterr().err
-    assert "Unfinished: 3 of 3" in page(scripted.output)
+    assert "1 of 2 jobs failed" in capsys.readouterr().err
+    assert [row["eval_top1"] for row in table(scripted.output / "summary.csv")] == ["", "20.0", "30.0"]
 
 
-def test_the_jobs_are_stopped_when_the_minutes_are_up(scripted, forked):
+def test_the_jobs_are_stopped_when_the_minutes_are_up(scripted, forked, monkeypatch):
+    scripted.rows = lambda lr, **settings: Scripted.rows(scripted, **settings) if lr == 1 else time.sleep(600)
+    ended = scripted.output / "runs/shb-lr_1-seed0/outcome.json"
+    clock = Mock(monotonic=lambda: time.monotonic() + 600 * ended.exists())
+    monkeypatch.setattr("igo_timm.cli._experiment.time", clock)
+    assert scripted("--minutes", "5") == 0
+    assert "Unfinished: 2 of 3" in page(scripted.output)
+
+
+def test_too_few_minutes_to_train_anything_are_an_error(scripted, forked, capsys):
     scripted.rows = lambda **_: time.sleep(600)
-    assert scripted("--minutes", "0.01") == 0
-    assert "Unfinished: 3 of 3" in page(scripted.output)
+    assert scripted("--minutes", "0.01") == 2
+    said = capsys.readouterr().err
+    assert "--minutes 0.01 ran out before anything was trained" in said
+    assert "repeat the command" not in said
+
+
+def test_a_callback_that_jobs_cannot_be_sent_is_refused_before_any_run(scripted, capsys):
+    def grid(scale, model):
+        return [run | {"on_epoch": lambda row, model: None} for run in rates(scale, model)]
+
+    assert scripted("--jobs", "2", grid=grid) == 2
+    assert "define it at the top level" in capsys.readouterr().err
+    assert not (scripted.output / "runs").exists()
 
 
 def test_a_dry_run_gives_hours_marks_upper_bounds_and_writes_nothing(scripted, monkeypatch, capsys):
@@ -379,7 +406,7 @@ def test_a_run_that_reached_epsilon_unfitted_is_not_the_critical_one(scripted, l
         steps, loss = (13, last_loss) if batch_size == 512 else (15, 0.1)
         return [
             {"epoch": 0, "updates": 10, "train_loss": 4.6},
-            {"epoch": 1, "updates": steps - 10, "train_loss": loss, "updates_to_threshold": steps},
+            {"epoch": 1, "updates": 10, "train_loss": loss, "updates_to_threshold": steps},
         ]
 
     scripted.rows = rows
@@ -387,7 +414,7 @@ def test_a_run_that_reached_epsilon_unfitted_is_not_the_critical_one(scripted, l
     assert table(scripted.output / "constants.csv")[0]["critical_batch"] == critical
     line, *marks = scripted.figures["critical_batch.png"][0].series
     assert [x for x, y in zip(line.x, line.y, strict=True) if y is None] == apart
-    assert [mark.x[0] for mark in marks if mark.style == "triangles"] == apart
+    assert [(*mark.x, *mark.y) for mark in marks if mark.style == "triangles"] == [(x, 13) for x in apart]
 
 
 def test_a_sweep_has_one_line_per_group(scripted):
@@ -463,9 +490,83 @@ def test_opt_kwargs_override_the_grids_own_setting_but_not_a_flag(scripted):
     assert scripted("--opt-kwargs", "power=0.5", grid=grid) == 0
 
 
-def test_the_caption_names_what_flags_changed(scripted):
-    assert scripted("--scale", "paper", "--epochs", "1", "--no-progress") == 0
-    assert "paper scale, 1 seed; changed: epochs\n" in (scripted.output / "summary.md").read_text("utf-8")
+def test_the_caption_says_what_ran(scripted):
+    assert scripted("--scale", "paper", "--epochs", "3", "--weight-decay", "0.1", "--no-progress") == 0
+    assert (
+        "*resnet18_cifar was trained on cifar100 for 3 epochs, with one seed. "
+        "The command also set --weight-decay. It ran in fp32.*"
+    ) in page(scripted.output)
+
+
+@pytest.mark.parametrize(("ran", "rows"), [("bf16", ["| precision | fp32 | bf16 |"]), ("fp32", [])])
+def test_the_departures_give_the_precision_that_ran(scripted, ran, rows):
+    def grid(scale, model):
+        return [run | ({"precision": "fp32"} if scale == "paper" else {}) for run in rates(scale, model)]
+
+    scripted.precision = ran
+    assert scripted(grid=grid) == 0
+    assert [line for line in page(scripted.output).splitlines() if line.startswith("| precision")] == rows
+
+
+def test_the_accuracy_figure_shows_the_last_quarter_closely(scripted):
+    assert scripted("--scale", "paper") == 0
+    whole, end, loss = scripted.figures["accuracy.png"]
+    assert (whole.series[0].x, end.series[0].x) == (list(range(1, 201)), list(range(150, 201)))
+    assert loss.log_y
+
+
+def test_a_small_scale_says_which_experiments_it_leaves_out(scripted):
+    assert scripted("--scale", "smoke", summary=figures(), grid=None) == 0
+    assert "| figure-17 |  |  | not run: it needs --model wrn28_10 |" in page(scripted.output)
+
+
+@pytest.mark.parametrize(
+    ("figure", "message"), [("17", "give --model wrn28_10"), ("99", "no experiment gives figure 99\n")]
+)
+def test_a_figure_that_cannot_be_made_gets_its_cause(scripted, capsys, figure, message):
+    assert scripted("--scale", "smoke", "--figures", figure, summary=figures(), grid=None) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_help_points_to_the_trainers_flags_without_listing_them(scripted, capsys):
+    with pytest.raises(SystemExit):
+        scripted("--help")
+    said = " ".join(capsys.readouterr().out.split())
+    assert "igo-timm train --help" in said
+    assert "--mixup" not in said
+
+
+@pytest.mark.parametrize(("summary", "figure"), [("curves", "curves-a.png"), ("batch_sweep", "accuracy.png")])
+def test_a_callbacks_numbers_reach_the_tables_and_figures(scripted, summary, figure):
+    def grid(scale, model):
+        return [{"group": "a", "label": size, "batch_size": size, "epochs": 2} for size in (8, 16)]
+
+    def rows(**settings):
+        first, last = Scripted.rows(scripted, **settings)
+        return [first | {"width": 9}, last | {"width": settings["batch_size"] + settings["seed"]}]
+
+    scripted.rows = rows
+    assert scripted("--seeds", "2", summary=summary, grid=grid) == 0
+    assert "| 8.5 ± 0.71 |" in page(scripted.output)
+    assert [row["width"] for row in table(scripted.output / "runs.csv")] == ["8", "16", "9", "17"]
+    panel = scripted.figures[figure][-1]
+    assert (panel.y_label, panel.series[-1].y[-1]) == ("width", 16.5)
+
+
+def test_a_run_that_its_callback_stops_goes_on_with_the_next_command(toy_images, tmp_path, monkeypatch):
+    def on_epoch(row, model):
+        row["twice"] = 2 * row["epoch"]
+        return row["epoch"] == 0
+
+    def grid(scale, model):
+        return [{"group": "a", "label": "b", "epochs": 2, "img_size": 16, "on_epoch": on_epoch}]
+
+    monkeypatch.setattr("igo_timm.report._figures.plot_panels", Mock())
+    flags = ["--dataset", str(toy_images), "--output", str(tmp_path), "--precision", "fp32"]
+    assert igo_timm.run_experiment("curves", grid, argv=flags) == 0
+    assert "Unfinished: 1 of 1" in page(tmp_path)
+    assert igo_timm.run_experiment("curves", grid, argv=flags) == 0
+    assert [row["twice"] for row in table(tmp_path / "curves.csv")] == ["0", "2"]
 
 
 def test_an_output_under_the_home_folder_is_one_folder(scripted, monkeypatch, tmp_path):
@@ -529,6 +630,7 @@ def test_a_real_grid_gives_what_train_gives_and_survives_divergence(tmp_path):
     )
     assert float(tame["train_loss"]) == alone.metrics[-1]["train_loss"]
     assert (tmp_path / "out/critical_batch.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "out/critical_batch.pdf").read_bytes().startswith(b"%PDF")
 
 
 @pytest.mark.filterwarnings("always")

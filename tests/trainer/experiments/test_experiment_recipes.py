@@ -70,6 +70,15 @@ def test_reproduce_has_every_figure_and_run_of_the_paper_and_starts_with_figure_
     assert sorted(number for each in experiments for number in each["figures"]) == list(range(2, 26))
 
 
+def test_the_short_scale_is_the_papers_but_for_length_and_precision(monkeypatch, tmp_path):
+    short, small = (
+        planned(monkeypatch, tmp_path, "reproduce", "--scale", scale, "--figures", "5")
+        for scale in ("short", "small_net")
+    )
+    changes = {"model": "resnet18_cifar", "epochs": 30, "precision": "auto"}
+    assert short == {name: settings | changes for name, settings in small.items()}
+
+
 def test_the_small_net_scale_is_the_papers_but_for_the_network(monkeypatch, tmp_path):
     runs = planned(monkeypatch, tmp_path, "reproduce", "--scale", "small_net", "--figures", "5")
     assert len(runs) == 6
