@@ -38,11 +38,10 @@ def train_run(run: GridRun, is_main: bool = True, **machine: Any) -> None:
 
 def _train_and_record(run: GridRun, is_main: bool, machine: Mapping[str, Any]) -> None:
     """Train the run, and record how it ended. If it diverges, that is its result."""
+    keywords: dict[str, Any] = {**run.keywords, **run.callbacks, **machine}
     diverged = None
     try:
-        result = igo_timm.train(
-            output=run.folder, resume="auto", **run.callbacks, **{**run.keywords, **machine}
-        )
+        result = igo_timm.train(output=run.folder, resume="auto", **keywords)
         if not result.finished:  # A callback has stopped it, so the next command goes on with it.
             return
     except Diverged as error:
