@@ -143,8 +143,8 @@ def plain_loop(opt, samples, first, batches, on_updates):
     ],
 )
 def test_a_growing_run_is_the_plain_loops(script, opt, steps, on_updates, batches, edits):
-    if edits and steps == 2:  # The older script would split an update at the cap, so it stays under it.
-        batches = [*batches[:-2], 32, 32]
+    if edits and steps == 2:  # The older script would split an update of 24 or 32, so it stays under them.
+        batches = [*batches[:-3], 24 if on_updates else 20, 32, 32]
     flags = f"--opt igo_{opt} --opt-betas 0.9 0.99 --grad-accum-steps {steps} {EMA}"
     run = script(f"{flags} {'--sched-on-updates' * on_updates}", samples=92, edits=edits)
     assert run.sizes == [min(batch, 92 - start) for batch in batches for start in range(0, 92, batch)]
