@@ -91,7 +91,8 @@ def _draw_panel(axes: Axes, panel: Panel, colours: Mapping[str, Any]) -> None:
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter("{x:g}")
     elif all(isinstance(x, int) for series in panel.series for x in series.x):
-        axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, min_n_ticks=1))
+        whole_ticks = ticker.MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
+        axes.xaxis.set_major_locator(whole_ticks)
     if not panel.log_x and axes.dataLim.xmax >= 10_000:
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     if panel.log_y and axes.dataLim.ymax > axes.dataLim.minposy:
