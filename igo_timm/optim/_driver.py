@@ -1,4 +1,4 @@
-"""The driver, through which every training loop follows a run's course and stores its place in it."""
+"""The driver, through which every training loop follows a run's schedule and stores its place in it."""
 
 import dataclasses
 import logging
@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer
 
 from igo_timm._errors import IGOError
-from igo_timm.optim._baseline_rates import BaselineRates
 from igo_timm.optim._families import OptimizerFamily
 from igo_timm.optim._groups import starting_point
+from igo_timm.optim._link import innermost, stepping_optimizers
 from igo_timm.optim._migration import restore_groups
-from igo_timm.optim._rates import PlanRates
+from igo_timm.optim._rate_sources import PaperRates, RateSource, UserRates
 from igo_timm.optim._rescaling import Rescaling, rescale_state
-from igo_timm.plan._config import DEFAULT_GROWTH, IGOConfig
+from igo_timm.plan._config import DEFAULT_GROWTH, IGOConfig, RunKind
 from igo_timm.plan._plan import Difference, Stage, primitives
 from igo_timm.plan._resume_state import ResumeState
-from igo_timm.plan._run_schedule import plan_course, user_stage
 from igo_timm.plan._timeline import Limits, Timeline, Update
 
 _logger = logging.getLogger(__name__)
@@ -56,7 +55,21 @@ class LoopDescription(NamedTuple):
 
 
 class Driver:
-    """For each update of `course.timeline`: `begin`, the gradient, `optimizer.step()`, and `end`.
+    """Plans a run's updates, and sets the optimizer up for each of them.
+
+    For each update of `course.timeline`, a training loop calls `begin`, computes the gradient, clips it by
+    `clip_factor`, calls `optimizer.step()`, and then `end`. A checkpoint stores `state_dict`. To resume, the
+    loop calls `plan_from`, and `restore` once the optimizer's state is loaded too.
+
+    Args:
+        optimizer: The run's optimizer, at its starting rates.
+        config: The settings. What the optimizer decides, such as the momentum, is read from it.
+        loop: What the training loop says of itself.
+        past: A checkpoint's state, which is given to `plan_from`.
+        preview: Whether to forecast the rates even where the run does not need that, so as to show them.
+
+    Attributes:
+        course: The run's schedule.
 
     >>> import torch
     >>> optimizer = torch.optim.AdamW([torch.zeros(1)])
@@ -75,89 +88,64 @@ class Driver:
         *,
         preview: bool = False,
     ) -> None:
-        """A `preview` also forecasts the rates that a written schedule does not need, where it can."""
         config.refuse_trainer_settings()
         self.optimizer, self._loop, self._preview = optimizer, loop, preview
-        self._config, self.lr = starting_point(optimizer, config)
+        self._config, lr = starting_point(optimizer, config)
         self._first_groups = [dict(group, params=None) for group in optimizer.param_groups]
-        self._traits = OptimizerFamily(optimizer, config.noise_model) if config.rescales else None
-        self._rescaling = self._traits and Rescaling.of(
-            optimizer, self._traits, restores_gradients=not loop.discards_gradients
-        )
-        self._users = None
-        if not config.sets_rates:
-            self._users = BaselineRates(optimizer, loop.scheduler, loop.clock or loop.baseline)
+        self._rescalings: list[Rescaling] = []  # A wrapper of Muon and AdamW has one for each.
+        if config.rescales:
+            self._rescalings = [
+                Rescaling.of(part, family, restores_gradients=not loop.discards_gradients)
+                for part, family in self._families(config.noise_model)
+            ]
+        source = PaperRates if config.kind is RunKind.PLAN else UserRates
+        self._rates: RateSource = source(optimizer, self._config, loop, lr)
         self.plan_from(past)
-        self._rates = self._users or PlanRates(optimizer, self.course.plan, *loop.warmup)
+
+    @property
+    def lr(self) -> float:
+        """The run's starting learning rate, in its fastest group."""
+        return self._rates.lr
 
     @property
     def scheduler(self) -> Any:
         """The object that sets the rates: the user's, or ours."""
-        return self._users.scheduler if self._users else self._rates
-
-    def plan_from(self, past: ResumeState | None) -> None:
-        """Plan the rest of the run. The optimizer's state may be loaded before or after, until `begin`."""
-        config, loop, users = self._config, self._loop, self._users
-        if past is not None and users:
-            self._check_length(past)
-            users.recall_start(past.rates)
-            if past.rates and users.began_at(past.rates["lr"]):
-                self.lr = past.settings.get("lr", self.lr)
-        needed = config.method == "trade" or (self._preview and not (users and users.watches_metric))
-        course = plan_course(
-            config,
-            loop.baseline,
-            loop.limits,
-            lr=self.lr,
-            rate_power=self._traits.rate_power if self._traits else None,
-            forecast=users.forecast if users and needed else None,
-            past=past,
-        )
-        if self._traits and course.timeline.batches != course.baseline.batches:
-            self._traits.check_length(course.baseline.total_updates)
-        sizes = {name: getattr(loop.baseline, name) for name in ("epoch_samples", "total_samples")}
-        sched = loop.sched or (users and users.description)
-        own = {"batch_size": loop.baseline.first_batch, "num_samples": None, "lr": self.lr, "sched": sched}
-        warmup = dict(zip(("warmup_samples", "warmup_lr"), loop.warmup, strict=True))
-        settings = primitives(dataclasses.asdict(config.resolved()) | own | sizes | warmup | dict(loop.fixed))
-        if past is not None:
-            plan = course.plan if course.sets_rates else None
-            if changes := past.refused_changes(settings, plan, {"optimizer", *loop.fixed}):
-                raise _refusal(changes, loop.remedies)
-        self.course, self._settings, self._resuming = course, settings, past if users else None
-        self._default_growth = past.default_growth if past else DEFAULT_GROWTH
+        return self._rates.scheduler
 
     def begin(self, update: Update) -> None:
-        past, self._resuming = self._resuming, None
-        if past is not None:
-            self._restore(past, update)
-        self._begin(update.start, self._weight(update))
-        if past is not None and past.position and self._loop.logs:
-            self._log_changes(past, update)
+        """Set the rates and the rescaling for an update."""
+        self.restore()  # For a loop that cannot tell when its user loads the optimizer.
+        self._begin(update.start, self.course.counted_samples(update))
 
     def begin_whole(self, update: Update, position: int) -> None:
-        """As for a whole batch of the update's size, at `position`."""
+        """Set the learning rates as for a full batch at `position`, so that they can be logged."""
         self._begin(position, update.batch_size)
 
-    def end(self, update: Update | None = None) -> None:
-        """Stop rescaling. After an `update`, the groups get what the baseline's would hold at its end."""
-        if self._rescaling:
-            self._rescaling.set(1.0)
+    def end(self, update: Update | None = None, *, skipped: bool = False) -> None:
+        """Stop rescaling, and give the groups the rates that the baseline's would hold at the update's end.
+
+        Args:
+            update: The update that has run. Without one, the rates stay as they are.
+            skipped: Whether a loss scaler skipped its step, in a loop that then skips its scheduler's too.
+                The user's scheduler stays one step behind from here on.
+        """
+        for rescaling in self._rescalings:
+            rescaling.set(1.0)
         if update is not None:
+            if skipped:
+                self._rates.skip(update)
             self.move_to(update.end)
 
     def move_to(self, position: int) -> None:
-        clock = self._loop.clock
-        self._rates.move_to(
-            position if self._users or not clock else clock.start_of(clock.number_at(position))
-        )
+        """Give the groups the rates that are due after `position` samples, before any rescaling."""
+        self._rates.move_to(position)
 
     def clip_factor(self) -> float:
         """Return the factor for the clipping threshold of the update that has begun.
 
         It is 1/√k where the step is rescaled, since a mean over k batches has 1/√k of the noise, and else 1.
         """
-        return self._rescaling.clip_factor if self._rescaling else 1.0
+        return self._rescalings[0].clip_factor if self._rescalings else 1.0
 
     def scale_gradients_for_clipping(self) -> None:
         """Divide the gradients by `clip_factor()`, so that code which keeps its threshold clips rightly.
@@ -165,84 +153,133 @@ class Driver:
         This is for a loop whose threshold we cannot reach. Call it once for an update, after its last
         backward pass, and do not also use `clip_factor`. The step takes the factor out again.
         """
-        if self._rescaling:
-            self._rescaling.scale_gradients_for_clipping()
+        for rescaling in self._rescalings:
+            rescaling.scale_gradients_for_clipping()
 
     def rates_used(self) -> list[float]:
-        """Each group's rate in a step that is taken now."""
-        rescaling, groups = self._rescaling, self.optimizer.param_groups
-        return [float(group["lr"]) * (rescaling.rate_factor(group) if rescaling else 1) for group in groups]
+        """Return each group's learning rate in a step that is taken now, with its rescaling."""
+        factors = {
+            id(group): rescaling.rate_factor(group)
+            for rescaling in self._rescalings
+            for group in rescaling.optimizer.param_groups
+        }
+        return [float(group["lr"]) * factors.get(id(group), 1) for group in self.optimizer.param_groups]
 
     def stage(self, update: Update) -> Stage:
-        """What to log of the update that has begun. A plan's rate is that before its warm-up."""
-        stage = self.course.plan.stage_at(update.start)
-        if self.course.sets_rates:
-            return stage
-        power = self.course.rate_power
-        size = update.batch_size if power is None else self._weight(update)
-        used = user_stage(self._config, power, stage.stage, max(self.rates_used()), size)
-        return used if size == update.batch_size else dataclasses.replace(used, batch_size=update.batch_size)
+        """Describe the update that has begun, for the logs. A plan's rate is that before its warm-up."""
+        return self._rates.stage(self.course, update, lambda: max(self.rates_used()))
 
     def state_dict(self, position: int) -> dict[str, Any]:
-        """What a checkpoint after `position` samples stores."""
-        course, waiting = self.course, self._resuming
-        if waiting is not None:  # Nothing has run since it was loaded.
-            return waiting.to_dict()
+        """Return what a checkpoint must store of the run after `position` samples."""
+        if self._to_restore is not None:  # Nothing has run since it was loaded.
+            return self._to_restore.to_dict()
         return ResumeState(
-            position,
-            course.timeline.count_before(position),
-            course.timeline.batches,
-            self._settings,
-            course.plan if course.sets_rates else None,
-            self._default_growth,
-            course.rescaled_to if self._rescaling else None,
-            self._users.state_dict() if self._users else None,
+            position=position,
+            updates=self.course.timeline.count_before(position),
+            batches=self.course.timeline.batches,
+            settings=self._settings,
+            plan=self.course.binding_plan,
+            default_growth=self._default_growth,
+            rescaled_to=self.course.rescaled_to if self._rescalings else None,
+            rates=self._rates.state_dict(),
         ).to_dict()
+
+    def plan_from(self, past: ResumeState | None) -> None:
+        """Plan the run, or what a checkpoint has left of it, and refuse settings that it cannot go on under.
+
+        This is the first half of resuming. The optimizer's state may be loaded before or after it.
+        """
+        rate_power = self._rescalings[0].family.rule.rate_power if self._rescalings else None
+        course = self._rates.plan(past, rate_power, preview=self._preview)
+        if course.timeline.batches != course.baseline.batches:
+            for rescaling in self._rescalings:
+                rescaling.family.check_length(course.baseline.total_updates)
+        settings = self._settings_to_store()
+        if past is not None:
+            fixed = {"optimizer", *self._loop.fixed}
+            if changes := past.refused_changes(settings, course.binding_plan, fixed):
+                raise _refusal(changes, self._loop.remedies)
+        self.course, self._settings = course, settings
+        self._default_growth = past.default_growth if past else DEFAULT_GROWTH
+        # A plan's rates follow from the position alone, so they leave nothing to restore.
+        self._to_restore = past if course.binding_plan is None else None
+
+    def restore(self) -> None:
+        """Fit the loaded optimizer and the scheduler to the checkpoint that `plan_from` was given.
+
+        This is the second half of resuming. It does nothing without a checkpoint, or if it was done already.
+        """
+        past, self._to_restore = self._to_restore, None
+        if past is None:
+            return
+        if past.rescaled_groups is not None:
+            restore_groups(self.optimizer, past.rescaled_groups, self._first_groups)
+        self._fit_optimizer_state(past)
+        same_scheduler = all(change.name != "sched" for change in past.changes(self._settings))
+        self._rates.restore(past, same_scheduler=same_scheduler)
+        self._log_changes(past)
+
+    def _fit_optimizer_state(self, past: ResumeState) -> None:
+        """Rescale the optimizer's state if the resumed run begins or ends rescaling its steps."""
+        if not past.position or bool(self._rescalings) == bool(past.rescaled_to):
+            return
+        # The state holds the noise of a batch of `before`, and will now be fed that of `now`.
+        if past.rescaled_to:
+            before, now = past.rescaled_to, self.course.timeline.batches.at(past.position)
+            noise_model = past.settings["noise_model"]
+        else:
+            before, now = past.last_batch, self.course.rescaled_to
+            noise_model = self._config.noise_model
+        for part, family in self._families(noise_model):
+            rescale_state(part, family, before / now)
+
+    def _log_changes(self, past: ResumeState) -> None:
+        """Say which settings differ from the checkpoint's, and what that does to the batch and the rate."""
+        changes = past.noted_changes(self._settings)
+        update = next(self.course.timeline.updates(past.position), None)
+        if not (changes and update and past.position and self._loop.logs):
+            return
+        self._begin(update.start, self.course.counted_samples(update))
+        rate = f"is {max(self.rates_used()):.4g}"
+        if past.rates:
+            last_rate = max(past.rates["lr"])
+            if past.rescaled_to:
+                _, family = self._families(past.settings["noise_model"])[0]
+                last_rate *= (past.last_batch / past.rescaled_to) ** family.rule.rate_power
+            rate = f"goes from {last_rate:.4g} to {max(self.rates_used()):.4g}"
+        self.end()
+        _logger.warning(
+            f"Resuming after {past.position:,} of {self.course.timeline.total_samples:,} samples: "
+            f"{'; '.join(map(str, changes))}. The batch goes from {past.last_batch:,} to "
+            f"{update.batch_size:,}, and the learning rate {rate}."
+        )
 
     def _begin(self, position: int, samples: float) -> None:
         self.move_to(position)
-        if self._rescaling:
-            self._rescaling.set(samples / self.course.rescaled_to, self.course.peaks)
+        if self._rescalings:
+            groups = innermost(self.optimizer).param_groups
+            peaks = dict(zip(map(id, groups), self.course.peaks, strict=False))
+            for rescaling in self._rescalings:
+                rescaling.set(samples / self.course.rescaled_to, peaks, self._config.batch_boost)
 
-    def _weight(self, update: Update) -> float:
-        """The samples that it counts for."""
-        return self.course.growth(update) * self.course.baseline.first_batch
+    def _families(self, noise_model: str | None) -> list[tuple[Optimizer, OptimizerFamily]]:
+        """Pair each optimizer that takes a step, which is usually just one, with its family."""
+        return [(part, OptimizerFamily(part, noise_model)) for part in stepping_optimizers(self.optimizer)]
 
-    def _restore(self, past: ResumeState, update: Update) -> None:
-        if past.rescaled_groups is not None:
-            restore_groups(self.optimizer, past.rescaled_groups, self._first_groups)
-        if past.position and bool(self._traits) != bool(past.rescaled_to):
-            traits = self._traits or self._stored_traits(past)
-            before = past.rescaled_to or past.batches.at(past.position - 1)
-            now = self.course.rescaled_to if self._traits else update.batch_size
-            rescale_state(self.optimizer, traits, before / now)
-        if self._users:
-            same_kind = all(change.name != "sched" for change in past.changes(self._settings))
-            lr_factor = self.lr / (past.settings.get("lr") or self.lr or 1)
-            self._users.resume(past.rates, past.position, lr_factor, same_kind=same_kind)
-
-    def _log_changes(self, past: ResumeState, update: Update) -> None:
-        if changes := past.noted_changes(self._settings):
-            last, before = past.batches.at(past.position - 1), "is"
-            if past.rates:
-                growth = last / (past.rescaled_to or last)
-                power = self._stored_traits(past).rate_power if growth != 1 else 0
-                before = f"goes from {max(past.rates['lr']) * growth**power:.4g} to"
-            _logger.warning(
-                f"Resuming after {past.position:,} of {self.course.timeline.total_samples:,} samples: "
-                f"{'; '.join(map(str, changes))}. The batch goes from {last:,} to {update.batch_size:,}, "
-                f"and the learning rate {before} {max(self.rates_used()):.4g}."
-            )
-
-    def _stored_traits(self, past: ResumeState) -> OptimizerFamily:
-        return OptimizerFamily(self.optimizer, past.settings["noise_model"])
-
-    def _check_length(self, past: ResumeState) -> None:
-        if past.position > (total := self._loop.baseline.total_samples):
-            raise IGOError(
-                f"cannot resume: the checkpoint has trained on {past.position:,} samples, and this run has "
-                f"only {total:,}; give it more epochs or steps"
-            )
+    def _settings_to_store(self) -> dict[str, Any]:
+        """Gather every setting that the run depends on, for a resumed run to compare with its own."""
+        loop = self._loop
+        of_the_loop = {
+            "batch_size": loop.baseline.first_batch,
+            "num_samples": None,
+            "lr": self.lr,
+            "sched": loop.sched or self._rates.description,
+            "epoch_samples": loop.baseline.epoch_samples,
+            "total_samples": loop.baseline.total_samples,
+            "warmup_samples": loop.warmup[0],
+            "warmup_lr": loop.warmup[1],
+        }
+        return primitives(dataclasses.asdict(self._config.resolved()) | of_the_loop | dict(loop.fixed))
 
 
 def _refusal(changes: list[Difference], remedies: Mapping[str, str]) -> IGOError:

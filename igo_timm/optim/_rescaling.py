@@ -1,9 +1,9 @@
 """The trade's rule: a pair of hooks that fit one `optimizer.step()` to a batch k times the baseline's."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,13 +13,15 @@ from torch.optim import Optimizer
 from igo_timm.optim._families import Momentum, OptimizerFamily
 from igo_timm.optim._link import innermost
 
-_SHARES = {False: 0.15, True: 0.5}  # Of the fresh gradient as k grows, by whether the optimizer normalises.
-_MOST_SHARE = 0.75
-_SQUARES = ("exp_avg_sq", "exp_avg_var", "max_exp_avg_sq", "square_avg", "sum", "state2", "absmax2")
+_LARGEST_SHARE = 0.75  # Taking a share back out of a momentum divides by 1 − share.
+_CHANGED_SETTINGS = ("lr", "weight_decay", "betas")
 
 
 class Rescaling:
-    """Between steps the groups are the user's. It keeps no copy of the weights, gradients or state.
+    """Optimizer hooks that scale the learning rate, weight decay and gradients for one step.
+
+    They also give the fresh gradient a share of the step, beside the momentum. After the step, the parameter
+    groups hold the user's values again, and the momentum is an ordinary one. No tensor is copied.
 
     >>> weight = torch.nn.Parameter(torch.zeros(1))
     >>> optimizer = torch.optim.SGD([weight], lr=0.25)
@@ -29,32 +31,51 @@ class Rescaling:
     (-1.0, 0.25)
     """
 
-    def __init__(self, optimizer: Optimizer, traits: OptimizerFamily) -> None:
-        self._optimizer, self._traits = optimizer, traits
-        self._growth, self._depth = 1.0, 0
-        self._prescale, self._restores_gradients = 1.0, True
-        self._peaks: dict[int, float] = {}
+    def __init__(self, optimizer: Optimizer, family: OptimizerFamily) -> None:
+        self.optimizer, self.family = optimizer, family
+        self._restores_gradients = True
+        self._growth = 1.0
+        self._peaks: Mapping[int, float] = {}
+        self._boost = 1.0
+        self._gradient_scale = 1.0  # What the gradients were multiplied by before the step.
+        self._kernel_factor = 1.0  # What the fused kernel will multiply them by, in the step under way.
+        self._open_steps = 0
+        self._step_counts = _StepCounts(optimizer)
         self._undo = ExitStack()
-        self._settled: dict[Tensor, Tensor] = {}
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_step_post_hook(self._after_step)
 
     @classmethod
     def of(
-        cls, optimizer: Optimizer, traits: OptimizerFamily, *, restores_gradients: bool = True
+        cls, optimizer: Optimizer, family: OptimizerFamily, *, restores_gradients: bool = True
     ) -> "Rescaling":
-        """An optimizer has one, however many runs it serves: two would multiply."""
-        inner = innermost(optimizer)
-        own = vars(inner)["_igo_rescaling"] = vars(inner).get("_igo_rescaling") or cls(inner, traits)
-        own._traits, own._restores_gradients = traits, restores_gradients
-        return own
+        """Return the optimizer's rescaling, and install it if there is none yet.
 
-    def set(self, growth: float, peaks: Sequence[float] = ()) -> None:
-        """For the steps from now on. No group's rate is lifted over its peak."""
-        self._undo.close()  # In case a step raised.
-        self._growth, self._depth, self._prescale = growth, 0, 1.0
-        # ZeRO steps with one group in the list at a time, so a group's place in it says nothing.
-        self._peaks = dict(zip(map(id, self._optimizer.param_groups), peaks, strict=False))
+        An optimizer has one, however many runs it serves, because two would multiply. Unless it
+        `restores_gradients`, a step leaves the gradients scaled, which saves a pass over them.
+        """
+        inner = innermost(optimizer)
+        if "_igo_rescaling" not in vars(inner):
+            vars(inner)["_igo_rescaling"] = cls(inner, family)
+        rescaling = vars(inner)["_igo_rescaling"]
+        rescaling.family, rescaling._restores_gradients = family, restores_gradients
+        return rescaling
+
+    @torch.no_grad()
+    def set(self, growth: float, peaks: Mapping[int, float] | None = None, boost: float = 1.0) -> None:
+        """Rescale the steps from now on to `growth` times the baseline's batch. A growth of 1 turns it off.
+
+        Args:
+            growth: k, the batch over the baseline's.
+            peaks: The baseline's highest learning rates, by the `id` of each parameter group. ZeRO steps with
+                one group in the list at a time, so a group's place in that list would say nothing.
+            boost: No rate is lifted over what its peak would become at this growth.
+        """
+        if self._open_steps:  # A step raised, so its second hook never ran.
+            self._undo.close()
+            self._step_counts.forget()
+        self._growth, self._peaks, self._boost = growth, peaks or {}, boost
+        self._gradient_scale, self._open_steps = 1.0, 0
 
     @property
     def clip_factor(self) -> float:
@@ -64,133 +85,285 @@ class Rescaling:
     @torch.no_grad()
     def scale_gradients_for_clipping(self) -> None:
         """Divide the gradients by `clip_factor` now. The next step allows for that."""
-        self._prescale = self._growth**0.5
-        if self._prescale != 1:
-            for group in self._optimizer.param_groups:
-                for parameters in _by_type(group["params"]):
-                    _multiply([parameter.grad for parameter in parameters], self._prescale)
+        self._gradient_scale = self._growth**0.5
+        if self._gradient_scale != 1:
+            for group in self.optimizer.param_groups:
+                for parameters in _by_type(_with_gradients(group)):
+                    _multiply(_gradients(parameters), self._gradient_scale)
 
     def rate_factor(self, group: Mapping[str, Any]) -> float:
-        factor, peak, lr = self._growth**self._traits.rate_power, self._peaks.get(id(group)), group["lr"]
-        if peak is None or (isinstance(lr, Tensor) and not lr.is_cpu) or not lr:  # Reading it would wait.
+        """Return the factor on the group's learning rate in a step that is taken now."""
+        power, lr, peak = self.family.rule.rate_power, group["lr"], self._peaks.get(id(group))
+        factor = self._growth**power
+        reading_would_wait = isinstance(lr, Tensor) and not lr.is_cpu
+        if peak is None or reading_would_wait or not lr:
             return factor
-        return min(factor, max(1.0, peak / float(lr)))
+        return min(factor, max(1.0, peak * self._boost**power / float(lr)))
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._depth += 1  # A subclass that calls its parent's step comes here twice.
-        if self._depth > 1 or self._growth == 1:
+        self._open_steps += 1
+        if self._open_steps > 1:  # A subclass that calls its parent's step comes here twice.
             return None
-        if closure := kwargs.get("closure", args[1] if len(args) > 1 else None):
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        # A loss scaler leaves it to a fused kernel to unscale, and to skip a step that overflowed.
+        overflow, loss_scale = getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
+        if self._growth == 1:
+            if closure is None and overflow is None:
+                self._step_counts.count_step()
+            else:  # We cannot tell from here which parameters will step.
+                self._step_counts.forget()
+            return None
+
+        if closure is not None:  # We need the gradients now.
             with torch.enable_grad():
                 loss = closure()
             args, kwargs = args[:1], kwargs | {"closure": lambda: loss}
-        # A loss scaler leaves it to a fused kernel to skip the step, and to unscale.
-        if (overflow := getattr(optimizer, "found_inf", None)) is None or not overflow:
-            loss_scale = getattr(optimizer, "grad_scale", None)
-            if loss_scale is not None:
+        if overflow is None or not overflow:
+            if loss_scale is not None:  # We unscale, in the pass that we make anyway.
                 vars(optimizer)["grad_scale"] = None
+            self._step_counts.count_step()
+            self._kernel_factor = self._let_kernel_scale_gradients() if overflow is None else 1.0
             with torch.no_grad():
                 for group in optimizer.param_groups:
                     self._rescale(group, 1.0 if loss_scale is None else float(loss_scale))
         return args, kwargs
 
-    @torch.no_grad()
     def _after_step(self, *_: Any) -> None:
-        self._depth -= 1
-        if not self._depth:
-            self._undo.close()
+        self._open_steps = max(self._open_steps - 1, 0)  # An earlier hook may have called `set`.
+        if not self._open_steps and self._growth != 1:
+            with torch.no_grad():
+                self._undo.close()
+
+    def _let_kernel_scale_gradients(self) -> float:
+        """Have a fused Adam multiply the gradients as it reads them, and return the factor, or else 1.
+
+        It divides them in place by the optimizer's `grad_scale`, for a loss scaler. That saves us a pass.
+        """
+        groups = self.optimizer.param_groups
+        factor = self._growth**self.family.rule.gradient_power / self._gradient_scale
+        if factor == 1 or not self.family.is_plain_adam or not all(group.get("fused") for group in groups):
+            return 1.0
+        gradients = [each for group in groups for each in _gradients(_with_gradients(group))]
+        devices = {each.device for each in gradients}
+        # grad_scale is one plain number in single precision, on one device.
+        if len(devices) != 1 or any(type(g) is not Tensor or g.dtype == torch.float64 for g in gradients):
+            return 1.0
+        (device,) = devices
+        if device.type not in ("cpu", "cuda"):
+            return 1.0
+        vars(self.optimizer)["grad_scale"] = torch.full((), 1 / factor, dtype=torch.float32, device=device)
+        self._undo.callback(vars(self.optimizer).pop, "grad_scale")
+        return factor
 
     def _rescale(self, group: dict[str, Any], loss_scale: float) -> None:
-        traits, growth = self._traits, self._growth
-        self._undo.callback(
-            partial(group.update, {key: group[key] for key in ("lr", "weight_decay") if key in group})
-        )
-        momentum = traits.momentum(group) if growth > 1 else None
-        share = 0.0
-        if momentum is not None:
-            share = min(_SHARES[traits.gradient_power > 0] * (1 - 1 / growth) / momentum.held, _MOST_SHARE)
-        factor, scale = self.rate_factor(group), growth**traits.gradient_power
-        lr, decay, power = group["lr"] * factor, group.get("weight_decay") or 0, traits.decay_power(group)
-        coupled = decay * scale if power is None else 0
-        sign = -1 if group.get("maximize") else 1
-        kept = 1.0 if traits.is_adam else 1 - share
-        # Heavy ball's share is a step of its own, taken first. Its decay was due on the weights before that.
-        fresh = 0.0 if momentum is None or traits.is_adam else float(lr) * share * momentum.gain
-        amends = 1 / (1 - fresh * coupled)
+        """Change one group's settings, gradients and momentum for the step, and note how to undo that."""
+        self._undo.callback(group.update, {key: group[key] for key in _CHANGED_SETTINGS if key in group})
+        self._scale_rate(group, self.rate_factor(group))
+        gradient_factor = self._growth**self.family.rule.gradient_power
+        if group.get("weight_decay"):
+            in_gradient = self.family.decay_power(group) is None
+            group["weight_decay"] = group["weight_decay"] * (gradient_factor if in_gradient else self._growth)
+            if self.family.is_torchao:  # It compiles its step anew for each number, but once for any tensor.
+                group["weight_decay"] = torch.tensor(group["weight_decay"])
 
-        group["lr"] = lr * kept
-        if decay:
-            group["weight_decay"] = (
-                coupled * amends if power is None else decay * growth / (factor * kept) ** power
-            )
-        for parameters in _by_type(group["params"]):
-            gradients: list[Any] = [parameter.grad for parameter in parameters]
-            _multiply(gradients, scale * amends / (loss_scale * self._prescale))
+        parameters = _with_gradients(group)
+        momenta = self.family.momenta(group) if self._growth > 1 else []
+        if momenta and self.family.is_heavy_ball:
+            self._share_by_extra_step(group, parameters, momenta[0], gradient_factor, loss_scale)
+            return
+        self._scale_gradients(parameters, gradient_factor, loss_scale)
+        if momenta:
+            self._move_decay_into_gradients(group, parameters)
+        for momentum in momenta:
+            by_steps = self._by_steps_taken(parameters, momentum)
+            if self.family.is_plain_adam and len(by_steps) == 1 and 0 not in by_steps:
+                self._share_by_lower_beta(group, parameters, momentum, *by_steps)
+            else:
+                by_steps.pop(0, None)  # A first step follows its gradient anyway.
+                for steps, alike in by_steps.items():
+                    self._share_by_mixing(group, alike, momentum, steps)
+
+    def _scale_rate(self, group: dict[str, Any], factor: float) -> None:
+        """Multiply the learning rate, and keep a decoupled weight decay shrinking the weights as before."""
+        group["lr"] = group["lr"] * factor
+        if group.get("weight_decay") and (power := self.family.decay_power(group)):
+            group["weight_decay"] = group["weight_decay"] / factor**power
+
+    def _scale_gradients(self, parameters: list[Tensor], factor: float, loss_scale: float) -> None:
+        """Make each gradient `factor` times the update's mean, in at most one pass of ours."""
+        for alike in _by_type(parameters):
+            gradients = _gradients(alike)
+            _multiply(gradients, factor / (loss_scale * self._gradient_scale) / self._kernel_factor)
             if self._restores_gradients:
-                self._undo.callback(_multiply, gradients, self._prescale / (scale * amends))
-            if fresh:
-                _multiply(parameters, 1 / amends)
-                torch._foreach_add_(parameters, gradients, alpha=-sign * fresh / amends)
-            elif momentum is not None and traits.is_adam:
-                if coupled:  # Once the weights have moved, Adam's gradient could not be formed again.
-                    group["weight_decay"] = 0
-                    torch._foreach_add_(gradients, parameters, alpha=sign * coupled)
-                    self._undo.callback(
-                        partial(torch._foreach_add_, gradients, parameters, alpha=-sign * coupled)
-                    )
-                self._share_adams_step(parameters, momentum, share, sign)
+                self._undo.callback(_multiply, gradients, self._gradient_scale / factor)
 
-    def _share_adams_step(
-        self, parameters: list[Tensor], momentum: Momentum, share: float, sign: int
+    def _move_decay_into_gradients(self, group: dict[str, Any], parameters: list[Tensor]) -> None:
+        """Add plain Adam's weight decay to the gradients ourselves: we need the sum after the step too."""
+        if not group.get("weight_decay") or self.family.decay_power(group) is not None:
+            return
+        decay, group["weight_decay"] = _sign(group) * group["weight_decay"], 0
+        for alike in _by_type(parameters):
+            gradients = _gradients(alike)
+            torch._foreach_add_(gradients, alike, alpha=decay / self._kernel_factor)
+            if self._restores_gradients:
+                self._undo.callback(torch._foreach_add_, gradients, alike, alpha=-decay)
+
+    def _share(self, momentum: Momentum) -> float:
+        """Return the part of the momentum's step that goes to the fresh gradient instead."""
+        share = self.family.rule.fresh_share * (1 - 1 / self._growth)
+        return min(share / momentum.held, _LARGEST_SHARE)
+
+    def _share_by_extra_step(
+        self,
+        group: dict[str, Any],
+        parameters: list[Tensor],
+        momentum: Momentum,
+        gradient_factor: float,
+        loss_scale: float,
     ) -> None:
-        """Mix the gradient into the momentum, so that Adam's own step has the share, and take it out after.
+        """Step along the gradient ourselves, and shorten SGD's own step by as much.
 
-        The momentum is short of a mean by its bias correction, so the gradient is shortened as much.
+        Our step comes first, so SGD would add the weight decay of weights that have already moved. Scaling
+        the gradient and the decay by `correction` gives it the sum that it would have had.
         """
-        state, by_age = self._optimizer.state, defaultdict(list)
+        share = self._share(momentum)
+        own_rate = float(group["lr"]) * share * momentum.gain
+        decay = group.get("weight_decay", 0) if self.family.decay_power(group) is None else 0
+        correction = 1 / (1 - own_rate * decay)
+        self._scale_rate(group, 1 - share)
+        if decay:
+            group["weight_decay"] = decay * correction
+        self._scale_gradients(parameters, gradient_factor * correction, loss_scale)
+        for alike in _by_type(parameters):
+            _multiply(alike, 1 / correction)
+            torch._foreach_add_(alike, _gradients(alike), alpha=-_sign(group) * own_rate / correction)
+
+    def _share_by_lower_beta(
+        self, group: dict[str, Any], parameters: list[Tensor], momentum: Momentum, steps: float
+    ) -> None:
+        """Let Adam take the shared step by itself, under a lower β₁, and mend its momentum afterwards.
+
+        The step that we want is a weighted sum of the old momentum and the gradient, and so is Adam's. β₁
+        sets the ratio of the two weights, and the rate their sum. This costs one pass where mixing costs up
+        to four, but one β₁ serves only parameters that have all taken the same number of `steps`.
+        """
+        beta, share = momentum.beta, self._share(momentum)
+        bias_correction = 1 - beta ** (steps + 1)
+        total_weight = (1 - share) / bias_correction + share
+        lower_beta = (1 - share) * beta / bias_correction / total_weight
+        group["betas"] = (lower_beta, *group["betas"][1:])
+        self._scale_rate(group, total_weight * (1 - lower_beta ** (steps + 1)))
+        for alike in _by_type(parameters):
+            means = [self.optimizer.state[each][momentum.key] for each in alike]
+            self._undo.callback(_mix, means, _gradients(alike), 1 - beta / lower_beta, _sign(group))
+
+    def _share_by_mixing(
+        self, group: dict[str, Any], parameters: list[Tensor], momentum: Momentum, steps: float
+    ) -> None:
+        """Mix the gradient into the momentum for the length of the step, and take it out afterwards.
+
+        After few `steps`, Adam's momentum is short of a mean by its bias correction, so the gradient is
+        shortened as much.
+        """
+        share, sign = self._share(momentum), _sign(group)
+        length_before, length_after = 1 - momentum.beta**steps, 1 - momentum.beta ** (steps + 1)
+        for alike in _by_type(parameters):
+            means = [self.optimizer.state[each][momentum.key] for each in alike]
+            gradients = _gradients(alike)
+            _mix(means, gradients, share, sign * length_before * self._kernel_factor)
+            self._undo.callback(_mix, means, gradients, share / (share - 1), sign * length_after)
+
+    def _by_steps_taken(self, parameters: list[Tensor], momentum: Momentum) -> dict[float, list[Tensor]]:
+        """Group parameters by the steps behind their bias correction.
+
+        Those without this momentum come under 0, and those with no bias left to correct under infinity.
+        """
+        state, by_steps = self.optimizer.state, defaultdict(list)
         for parameter in parameters:
-            if "exp_avg" in state.get(parameter, ()):  # A first step follows its gradient anyway.
-                by_age[self._remainder(parameter, momentum.beta)].append(parameter)
-        for remainder, alike in by_age.items():
-            means, gradients = [state[each]["exp_avg"] for each in alike], [each.grad for each in alike]
-            _mix(means, gradients, share, sign * (1 - remainder))
-            self._undo.callback(
-                _mix, means, gradients, share / (share - 1), sign * (1 - remainder * momentum.beta)
-            )
-
-    def _remainder(self, parameter: Tensor, beta: float) -> float:
-        """β₁ to the power of the steps taken. Reading those may wait for a GPU, so that ends at 0."""
-        steps = self._optimizer.state[parameter]["step"]
-        if self._settled.get(parameter) is steps:
-            return 0.0
-        remainder = beta ** float(steps)
-        if 1 - remainder < 1:
-            return remainder
-        self._settled[parameter] = steps
-        return 0.0
+            if momentum.key not in state.get(parameter, ()):
+                steps = 0.0
+            elif momentum.debiased:
+                steps = self._step_counts.before_this_step(parameter)
+                if 1 - momentum.beta**steps == 1:
+                    steps = math.inf
+            else:
+                steps = math.inf
+            by_steps[steps].append(parameter)
+        return by_steps
 
 
-def rescale_state(optimizer: Optimizer, traits: OptimizerFamily, growth: float) -> None:
-    """For a state whose gradients will have `growth` times their variance, as rescaling begins or ends.
+class _StepCounts:
+    """The steps that an optimizer has taken for each parameter, known without waiting for a GPU.
 
-    Its squares hold the old noise, so the steps would jump by the root and take thousands to settle.
+    A fused or capturable optimizer keeps its counts on the device, so we count along on the host.
     """
-    for state in innermost(optimizer).state.values() if traits.gradient_power else ():
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._counts: dict[int, float] = {}  # By the parameter's id, with the step under way.
+        optimizer.register_load_state_dict_post_hook(self.forget)
+
+    def count_step(self) -> None:
+        """Count the step that is about to be taken. A count that we lack is read from the state, once."""
+        state, counts = self._optimizer.state, self._counts
+        for group in self._optimizer.param_groups:
+            if group.get("fused") or group.get("capturable"):
+                for parameter in _with_gradients(group):
+                    own, key = state.get(parameter, ()), id(parameter)
+                    if "step" not in own:
+                        counts[key] = 1
+                    else:
+                        counts[key] = 1 + (counts[key] if key in counts else float(own["step"]))
+
+    def before_this_step(self, parameter: Tensor) -> float:
+        """Return the steps that a parameter had taken before the one under way."""
+        if (count := self._counts.get(id(parameter))) is not None:
+            return count - 1
+        return float(self._optimizer.state[parameter]["step"])
+
+    def forget(self, *_: Any) -> None:
+        """Drop our counts, since the optimizer's may no longer agree with them."""
+        self._counts.clear()
+
+
+def rescale_state(optimizer: Optimizer, family: OptimizerFamily, variance_ratio: float) -> None:
+    """Fit an optimizer's state to gradients that will have `variance_ratio` times their past variance.
+
+    A resumed run needs this where it begins or ends rescaling. Otherwise the running squares would hold the
+    old noise, so the steps would jump by the ratio's root and take thousands of updates to settle.
+    """
+    if not family.rule.gradient_power:
+        return
+    for state in innermost(optimizer).state.values():
         for name, value in state.items():
-            if isinstance(value, Tensor) and value.is_floating_point():
-                if name.startswith(_SQUARES):
-                    value.mul_(growth)
-                elif name == "exp_inf" or (name == "exp_avg" and traits.is_adam):
-                    value.mul_(growth**0.5)
+            power = family.state_power(name, state)
+            if not (power and isinstance(value, Tensor) and value.is_floating_point()):
+                continue
+            factor = variance_ratio ** (power / 2)
+            if family.is_torchao:  # Its quantized tensors can only be read by lerp, and written by copy_.
+                value.copy_(value.lerp(value, 0.0) * factor)
+            else:
+                value.mul_(factor)
+
+
+def _with_gradients(group: Mapping[str, Any]) -> list[Tensor]:
+    return [parameter for parameter in group["params"] if parameter.grad is not None]
+
+
+def _gradients(parameters: Sequence[Tensor]) -> list[Any]:
+    return [parameter.grad for parameter in parameters]
 
 
 def _by_type(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
-    """Those that have a gradient. One call cannot take both sharded and plain tensors."""
+    """Split parameters into sharded and plain ones, since one call of a foreach kernel cannot take both."""
     lists = defaultdict(list)
     for parameter in parameters:
-        if parameter.grad is not None:
-            lists[type(parameter.grad)].append(parameter)
+        lists[type(parameter.grad)].append(parameter)
     return list(lists.values())
+
+
+def _sign(group: Mapping[str, Any]) -> int:
+    return -1 if group.get("maximize") else 1
 
 
 def _multiply(tensors: list[Any], factor: float) -> None:
@@ -199,7 +372,7 @@ def _multiply(tensors: list[Any], factor: float) -> None:
 
 
 def _mix(means: list[Any], gradients: list[Any], share: float, length: float) -> None:
-    """mean = (1 − share)·mean + share·length·gradient."""
+    """Set each mean to (1 − share)·mean + share·length·gradient, in place."""
     torch._foreach_lerp_(means, gradients, share)
     if length != 1:
         torch._foreach_add_(means, gradients, alpha=share * (length - 1))

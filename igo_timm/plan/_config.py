@@ -1,5 +1,6 @@
 """The settings that decide a run's batch sizes, spelled the same everywhere."""
 
+import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -18,6 +19,20 @@ DEFAULT_GROWTH = 4  # The trade's cap, in starting batches.
 MAX_STAGES = 100_000
 # Under the user's own learning-rate schedule, these have nothing to decide.
 _PAPER_ONLY = ("power", "batch_power", "stages", "target_shape", "batch_shape", "hold", "ramp")
+
+
+class RunKind(enum.Enum):
+    """Where a run's batch sizes and learning rates come from.
+
+    Attributes:
+        PLAN: One of the paper's methods decides both.
+        TRADE: The rates are the user's, and the batch sizes follow from a forecast of them.
+        WRITTEN: The rates are the user's, and the batch sizes are those of `batch_schedule`.
+    """
+
+    PLAN = enum.auto()
+    TRADE = enum.auto()
+    WRITTEN = enum.auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +106,7 @@ class IGOConfig:
         for name, choices in (("method", METHODS), ("noise_model", NOISE_MODELS)):
             if getattr(self, name) is not None:
                 check_choice(name, getattr(self, name), choices)
-        self._check_source()
+        self._check_kind()
         check_number("batch_boost", self.batch_boost, at_least=1, at_most=1e6)
         if self.batch_boost != 1 and (self.method not in (None, "trade") or self.batch_schedule is not None):
             other = f"method={self.method}" if self.method else "a batch_schedule"
@@ -122,19 +137,33 @@ class IGOConfig:
             raise IGOError("batch_shape=ramp needs max_batch_size, the batch at which the ramp ends")
 
     @property
+    def kind(self) -> RunKind:
+        """The kind of run that these settings ask for. No other code works that out from the fields."""
+        if self.batch_schedule is not None:
+            return RunKind.WRITTEN
+        return RunKind.TRADE if self.method == "trade" else RunKind.PLAN
+
+    @property
     def sets_rates(self) -> bool:
         """Whether one of the paper's methods takes the place of the user's learning-rate schedule."""
-        return self.batch_schedule is None and self.method != "trade"
+        return self.kind is RunKind.PLAN
 
     @property
     def rescales(self) -> bool:
-        return self.rescale or self.method == "trade"
+        """Whether each step is rescaled to keep the baseline's noise."""
+        return self.rescale or self.kind is RunKind.TRADE
+
+    def with_default_method(self, method: str) -> "IGOConfig":
+        """Return the config with `method` filled in, unless it names a method or a `batch_schedule`."""
+        if self.method is not None or self.kind is RunKind.WRITTEN:
+            return self
+        return replace(self, method=method)
 
     def resolved(self) -> "IGOConfig":
         """With the paper's defaults spelled out, if its methods are meant."""
         if not self.sets_rates:
             return self
-        return replace(self, method=self.method or DEFAULT_METHOD, noise_model=self.noise_model or "paper")
+        return replace(self.with_default_method(DEFAULT_METHOD), noise_model=self.noise_model or "paper")
 
     def check_sets_rates(self, name: str) -> None:
         """For what knows only the paper's methods."""
@@ -161,22 +190,28 @@ class IGOConfig:
                 "max_per_device_train_batch_size is a setting of Transformers' Trainer only; leave it out"
             )
 
-    def _check_source(self) -> None:
-        constants = ("variance", "grad_norm") if self.rescales else ()  # Otherwise they shape the logged δ.
-        for name in () if self.sets_rates else (*_PAPER_ONLY, *constants):
-            if getattr(self, name) != getattr(IGOConfig, name):
+    def _given(self, *names: str) -> list[str]:
+        """List those of these settings that are not at their defaults."""
+        return [name for name in names if getattr(self, name) != getattr(IGOConfig, name)]
+
+    def _check_kind(self) -> None:
+        """Refuse settings that belong to another kind of run, and so would do nothing."""
+        if self.kind is not RunKind.PLAN:
+            # Without rescaling, the noise's constants still shape the δ that is logged.
+            constants = ("variance", "grad_norm") if self.rescales else ()
+            for name in self._given(*_PAPER_ONLY, *constants):
                 raise IGOError(
                     f"{name} is a setting of the paper's methods, and this run follows your schedule"
                 )
-        written = self.batch_schedule is not None
-        for name in ("method", "max_batch_size") if written else ("rescale", "tokens_per_sample"):
-            if (value := getattr(self, name)) != getattr(IGOConfig, name):
-                fault = (
-                    f"cannot go with batch_schedule={self.batch_schedule!r}"
-                    if written
-                    else "needs a batch_schedule"
+        if self.kind is RunKind.WRITTEN:
+            for name in self._given("method", "max_batch_size"):
+                raise IGOError(
+                    f"{name}={getattr(self, name)} cannot go with batch_schedule={self.batch_schedule!r}; "
+                    f"leave one of them out"
                 )
-                raise IGOError(f"{name}={value} {fault}; leave {'one of them' if written else 'it'} out")
+        else:
+            for name in self._given("rescale", "tokens_per_sample"):
+                raise IGOError(f"{name}={getattr(self, name)} needs a batch_schedule; leave it out")
         if not isinstance(self.rescale, bool):
             raise IGOError(f"rescale must be True or False, not {self.rescale!r}")
         if self.tokens_per_sample is not None:

@@ -85,6 +85,11 @@ class ResumeState:
     def followed_a_plan(self) -> bool:
         return self.plan is not None or self.settings["method"] not in (None, "trade")
 
+    @property
+    def last_batch(self) -> int:
+        """The batch size of the last update that ran."""
+        return self.batches.at(self.position - 1)
+
     def to_dict(self) -> dict[str, Any]:
         """In JSON's primitives, which `torch.load(weights_only=True)` accepts too."""
         stored = {name: getattr(self, name) for name in _STORED} | {"batches": self.batches.entries}

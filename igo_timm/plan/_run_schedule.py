@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from igo_timm._errors import IGOError
-from igo_timm.plan._config import DEFAULT_GROWTH, IGOConfig, with_settings
+from igo_timm.plan._config import DEFAULT_GROWTH, IGOConfig, RunKind, with_settings
 from igo_timm.plan._make_plan import choose_noise, plan_within
 from igo_timm.plan._plan import Plan, Stage
 from igo_timm.plan._resume_state import ResumeState
@@ -53,6 +53,15 @@ class RunSchedule:
         before, after = self.baseline.total_updates, self.timeline.total_updates
         return f"{before:,} updates become {after:,}; the batch {batch}"
 
+    @property
+    def binding_plan(self) -> Plan | None:
+        """The plan that a checkpoint stores and a resumed run must repeat, if it sets the rates."""
+        return self.plan if self.sets_rates else None
+
+    def counted_samples(self, update: Update) -> float:
+        """Return the samples that an update counts for in a rescaling: `growth` starting batches."""
+        return self.growth(update) * self.baseline.first_batch
+
     def growth(self, update: Update) -> float:
         """k: the number of the baseline's updates that this one stands for."""
         baseline = self.baseline
@@ -86,62 +95,88 @@ def plan_course(
     >>> plan_course(IGOConfig(batch_schedule="0:8 50%:32"), baseline, Limits(), lr=1).headline
     '40 updates become 50; the batch grows from 8 to 32'
     """
-    multiple, total = config.batch_multiple or limits.multiple, baseline.total_samples
+    if config.kind is RunKind.PLAN:
+        return _paper_course(config, baseline, limits, lr)
 
-    if config.sets_rates:
-        sizes = {"batch_size": baseline.first_batch, "num_samples": baseline.epoch_samples}
-        plan = plan_within(
-            limits, with_settings(config, batch_multiple=multiple, **sizes), lr, total_samples=total
-        )
-        batches = BatchSchedule.of(zip(plan.starts, (stage.batch_size for stage in plan), strict=True))
-        baseline = Timeline.fixed(
-            batches.sizes[0], baseline.epoch_samples, total, joins=not limits.whole_epochs
-        )
-        timeline = Timeline(batches, baseline.epoch_samples, total, 0 if limits.whole_epochs else total)
-        return RunSchedule(
-            timeline, baseline, plan, sets_rates=True
-        )  # It can only resume under the same plan.
-
-    def cut(batches: BatchSchedule) -> Timeline:
-        if past is None:
-            return dataclasses.replace(baseline, batches=batches)
-        batches = past.batches.then(batches, past.position) if past.position < total else past.batches
-        return dataclasses.replace(baseline, batches=batches, origin=(past.updates, past.position))
-
-    rates, peaks, rescaled_to = forecast and forecast(), (), baseline.first_batch
-    if config.batch_schedule is not None:
-        if past and past.rescaled_to and not is_relative(str(config.batch_schedule)):
-            rescaled_to = past.rescaled_to  # Sizes in samples stay on fewer machines, so the rates must too.
+    rates = forecast() if forecast else None
+    peaks: tuple[float, ...] = ()
+    rescaled_to = baseline.first_batch
+    if config.kind is RunKind.WRITTEN:
+        text = str(config.batch_schedule)
         batches, notes = written_batches(
-            str(config.batch_schedule), baseline, limits, config.batch_multiple, config.tokens_per_sample
+            text, baseline, limits, config.batch_multiple, config.tokens_per_sample
         )
-        timeline = cut(batches)
+        timeline = _timeline_after(past, baseline, batches)
+        if past and past.rescaled_to and not is_relative(text):
+            rescaled_to = past.rescaled_to  # Sizes in samples stay on fewer machines, so the rates must too.
     elif rates is None:
         raise IGOError("method trade follows a schedule of your own, and none was given here")
     else:
-        from igo_timm.plan._trade import trade_notes, traded_batches  # The commands start without NumPy.
-
-        default_growth = past.default_growth if past else DEFAULT_GROWTH
-        cap = config.batch_cap(baseline.first_batch) or default_growth * baseline.first_batch
-        timeline = cut(traded_batches(rates, baseline, cap, multiple, limits, config.batch_boost))
-        limits = limits._replace(multiple=multiple, finest=None) if config.batch_multiple else limits
-        notes = list(trade_notes(timeline, rates, baseline, cap, limits, config.batch_boost))
-        peaks = tuple((rates.rates.max(axis=0) * config.batch_boost ** (rate_power or 0)).tolist())
+        timeline, notes = _traded_timeline(config, baseline, limits, rates, past)
+        peaks = tuple(rates.rates.max(axis=0).tolist())
     if rate_power is not None:
-        rule = {1.0: "k", 0.5: "sqrt(k)"}.get(rate_power, "1")
+        rule = {1.0: "k", 0.5: "sqrt(k)", 0.0: "1"}.get(rate_power, f"k^{rate_power:g}")
         notes.insert(0, f"At k times the baseline's batch, the learning rate is the baseline's times {rule}.")
 
     timeline = _as_run(timeline)
-    starts = timeline.batches.starts
-    no_plan, sketch = Plan((), None, None, ()), rates and rates.sketch(*starts)
-    course = RunSchedule(timeline, baseline, no_plan, False, rate_power, sketch, peaks, rescaled_to)
-    stages = [
+    course = RunSchedule(
+        timeline,
+        baseline,
+        Plan((), None, None, ()),  # Its stages need the rates, which `lr_at` works out from the rest.
+        sets_rates=False,
+        rate_power=rate_power,
+        forecast=rates.sketch(*timeline.batches.starts) if rates else None,
+        peaks=peaks,
+        rescaled_to=rescaled_to,
+    )
+    stages = tuple(
         user_stage(config, rate_power, index, course.lr_at(start) if rates else math.nan, size)
         for index, (start, size) in enumerate(timeline.batches.entries)
-    ]
-    return dataclasses.replace(
-        course, plan=Plan(tuple(stages), total, None, tuple(notes), uneven_starts=starts)
     )
+    plan = Plan(stages, baseline.total_samples, None, tuple(notes), uneven_starts=timeline.batches.starts)
+    return dataclasses.replace(course, plan=plan)
+
+
+def _paper_course(config: IGOConfig, baseline: Timeline, limits: Limits, lr: float) -> RunSchedule:
+    """Schedule a run under one of the paper's methods. It resumes only under the same plan."""
+    epoch, total = baseline.epoch_samples, baseline.total_samples
+    config = with_settings(
+        config,
+        batch_size=baseline.first_batch,
+        num_samples=epoch,
+        batch_multiple=config.batch_multiple or limits.multiple,
+    )
+    plan = plan_within(limits, config, lr, total_samples=total)
+    batches = BatchSchedule.of(zip(plan.starts, (stage.batch_size for stage in plan), strict=True))
+    joins = not limits.whole_epochs
+    timeline = Timeline(batches, epoch, total, longest_tail=total if joins else 0)
+    baseline = Timeline.fixed(batches.sizes[0], epoch, total, joins=joins)  # The plan may round its start.
+    return RunSchedule(timeline, baseline, plan, sets_rates=True)
+
+
+def _traded_timeline(
+    config: IGOConfig, baseline: Timeline, limits: Limits, rates: "Forecast", past: ResumeState | None
+) -> tuple[Timeline, list[str]]:
+    """Return the trade's updates, and notes on what keeps it from saving more."""
+    from igo_timm.plan._trade import trade_notes, traded_batches  # The commands start without NumPy.
+
+    default_growth = past.default_growth if past else DEFAULT_GROWTH
+    cap = config.batch_cap(baseline.first_batch) or default_growth * baseline.first_batch
+    multiple = config.batch_multiple or limits.multiple
+    batches = traded_batches(rates, baseline, cap, multiple, limits, config.batch_boost)
+    timeline = _timeline_after(past, baseline, batches)
+    if config.batch_multiple:  # The user has chosen it, so the notes advise no finer one.
+        limits = limits._replace(multiple=multiple, finest=None)
+    return timeline, list(trade_notes(timeline, rates, baseline, cap, limits, config.batch_boost))
+
+
+def _timeline_after(past: ResumeState | None, baseline: Timeline, batches: BatchSchedule) -> Timeline:
+    """Cut the baseline's samples by `batches`, from where a checkpoint's `past` ends."""
+    if past is None:
+        return dataclasses.replace(baseline, batches=batches)
+    finished = past.position >= baseline.total_samples
+    batches = past.batches if finished else past.batches.then(batches, past.position)
+    return dataclasses.replace(baseline, batches=batches, origin=(past.updates, past.position))
 
 
 def user_stage(

@@ -81,7 +81,7 @@ class Stepper:
             self._passes.zero_grad()
 
     def update(
-        self, micro_batches: Iterable[Batch], passes: int, size: int, number: int, clip_factor: float = 1.0
+        self, micro_batches: Iterable[Batch], passes: int, size: int, number: int, clip_factor: float
     ) -> UpdateOutcome:
         """Compute the gradient of one update, clip it, and step the optimizer.
 

@@ -402,3 +402,39 @@ def test_a_resumed_run_may_take_up_a_boost(caplog):
 def test_a_boost_without_the_trade_is_refused(settings):
     with pytest.raises(IGOError, match="batch_boost needs method=trade"):
         drive(SHB([weights()], lr=0.1), None, IGOConfig(batch_boost=2, **settings))
+
+
+class SeveralOptimizers(torch.optim.Optimizer):
+    def __init__(self, *parts):
+        self.parts, self.defaults, self.state = parts, {}, {}
+        self.param_groups = [group for part in parts for group in part.param_groups]
+
+    def step(self):
+        for part in self.parts:
+            part.step()
+
+
+def test_each_optimizer_behind_a_wrapper_is_traded_as_it_would_be_alone():
+    kinds = (torch.optim.AdamW, torch.optim.Muon)
+    alone, wrapped = ([kind([weights()], lr=0.01) for kind in kinds] for _ in range(2))
+    for optimizer in (*alone, SeveralOptimizers(*wrapped)):
+        run(drive(optimizer, warm_then_linear, BOOSTED))
+    for first, second in zip(alone, wrapped, strict=True):
+        assert torch.equal(first.param_groups[0]["params"][0], second.param_groups[0]["params"][0])
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_skipped_step_holds_the_scheduler_back(resumes):
+    def start(past=None):
+        optimizer = torch.optim.SGD([weights()], lr=1.0)
+        scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+        return drive(optimizer, scheduler, IGOConfig(batch_schedule="0:1x"), past=past)
+
+    driver, rates = start(), []
+    for update in driver.course.timeline.updates(stop=20):
+        if resumes and update.number == 3:
+            driver = start(ResumeState.from_dict(driver.state_dict(update.start)))
+        driver.begin(update)
+        rates += driver.rates_used()
+        driver.end(update, skipped=update.number == 1)
+    assert rates == [1, 0.5, 0.5, 0.25, 0.125]

@@ -8,6 +8,7 @@ import warnings
 import pytest
 import timm.optim
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import Trainer, TrainingArguments
 from transformers.training_args import OptimizerNames
 
@@ -39,17 +40,17 @@ def rescaled_run(build, growths=GROWTHS, step=lambda optimizer: optimizer.step()
     return x.detach(), optimizer
 
 
-def plain_adam(growths=GROWTHS, *, coupled=False, nesterov=False, sign=1):
+def plain_adam(growths=GROWTHS, *, coupled=False, nesterov=False, sign=1, rate_power=0.5, full_share=0.5):
     x, mean, square = noise(0), 0, 0
     for t, k in enumerate(growths, 1):
-        root, share = math.sqrt(k), max(0, 0.5 * (1 - 1 / k))
+        root, share = math.sqrt(k), max(0, full_share * (1 - 1 / k))
         g = root * (sign * noise(t) + coupled * DECAY * x)
         mean, square = 0.9 * mean + 0.1 * g, 0.99 * square + 0.01 * g**2
         debiased = mean / (1 - 0.9**t)
         direction = (1 - share) * debiased + share * g
         if nesterov:
             direction = (0.9 - share) * debiased + share * g + 0.1 * g / (1 - 0.9**t)
-        x = x * (1 - (not coupled) * LR * k * DECAY) - LR * root * direction / (
+        x = x * (1 - (not coupled) * LR * k * DECAY) - LR * k**rate_power * direction / (
             (square / (1 - 0.99**t)).sqrt() + 1e-8
         )
     return x, mean
@@ -91,6 +92,173 @@ def test_adam_equals_its_twin_once_its_bias_has_died_away():
     growths = [1] * 350 + [3] * 20
     assert_equal(
         rescaled_run(functools.partial(torch.optim.AdamW, **ADAM), growths)[0], plain_adam(growths)[0]
+    )
+
+
+def test_timms_adamw_equals_its_twin():
+    assert_equal(rescaled_run(functools.partial(timm.optim.AdamWLegacy, **ADAM))[0], plain_adam()[0])
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_parameter_that_misses_steps_keeps_its_own_bias_correction(kernel):
+    steady, rare = torch.nn.Parameter(noise(0)), torch.nn.Parameter(noise(0))
+    optimizer, rare_growths = torch.optim.AdamW([steady, rare], **ADAM, **kernel), []
+    for number, growth in enumerate(GROWTHS):
+        rescaling(optimizer).set(growth)
+        steady.grad, rare.grad = noise(number + 1), None
+        if number % 3:
+            rare_growths.append(growth)
+            rare.grad = noise(len(rare_growths))
+        optimizer.step()
+    assert_equal(steady.detach(), plain_adam()[0])
+    assert_equal(rare.detach(), plain_adam(rare_growths)[0])
+
+
+def test_a_fused_adam_that_is_set_back_counts_its_steps_from_there():
+    build = functools.partial(torch.optim.AdamW, **ADAM, fused=True)
+    (early, first), (_, optimizer) = rescaled_run(build, GROWTHS[:3]), rescaled_run(build)
+    optimizer.load_state_dict(first.state_dict())
+    (x,) = optimizer.param_groups[0]["params"]
+    x.data, x.grad = early, noise(4)
+    rescaling(optimizer).set(GROWTHS[3])
+    optimizer.step()
+    assert_equal(x.detach(), plain_adam(GROWTHS[:4])[0])
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation.namespace == "aten":
+            self.names.append(operation.overloadpacket.__name__)
+        return operation(*args, **kwargs or {})
+
+
+def test_a_fused_adam_step_adds_only_one_pass():
+    x = torch.nn.Parameter(noise(0).float())
+    optimizer = torch.optim.AdamW([x], **ADAM, fused=True)
+    hooks = Rescaling.of(optimizer, OptimizerFamily(optimizer, None), restores_gradients=False)
+    steps = []
+    for number, growth in enumerate([1, 1, 3, 3]):
+        hooks.set(growth)
+        x.grad = noise(number + 1).float()
+        with Operations() as operations:
+            optimizer.step()
+        steps.append(operations.names)
+    assert steps[2] == steps[3] == ["full", *steps[1], "_foreach_lerp_"]  # Nor does it read a number.
+    torch.testing.assert_close(x.detach(), plain_adam([1, 1, 3, 3])[0].float(), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("maximize", [False, True])
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adam])
+@pytest.mark.parametrize("with_a_younger_parameter", [False, True])
+def test_adam_equals_its_twin_where_its_kernel_scales_the_gradient(kind, maximize, with_a_younger_parameter):
+    x, younger = (torch.nn.Parameter(noise(0).float().repeat(9, 1)) for _ in range(2))
+    optimizer = kind([x, younger], **ADAM, fused=True, maximize=maximize)
+    for number, growth in enumerate(GROWTHS):
+        rescaling(optimizer).set(growth)
+        x.grad = noise(number + 1).float().repeat(9, 1)
+        younger.grad = x.grad.clone() if number and with_a_younger_parameter else None
+        optimizer.step()
+    plain, mean = plain_adam(coupled=kind is torch.optim.Adam, sign=-1 if maximize else 1)
+    torch.testing.assert_close(x.detach(), plain.float().repeat(9, 1), rtol=0, atol=1e-6)
+    torch.testing.assert_close(optimizer.state[x]["exp_avg"], mean.float().repeat(9, 1), rtol=0, atol=1e-6)
+    assert not hasattr(optimizer, "grad_scale")
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adam])
+def test_a_fused_step_on_cuda_equals_its_twin_and_never_waits(kind):
+    def step(optimizer):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            optimizer.step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    x = torch.nn.Parameter(noise(0).float().cuda())
+    optimizer = kind([x], **ADAM, fused=True)
+    for number, growth in enumerate(GROWTHS):
+        rescaling(optimizer).set(growth)
+        x.grad = noise(number + 1).float().cuda()
+        step(optimizer)
+    plain, mean = plain_adam(coupled=kind is torch.optim.Adam)
+    torch.testing.assert_close(x.detach().cpu(), plain.float(), rtol=0, atol=1e-5)
+    torch.testing.assert_close(optimizer.state[x]["exp_avg"].cpu(), mean.float(), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+@pytest.mark.parametrize("kind", [timm.optim.Muon, torch.optim.Muon])
+def test_muon_equals_its_twin(kind, nesterov):
+    build = functools.partial(kind, lr=LR, weight_decay=DECAY, momentum=0.9, nesterov=nesterov)
+    ours, optimizer = rescaled_run(build)
+
+    x, mean = torch.nn.Parameter(noise(0)), 0
+    orthogonalised_step = build([x], momentum=0, nesterov=False)
+    for t, k in enumerate(GROWTHS, 1):
+        g, share = math.sqrt(k) * noise(t), 0.1 * nesterov + max(0, 0.15 * (1 - 1 / k))
+        mean = 0.9 * mean + 0.1 * g
+        x.grad = (1 - share) * mean + share * g
+        orthogonalised_step.param_groups[0] |= {"lr": LR * k**0.75, "weight_decay": DECAY * k**0.25}
+        orthogonalised_step.step()
+    assert_equal(ours, x.detach())
+    assert_equal(next(iter(optimizer.state.values()))["momentum_buffer"], mean)
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_muons_fallback_on_adamw_takes_muons_rule(nesterov):
+    ours, _ = rescaled_run(
+        lambda params: timm.optim.Muon(
+            [{"params": params, "use_fallback": True}], **ADAM, eps=1e-8, nesterov=nesterov
+        )
+    )
+    assert_equal(ours, plain_adam(nesterov=nesterov, rate_power=0.75, full_share=0.15)[0])
+
+
+@pytest.mark.parametrize("algo", ["muon", "adamuon"])
+def test_muons_rescaled_state_is_that_of_larger_gradients(algo):
+    def state(gradient_factor, variance_ratio):
+        matrix, vector = torch.nn.Parameter(noise(0)), torch.nn.Parameter(noise(0, 4))
+        optimizer = timm.optim.Muon([matrix, vector], algo=algo, eps=1e-30)
+        matrix.grad, vector.grad = gradient_factor * noise(1), gradient_factor * noise(1, 4)
+        optimizer.step()
+        rescale_state(optimizer, OptimizerFamily(optimizer, None), variance_ratio)
+        return optimizer.state_dict()["state"]
+
+    torch.testing.assert_close(state(1, 4), state(2, 1))
+
+
+def test_torchao_compiles_its_step_once_for_all_batch_sizes():
+    optim = pytest.importorskip("torchao.optim")
+    graphs = []
+    with torch.compiler.set_stance(force_backend=lambda graph, _: graphs.append(graph) or graph):
+        x = torch.nn.Parameter(noise(0).float())
+        optimizer = optim.AdamW8bit([x], lr=LR, weight_decay=DECAY)
+        for growth in (2, 3, 4):
+            rescaling(optimizer).set(growth)
+            x.grad = torch.zeros_like(x)
+            optimizer.step()
+    assert len(graphs) == 1
+    shrunk = math.prod(1 - LR * DECAY * growth for growth in (2, 3, 4))
+    torch.testing.assert_close(x.detach(), shrunk * noise(0).float())
+
+
+def test_torchaos_quantized_state_is_rescaled():
+    optim = pytest.importorskip("torchao.optim")
+    x = torch.nn.Parameter(torch.zeros(64, 64))
+    optimizer = optim.AdamW8bit([x])
+    x.grad = noise(1, 64, 64).float()
+    with torch.compiler.set_stance("force_eager"):
+        optimizer.step()
+    state = optimizer.state[x]
+    before = {name: state[name].dequantize() for name in ("exp_avg", "exp_avg_sq")}
+    rescale_state(optimizer, OptimizerFamily(optimizer, None), 4)
+    torch.testing.assert_close(state["exp_avg"].dequantize(), 2 * before["exp_avg"], rtol=0.02, atol=1e-3)
+    torch.testing.assert_close(
+        state["exp_avg_sq"].dequantize(), 4 * before["exp_avg_sq"], rtol=0.02, atol=1e-6
     )
 
 
@@ -174,7 +342,7 @@ def test_a_step_leaves_the_groups_and_the_gradient_as_they_were_and_adds_no_stat
 
 def test_a_rate_that_the_forecast_missed_is_not_lifted_over_the_peak():
     optimizer = torch.optim.SGD([x := torch.nn.Parameter(torch.zeros(1))], lr=0.25)
-    rescaling(optimizer).set(4, peaks=[0.5])
+    rescaling(optimizer).set(4, peaks={id(optimizer.param_groups[0]): 0.5})
     x.grad = torch.ones(1)
     optimizer.step()
     assert x.item() == -0.5
@@ -269,5 +437,6 @@ def test_every_optimizer_moves_and_decays_as_in_the_baseline_run_or_is_refused(n
         decay = 1.0 if "kron" in name else 0.03  # Its own random draws part the twins more than a weak decay.
         traded, baseline = (second_half(build, cap, steps, decay) for cap in (None, 2))
         *ratios, rare = (traded / baseline).tolist()
-    assert ratios == pytest.approx([1, 1, 1], abs=0.15)
+    # Muon's larger rate also reaches the vector, which falls back on AdamW: k^0.25 is 1.2 to 1.4 here.
+    assert ratios == pytest.approx([1, 1.3 if "muon" in name else 1, 1], abs=0.15)
     assert rare < 10

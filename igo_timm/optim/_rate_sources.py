@@ -1,0 +1,165 @@
+"""One interface for the two sources of learning rates: the paper's plan, and the user's scheduler."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch.optim import Optimizer
+
+from igo_timm._errors import IGOError
+from igo_timm.optim._baseline_rates import BaselineRates
+from igo_timm.optim._rates import PlanRates
+from igo_timm.plan._config import IGOConfig, RunKind
+from igo_timm.plan._plan import Stage
+from igo_timm.plan._resume_state import ResumeState
+from igo_timm.plan._run_schedule import RunSchedule, plan_course, user_stage
+from igo_timm.plan._timeline import Update
+
+if TYPE_CHECKING:
+    from igo_timm.optim._driver import LoopDescription
+
+
+class RateSource(ABC):
+    """Whatever writes the learning rates into an optimizer's groups as a run goes on.
+
+    Attributes:
+        lr: The run's starting learning rate.
+        description: The user's scheduler in words, so that a resumed run notices another. None for a plan.
+    """
+
+    description: str | None = None
+
+    def __init__(self, optimizer: Optimizer, config: IGOConfig, loop: "LoopDescription", lr: float) -> None:
+        self._optimizer, self._config, self._loop, self.lr = optimizer, config, loop, lr
+
+    @property
+    @abstractmethod
+    def scheduler(self) -> Any:
+        """The object that sets the rates, which a training loop may show as its scheduler."""
+
+    @abstractmethod
+    def plan(self, past: ResumeState | None, rate_power: float | None, *, preview: bool) -> RunSchedule:
+        """Decide the batch sizes of the run, or of what a checkpoint's `past` has left of it."""
+
+    @abstractmethod
+    def move_to(self, position: int) -> None:
+        """Give the groups the rates of the update that starts after `position` samples."""
+
+    @abstractmethod
+    def stage(self, course: RunSchedule, update: Update, lr_used: Callable[[], float]) -> Stage:
+        """Describe an update for the logs. `lr_used` reads its highest rate, which may wait for a GPU."""
+
+    @abstractmethod
+    def skip(self, update: Update) -> None:
+        """Take note that a loss scaler has skipped this update's step."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any] | None:
+        """Return what a checkpoint must store to `restore` the rates."""
+
+    @abstractmethod
+    def restore(self, past: ResumeState, *, same_scheduler: bool) -> None:
+        """Bring the rates to a checkpoint's place, once the optimizer's state is loaded."""
+
+
+class PaperRates(RateSource):
+    """The rates of one of the paper's methods. They follow from the place in the run, and have no state."""
+
+    _rates: PlanRates
+
+    @property
+    def scheduler(self) -> PlanRates:
+        return self._rates
+
+    def plan(self, past: ResumeState | None, rate_power: float | None, *, preview: bool) -> RunSchedule:
+        course = plan_course(self._config, self._loop.baseline, self._loop.limits, lr=self.lr)
+        if not hasattr(self, "_rates"):  # Planning again gives the same plan, and the loop holds these rates.
+            self._rates = PlanRates(self._optimizer, course.plan, *self._loop.warmup)
+        return course
+
+    def move_to(self, position: int) -> None:
+        if (clock := self._loop.clock) is not None:
+            position = clock.start_of(clock.number_at(position))
+        self._rates.move_to(position)
+
+    def stage(self, course: RunSchedule, update: Update, lr_used: Callable[[], float]) -> Stage:
+        return course.plan.stage_at(update.start)
+
+    def skip(self, update: Update) -> None:
+        pass
+
+    def state_dict(self) -> None:
+        return None
+
+    def restore(self, past: ResumeState, *, same_scheduler: bool) -> None:
+        pass
+
+
+class UserRates(RateSource):
+    """The rates of the user's own scheduler, under the trade or a written batch schedule."""
+
+    def __init__(self, optimizer: Optimizer, config: IGOConfig, loop: "LoopDescription", lr: float) -> None:
+        super().__init__(optimizer, config, loop, lr)
+        self._clock = loop.clock or loop.baseline
+        self._rates = BaselineRates(optimizer, loop.scheduler, self._clock)
+        self._skipped_steps = 0
+        self.description = self._rates.description
+
+    @property
+    def scheduler(self) -> Any:
+        return self._rates.scheduler
+
+    def plan(self, past: ResumeState | None, rate_power: float | None, *, preview: bool) -> RunSchedule:
+        if past is not None:
+            self._check_length(past)
+            self._rates.recall_start(past.rates)
+            if past.rates and self._rates.began_at(past.rates["lr"]):
+                # The optimizer was loaded before we saw it, so what it held was no starting rate.
+                self.lr = past.settings.get("lr", self.lr)
+        forecasts = self._config.kind is RunKind.TRADE or (preview and not self._rates.watches_metric)
+        return plan_course(
+            self._config,
+            self._loop.baseline,
+            self._loop.limits,
+            lr=self.lr,
+            rate_power=rate_power,
+            forecast=self._rates.forecast if forecasts else None,
+            past=past,
+        )
+
+    def move_to(self, position: int) -> None:
+        self._rates.move_to(self._scheduler_position(position))
+
+    def stage(self, course: RunSchedule, update: Update, lr_used: Callable[[], float]) -> Stage:
+        index = course.plan.stage_at(update.start).stage
+        samples = update.batch_size if course.rate_power is None else course.counted_samples(update)
+        stage = user_stage(self._config, course.rate_power, index, lr_used(), samples)
+        return dataclasses.replace(stage, batch_size=update.batch_size)
+
+    def skip(self, update: Update) -> None:
+        """Hold the scheduler back by one of its steps, unless this update would not have moved it."""
+        if self._clock.number_at(update.end) > self._clock.number_at(update.start):
+            self._skipped_steps += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._rates.state_dict() | {"skipped": self._skipped_steps}
+
+    def restore(self, past: ResumeState, *, same_scheduler: bool) -> None:
+        self._skipped_steps = past.rates.get("skipped", 0) if past.rates else 0
+        lr_factor = self.lr / (past.settings.get("lr") or self.lr or 1)
+        position = self._scheduler_position(past.position)
+        self._rates.resume(past.rates, position, lr_factor, same_kind=same_scheduler)
+
+    def _scheduler_position(self, position: int) -> int:
+        """Return the sample at which the scheduler stands, which is behind the run's after skipped steps."""
+        if not self._skipped_steps:
+            return position
+        return self._clock.start_of(max(self._clock.number_at(position) - self._skipped_steps, 0))
+
+    def _check_length(self, past: ResumeState) -> None:
+        if past.position > (total := self._loop.baseline.total_samples):
+            raise IGOError(
+                f"cannot resume: the checkpoint has trained on {past.position:,} samples, and this run has "
+                f"only {total:,}; give it more epochs or steps"
+            )
