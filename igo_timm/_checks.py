@@ -4,14 +4,14 @@ import difflib
 import math
 import numbers
 from collections.abc import Collection, Iterable
-from dataclasses import field
+from dataclasses import Field, field
 from typing import Any
 
 from igo_timm._errors import IGOError, quoted
 
 
 def setting(default: Any, help: str, *, changes_run: bool = True) -> Any:
-    """A dataclass field that is also a flag. A resumed run may change it unless it `changes_run`."""
+    """Declare a dataclass field that is also a flag. A resumed run may change it unless it `changes_run`."""
     # HfArgumentParser hands all of IGOConfig's metadata to argparse, which knows only `help`.
     metadata = {"help": help} if changes_run else {"help": help, "changes_run": False}
     if isinstance(default, dict | list):
@@ -19,7 +19,16 @@ def setting(default: Any, help: str, *, changes_run: bool = True) -> Any:
     return field(default=default, metadata=metadata)
 
 
+def help_of(setting: Field[Any]) -> str:
+    """Return a setting's help text, followed by its default in brackets if that is a number or a name."""
+    default = setting.default
+    if isinstance(default, str | int | float) and not isinstance(default, bool):
+        return f"{setting.metadata['help']} [{default}]"
+    return setting.metadata["help"]
+
+
 def flag_of(name: str) -> str:
+    """Spell a setting's name as its flag: `batch_size` is `--batch-size`."""
     return f"--{name.replace('_', '-')}"
 
 

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import Field, fields
 from typing import Any
 
-from igo_timm._checks import flag_of
+from igo_timm._checks import flag_of, help_of
 
 
 def add_flags(
@@ -17,9 +17,7 @@ def add_flags(
     group = parser.add_argument_group(title)
     for field in fields(settings):
         if names is None or field.name in names:
-            help = field.metadata["help"].replace("%", "%%")
-            if isinstance(field.default, str | int | float) and not isinstance(field.default, bool):
-                help += f" [{field.default}]"
+            help = help_of(field).replace("%", "%%")
             group.add_argument(flag_of(field.name), default=argparse.SUPPRESS, help=help, **_reading(field))
 
 

@@ -8,7 +8,7 @@ from igo_timm._checks import check_choice
 from igo_timm.cli._support import Parser, run_command
 from igo_timm.cli._train import add_arguments, check_flags, names_a_run, train_by_flags, with_config_file
 from igo_timm.plan._noise import PAPER_CONSTANTS, UNCOVERED, formula_of, paper_constants
-from igo_timm.trainer._layers import overlay
+from igo_timm.trainer._layers import over_recipe
 from igo_timm.trainer._settings import TrainSettings, gather_settings, keeps_schedule
 
 _logger = logging.getLogger(__name__)
@@ -47,13 +47,11 @@ def run_recipe(
     train = _print_hours if flags.pop("dry_run") else train_by_flags
 
     def command() -> None:
-        own, given = gather_settings(scale), with_config_file(flags)
+        given = with_config_file(flags)
         if "config" in flags and names_a_run(flags["config"]):
             train(given)  # What that run left to a default is not the recipe's to fill in.
             return
-        if given.get("init_from"):  # That run's weights decide the model.
-            own = {name: value for name, value in own.items() if name not in ("model", "pretrained")}
-        settings = overlay(own, given)
+        settings = over_recipe(gather_settings(scale), given)
         if paper_model is None:
             train(settings)
             return

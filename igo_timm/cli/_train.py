@@ -15,7 +15,7 @@ from igo_timm._errors import IGOError, quoted
 from igo_timm.cli._support import add_training_flags
 from igo_timm.cli._yaml import read_yaml, with_exponents
 from igo_timm.plan._config import IGOConfig
-from igo_timm.trainer._layers import inherited_settings, overlay
+from igo_timm.trainer._layers import overlay, settings_of_run
 from igo_timm.trainer._settings import SETTING_NAMES, TrainSettings, check_run, gather_settings
 from igo_timm.trainer.data._settings import DataSettings
 
@@ -58,7 +58,7 @@ def with_config_file(flags: Mapping[str, Any]) -> dict[str, Any]:
         return flags
     path = Path(flags.pop("config")).expanduser()
     if names_a_run(path):
-        settings = _of_run(path / "config.json" if path.is_dir() else path, flags)
+        settings = settings_of_run(path / "config.json" if path.is_dir() else path, flags)
     else:
         from igo_timm.cli._timm_config import SCRIPT_KEYS, from_script
 
@@ -81,19 +81,6 @@ def with_config_file(flags: Mapping[str, Any]) -> dict[str, Any]:
 def names_a_run(config: str | Path) -> bool:
     path = Path(config).expanduser()
     return path.is_dir() or path.suffix == ".json"
-
-
-def _of_run(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
-    from igo_timm.trainer._folder import read_config
-
-    config = read_config(path.parent, path.name)
-    model, dataset = config["settings"]["model"], config["dataset"]
-    if (model.startswith("module:") and "model" not in flags) or not (dataset or "dataset" in flags):
-        raise IGOError(f"the run of {path} was given objects from Python; name --model and --dataset")
-    if config.get("loss"):
-        raise IGOError(f"the run of {path} has a loss of its own, which only Python can give")
-    same_data = "dataset" not in flags or dataset in (flags["dataset"], str(Path(flags["dataset"]).resolve()))
-    return {"model": model, "dataset": dataset} | inherited_settings(config["settings"], flags, same_data)
 
 
 def _by_name(settings: Mapping[str, Any], path: Path) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def evaluate(
         check_picture(Path(confusion))
     config = read_config(run)
     batch_size = stored_batch_size(config, micro_batch_size)
-    stored = {f.name: config["settings"].get(f.name, f.default) for f in fields(DataSettings)}
+    stored = {field.name: config["settings"][field.name] for field in fields(DataSettings)}
     if dataset not in (None, config["dataset"]):
         stored |= dict.fromkeys(HUB_SETTINGS)
     if data_settings.get("val_split"):

@@ -11,18 +11,15 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from igo_timm._errors import IGOError
 from igo_timm.plan._plan import setting_differences
-from igo_timm.trainer._settings import FREE_SETTINGS, RunSettings, TrainSettings, check_run
+from igo_timm.trainer._settings import FREE_SETTINGS, RunSettings, TrainSettings
 from igo_timm.trainer._upgrade import upgrade_config
 
 FORMAT_VERSION = 1
 # Under one of timm's schedules these decide only what lies ahead, so a run may go on with others.
 _AHEAD = {
     *("epochs", "batch_size", "sched", "sched_kwargs", "warmup_epochs", "method", "noise_model"),
-    *("batch_schedule", "rescale", "tokens_per_sample", "max_batch_size", "batch_multiple"),
+    *("batch_schedule", "rescale", "tokens_per_sample", "max_batch_size", "batch_boost", "batch_multiple"),
 }
-DEFAULTS_VERSION = 2
-# What a run with no `defaults_version` got where its command said nothing, and a new one may not.
-_FIRST_DEFAULTS = {"lr": 0.1, "pretrained": False, "model_ema_warmup": False, "method": "lr_batch"}
 _CONTENTS = ("config.json", "metrics.jsonl", "checkpoints", "model", "best", "curves.png")
 _CONFIG_KEYS = {
     "settings",
@@ -37,7 +34,10 @@ _CONFIG_KEYS = {
 
 
 def lock_folder(folder: Path) -> BaseFileLock:
-    """The system releases this lock when its process dies, unless the file system lacks `flock`."""
+    """Create the run folder and lock it against other runs.
+
+    The system releases the lock when its process dies, unless the file system lacks `flock`.
+    """
     lock = FileLock(folder / ".lock")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -53,7 +53,7 @@ def lock_folder(folder: Path) -> BaseFileLock:
 
 
 def earlier_config(folder: Path, resume: bool) -> dict[str, Any] | None:
-    """The config of the run to continue, or None if the folder is free for a new one."""
+    """Return the config of the run to continue in `folder`, or None if it is free for a new run."""
     taken = [name for name in _CONTENTS if (folder / name).exists()]
     if not taken:
         return None
@@ -65,11 +65,12 @@ def earlier_config(folder: Path, resume: bool) -> dict[str, Any] | None:
     return read_config(folder)
 
 
-def former_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that let the command which began this run continue it."""
-    if "defaults_version" in config:
-        return {}
-    return {name: value for name, value in _FIRST_DEFAULTS.items() if config["settings"].get(name) == value}
+def source_folders(path: str) -> tuple[Path, Path]:
+    """Return the run that `init_from` names, and its weights' folder: `model/`, unless `best/` is named."""
+    folder = Path(path)
+    if folder.name in ("model", "best") and (folder / "model.safetensors").exists():
+        return folder.parent, folder
+    return folder, folder / "model"
 
 
 def write_config(folder: Path, config: Mapping[str, Any]) -> None:
@@ -77,6 +78,7 @@ def write_config(folder: Path, config: Mapping[str, Any]) -> None:
 
 
 def read_config(folder: str | os.PathLike[str], name: str = "config.json") -> dict[str, Any]:
+    """Read and check a run's `config.json`, and bring it up to date."""
     path = Path(folder) / name
     try:
         config = json.loads(path.read_bytes())
@@ -104,7 +106,7 @@ def write_metrics(folder: Path, rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 def read_metrics(folder: str | os.PathLike[str]) -> list[dict[str, Any]]:
-    """One row per finished epoch."""
+    """Read a run's `metrics.jsonl`, which has one row for each finished epoch."""
     path = Path(folder) / "metrics.jsonl"
     if not path.exists():
         return []
@@ -115,28 +117,32 @@ def read_metrics(folder: str | os.PathLike[str]) -> list[dict[str, Any]]:
 
 
 def is_finished(metrics: Sequence[Mapping[str, Any]], epochs: int) -> bool:
+    """Tell whether a run has trained all its epochs, or has stopped at `stop_grad_norm`."""
     return len(metrics) == epochs or any("updates_to_threshold" in row for row in metrics[-1:])
 
 
 def check_same_run(
     folder: Path, config: Mapping[str, Any], settings: RunSettings, loss: str | None, *, goes_on: bool = False
 ) -> None:
-    """Refuse to continue a run with settings, or the name of a loss, that would make it another run."""
-    old = check_run().flat() | config["settings"]  # A setting that is newer than the run had its default.
-    new = settings.flat()
-    old["loss"], new["loss"] = config.get("loss"), loss
-    # `auto` keeps the run's precision, whatever the hardware is now.
+    """Refuse to continue a run with settings, or the name of a loss, that would make it another run.
+
+    A run that `goes_on` training under one of timm's schedules may change what still lies ahead of it.
+    """
+    old = config["settings"] | {"loss": config["loss"]}
+    new: dict[str, Any] = settings.flat() | {"loss": loss}
+    # What `auto` chose holds for the whole run, whatever the hardware is now.
     old["precision"] = config["precision"]
-    new["precision"] = config["precision"] if new["precision"] == "auto" else new["precision"]
-    old["few_shapes"] = "always" if config.get("few_shapes_multiple") else "never"
-    new["few_shapes"] = old["few_shapes"] if new["few_shapes"] in (None, "auto") else new["few_shapes"]
+    old["few_shapes"] = "always" if config["few_shapes_multiple"] else "never"
+    for name in ("precision", "few_shapes"):
+        if new[name] in (None, "auto"):
+            new[name] = old[name]
+
     free = set(FREE_SETTINGS)
-    if goes_on and not (
-        settings.train.follows_plan
-        or TrainSettings(**{name: old[name] for name in ("opt", "sched", "lr")}).follows_plan
-    ):
+    followed_plan = TrainSettings(opt=old["opt"], sched=old["sched"], lr=old["lr"]).follows_plan
+    if goes_on and not followed_plan and not settings.train.follows_plan:
         free |= _AHEAD
-        old["opt"], new["opt"] = (each["opt"].replace("igo_", "") for each in (old, new))
+        for each in (old, new):  # The prefix only asks for the trade, which may start or stop here.
+            each["opt"] = each["opt"].replace("igo_", "")
     if changes := [change for change in setting_differences(old, new) if change.name not in free]:
         named = "; ".join(f"{name} was {before!r} and is now {now!r}" for name, before, now in changes)
         raise IGOError(

@@ -53,7 +53,7 @@ class Prober:
     def starting_constants(self, batch_size: int, earlier: Mapping[str, Any] | None) -> dict[str, Any]:
         """For `variance="auto"`. A resumed run takes them from its config, `earlier`."""
         if earlier:
-            stored = earlier.get("measured")
+            stored = earlier["measured"]
             if not isinstance(stored, dict) or not stored.keys() >= {"variance", "grad_norm"}:
                 raise IGOError("the run's config.json is damaged: it lacks the measured constants")
             return stored
@@ -182,12 +182,13 @@ def _probe_samples(batch_size: int) -> int:
 def measure_run(run: str, dataset: str | None, max_samples: int | None, **flags: Any) -> dict[str, Any]:
     """The last weights, on the run's training data. `flags` replace the run's settings."""
     config = read_config(run)
-    if config.get("loss"):
+    if config["loss"]:
         raise IGOError(f"{run} trained with a loss of its own; call igo_timm.measure_noise with a loss_fn")
     kept = ["seed", "smoothing", "batch_size", "freeze_backbone", *(f.name for f in fields(DataSettings))]
-    if not 0 < config["settings"].get("mixup_off_epoch", 0) < len(read_metrics(run)):
+    had_stopped_mixing = 0 < config["settings"]["mixup_off_epoch"] < len(read_metrics(run))
+    if not had_stopped_mixing:
         kept += ["mixup", "cutmix", "cutmix_minmax", *MIXING_OPTIONS]
-    stored = {name: config["settings"][name] for name in kept if name in config["settings"]}
+    stored = {name: config["settings"][name] for name in kept}
     settings = check_run(**(stored | flags))
     processes = Processes(device=settings.train.device)
     instead = "igo_timm.measure_noise(your_module, loader)"

@@ -49,7 +49,7 @@ def few_shapes_multiple(
 ) -> int | None:
     """What a run with few shapes rounds its batches to; None for another run. A resumed run keeps it."""
     if earlier:
-        return earlier.get("few_shapes_multiple")
+        return earlier["few_shapes_multiple"]
     settings = run.train
     asked = settings.few_shapes or ("auto" if run.trades else "never")
     if asked == "never" or (asked == "auto" and device_type == "cpu"):
@@ -110,8 +110,10 @@ class PassChooser:
             )
 
     def _chosen_before(self, name: str) -> int | None:
-        same = self._earlier and self._earlier["settings"].get(name) == getattr(self._settings, name)
-        return self._earlier.get(name) if self._earlier and same else None
+        """Return the size that the stored run used, unless the setting for it has changed since."""
+        if self._earlier and self._earlier["settings"][name] == getattr(self._settings, name):
+            return self._earlier[name]
+        return None
 
     def _largest_fitting(self, size: int) -> int:
         here = self._trial.largest_micro_batch(size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

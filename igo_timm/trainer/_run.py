@@ -1,6 +1,5 @@
 """A run: putting its parts together, new or from its folder, and saving them safely."""
 
-import os
 from dataclasses import asdict, replace
 from functools import partial
 from importlib import import_module
@@ -9,19 +8,18 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 import igo_timm
 from igo_timm._errors import Diverged, IGOError
 from igo_timm.integrations.timm._model_config import preprocessing_config, timm_rebuilds
 from igo_timm.optim._link import innermost
-from igo_timm.optim._migration import run_folder_past
 from igo_timm.plan._plan import stage_rows
 from igo_timm.plan._resume_state import ResumeState
 from igo_timm.trainer._advice import check_new_run
 from igo_timm.trainer._checkpoint import load_checkpoint, save_checkpoint
 from igo_timm.trainer._export import copy_weights, model_files, read_weights
 from igo_timm.trainer._folder import (
-    DEFAULTS_VERSION,
     check_same_run,
     is_finished,
     read_metrics,
@@ -31,8 +29,9 @@ from igo_timm.trainer._folder import (
     write_metrics,
 )
 from igo_timm.trainer._hooks import Hooks
+from igo_timm.trainer._layers import dataset_name
 from igo_timm.trainer._measuring import Prober
-from igo_timm.trainer._model import build_model, load_weights
+from igo_timm.trainer._model import Numerics, build_model, load_weights
 from igo_timm.trainer._passes import PassChooser, few_shapes_multiple, with_multiple
 from igo_timm.trainer._processes import Processes
 from igo_timm.trainer._schedule import create_driver, create_optimizer, first_batch, report_epochs
@@ -40,12 +39,19 @@ from igo_timm.trainer._settings import RunSettings
 from igo_timm.trainer._step import Stepper, WeightAverage, is_library_code
 from igo_timm.trainer._transfer import freeze_backbone, load_source, starting_info
 from igo_timm.trainer._trial import Trial, place_model
-from igo_timm.trainer.data._open import open_data
+from igo_timm.trainer._upgrade import upgrade_checkpoint
+from igo_timm.trainer.data._open import ImageData, open_data
 from igo_timm.trainer.data._settings import DataInfo
 from igo_timm.trainer.data._sources import DatasetSource
 
 
 class TrainingRun:
+    """One run's data, model, optimizer and progress, ready for `TrainingLoop`, and the saving of them.
+
+    `earlier` is the config of the run to continue in `folder`, or None for a new run. Every process builds
+    its own `TrainingRun`, but only the main one needs to see the folder.
+    """
+
     def __init__(
         self,
         model: str | nn.Module,
@@ -57,112 +63,162 @@ class TrainingRun:
         processes: Processes,
         hooks: Hooks,
     ) -> None:
-        """`earlier` is the config of the run to continue. Only the main process needs to see the folder."""
-        settings = run_settings.train
-        history = processes.on_main(lambda: read_metrics(folder))
-        finished = is_finished(history, settings.epochs)
-        if earlier:
-            check_same_run(folder, earlier, run_settings, hooks.loss_name, goes_on=not finished)
-        stored = DataInfo(**earlier["data"]) if earlier else None
-        source = None if earlier else processes.on_main(partial(starting_info, run_settings.model, settings))
-        data = open_data(
-            dataset,
-            run_settings.data,
-            seed=settings.seed,
-            device=processes.device,
-            model_cfg=preprocessing_config(source) if source else model_cfg,
-            pretrained=settings.pretrained or bool(source),
-            stored=stored,
-            source=source,
-        )
-        _check_same_data(folder, data.info, processes.on_main(lambda: stored or data.info))
-        checkpoint = None if finished else processes.on_main(lambda: load_checkpoint(folder))
-        if history and not finished and checkpoint is None:
-            raise IGOError(
-                f"cannot resume {folder}: its checkpoints are gone. Start anew with another --output"
-            )
-
-        named, is_new = isinstance(model, str), checkpoint is None and not finished
-        channels_last = named if settings.channels_last is None else settings.channels_last
-        if isinstance(model, str):
-            loads = is_new and not settings.init_from  # Otherwise a named file of weights may be gone.
-            keywords = settings.model_kwargs | ({} if loads else {"checkpoint_path": None})
-            building = replace(settings, model_kwargs=keywords)
-            model = build_model(model, model_cfg, data.info, building, settings.pretrained and loads)
-        if is_new and settings.init_from:  # The other processes copy the main one's weights.
-            processes.on_main(partial(load_source, model, settings.init_from, data.info))
-        if settings.freeze_backbone:
-            freeze_backbone(model, len(data.info.class_names))
-        asked = earlier["precision"] if earlier else settings.precision
-        numerics = place_model(model, data.info, asked, channels_last, processes)
-
-        optimizer = create_optimizer(model, run_settings)
-        first = first_batch(run_settings, len(data.train))
-        trial = Trial(model, data.info, numerics)
-        chooser = PassChooser(settings, trial, processes, earlier)
-        micro_batch_size = chooser.size(first)
-        prober = Prober(model, data.train, settings, numerics, processes, micro_batch_size, hooks.loss)
-        prober.check_watching(optimizer)
-        measured = prober.starting_constants(first, earlier) if run_settings.plan.variance == "auto" else None
-        multiple = few_shapes_multiple(run_settings, first, processes.device.type, earlier)
-        past = None
-        if checkpoint is not None and earlier:
-            past = (
-                ResumeState.from_dict(checkpoint["igo"])
-                if "igo" in checkpoint
-                else run_folder_past(checkpoint, earlier)
-            )
-        driver = create_driver(
-            optimizer, with_multiple(run_settings, multiple), len(data.train), measured, past
-        )
-        course = driver.course
-        passes = chooser.passes(micro_batch_size, course.plan, few_shapes=multiple is not None)
-        if not finished:
-            chooser.check_growth(passes, course.plan)
-        if not earlier:
-            processes.on_main(lambda: check_new_run(settings, course, passes.limit))
-        is_timms = not earlier and (named or timm_rebuilds(model, data.info))
-        config = earlier or {
-            "igo_timm_version": igo_timm.__version__,
-            "defaults_version": DEFAULTS_VERSION,
-            "architecture": getattr(model, "pretrained_cfg", {}).get("architecture") if is_timms else None,
-            "precision": numerics.precision,
-            "data": asdict(data.info),
-            "measured": measured,
-            "few_shapes_multiple": multiple,
-            "loss": hooks.loss_name,
-        }
-        config |= {  # What a resumed run may change.
-            "plan": stage_rows(course.plan)
-            if settings.follows_plan or not run_settings.plan.sets_rates
-            else None,
-            "dataset": dataset_name(dataset),
-            "settings": run_settings.flat(),
-            "micro_batch_size": micro_batch_size,
-            "max_micro_batch_size": passes.limit,
-            "channels_last": channels_last,
-        }
-        overlaps = processes.count > 1 and is_library_code(model) and trial.training_pass()
-        self.stepper = Stepper(
-            model, optimizer, settings, numerics, processes, micro_batch_size, hooks.loss, overlaps
-        )
-        self.average = WeightAverage(model, settings, course) if settings.model_ema and not finished else None
-        self.folder, self.config, self.settings, self.hooks = folder, config, settings, hooks
-        self.processes, self.numerics, self.data, self.model = processes, numerics, data, model
-        self.driver, self.passes, self.prober = driver, passes, prober
-        self.history = history if finished else []
+        self.folder, self.processes, self.hooks = folder, processes, hooks
+        self.settings = run_settings.train
+        self._run_settings, self._earlier = run_settings, earlier
+        self.history: list[dict[str, Any]] = processes.on_main(lambda: read_metrics(folder))
         self.unfinished_epoch: dict[str, Any] | None = None
         # The weights due to `model/` and `best/` from epochs that ended without a save, on the main process.
         self.held: dict[str, dict[str, torch.Tensor]] = {}
-        if finished:
-            load_weights(model, processes.on_main(lambda: read_weights(folder / "model")))
-            model.eval()  # As after the last epoch's scoring.
+
+        # See what the folder holds, and that it is this run's.
+        if earlier:
+            check_same_run(folder, earlier, run_settings, hooks.loss_name, goes_on=not self.finished)
+        self.data = self._open_data(dataset, model_cfg)
+        checkpoint = None if self.finished else self._read_checkpoint()
+
+        # Build the parts, as for a new run.
+        is_named = isinstance(model, str)
+        self.model = self._build_model(model, model_cfg, starts=checkpoint is None and not self.finished)
+        self.numerics = self._place_model(is_named)
+        optimizer = create_optimizer(self.model, run_settings)
+        choices = self._plan_updates(optimizer, checkpoint["igo"] if checkpoint else None)
+        self.config = self._describe(dataset, is_named, choices)
+        self.stepper = self._create_stepper(optimizer)
+        self.average = None
+        if self.settings.model_ema and not self.finished:
+            self.average = WeightAverage(self.model, self.settings, self.driver.course)
+
+        # Bring them to where the run stopped.
+        if self.finished:
+            load_weights(self.model, processes.on_main(lambda: read_weights(folder / "model")))
+            self.model.eval()  # As after the last epoch's scoring.
             return
         processes.on_main(lambda: _try_export(self))
         if checkpoint is not None:
             self.load_state_dict(checkpoint)
             processes.on_main(self._publish)
-        processes.on_main(lambda: write_config(folder, config))
+        processes.on_main(lambda: write_config(folder, self.config))
+
+    def _open_data(self, dataset: DatasetSource, model_cfg: dict[str, Any] | None) -> ImageData:
+        """Open the data, with the preprocessing of the stored run or the starting weights, if any."""
+        stored = source = None
+        if self._earlier:
+            stored = DataInfo(**self._earlier["data"])
+        else:
+            source = self.processes.on_main(partial(starting_info, self._run_settings.model, self.settings))
+        data = open_data(
+            dataset,
+            self._run_settings.data,
+            seed=self.settings.seed,
+            device=self.processes.device,
+            model_cfg=preprocessing_config(source) if source else model_cfg,
+            pretrained=self.settings.pretrained or bool(source),
+            stored=stored,
+            source=source,
+        )
+        _check_same_data(self.folder, data.info, self.processes.on_main(lambda: stored or data.info))
+        return data
+
+    def _read_checkpoint(self) -> dict[str, Any] | None:
+        """Return the state of the newest checkpoint, or None if the run has not saved yet."""
+        checkpoint = self.processes.on_main(lambda: load_checkpoint(self.folder))
+        if checkpoint is not None and self._earlier:
+            return upgrade_checkpoint(checkpoint, self._earlier)
+        if self.history:
+            raise IGOError(
+                f"cannot resume {self.folder}: its checkpoints are gone. Start anew with another --output"
+            )
+        return None
+
+    def _build_model(
+        self, model: str | nn.Module, model_cfg: dict[str, Any] | None, starts: bool
+    ) -> nn.Module:
+        """Create a named model, and freeze what is asked. Only a run that `starts` loads starting weights."""
+        settings, info = self.settings, self.data.info
+        if isinstance(model, str):
+            loads_named_weights = starts and not settings.init_from
+            if not loads_named_weights:  # Their file may be gone.
+                no_file = settings.model_kwargs | {"checkpoint_path": None}
+                settings = replace(settings, model_kwargs=no_file)
+            model = build_model(model, model_cfg, info, settings, settings.pretrained and loads_named_weights)
+        if starts and settings.init_from:  # The other processes copy the main one's weights.
+            self.processes.on_main(partial(load_source, model, settings.init_from, info))
+        if settings.freeze_backbone:
+            freeze_backbone(model, len(info.class_names))
+        return model
+
+    def _place_model(self, is_named: bool) -> Numerics:
+        """Move the model to the device, and settle its precision and memory layout."""
+        precision = self._earlier["precision"] if self._earlier else self.settings.precision
+        channels_last = is_named if self.settings.channels_last is None else self.settings.channels_last
+        return place_model(self.model, self.data.info, precision, channels_last, self.processes)
+
+    def _plan_updates(self, optimizer: Optimizer, resume_state: ResumeState | None) -> dict[str, Any]:
+        """Decide the batches and micro-batches, and so set `driver`, `passes` and `prober`.
+
+        Return what was measured or chosen on this machine, which a resumed run takes from its config.
+        """
+        run_settings, processes, earlier = self._run_settings, self.processes, self._earlier
+        split = self.data.train
+        batch_size = first_batch(run_settings, len(split))
+        trial = Trial(self.model, self.data.info, self.numerics)
+        chooser = PassChooser(self.settings, trial, processes, earlier)
+        micro_batch_size = chooser.size(batch_size)
+
+        self.prober = Prober(
+            self.model, split, self.settings, self.numerics, processes, micro_batch_size, self.hooks.loss
+        )
+        self.prober.check_watching(optimizer)
+        measured = None
+        if run_settings.plan.variance == "auto":
+            measured = self.prober.starting_constants(batch_size, earlier)
+
+        multiple = few_shapes_multiple(run_settings, batch_size, processes.device.type, earlier)
+        rounded = with_multiple(run_settings, multiple)
+        self.driver = create_driver(optimizer, rounded, len(split), measured, resume_state)
+        schedule = self.driver.course
+        self.passes = chooser.passes(micro_batch_size, schedule.plan, few_shapes=multiple is not None)
+        if not self.finished:
+            chooser.check_growth(self.passes, schedule.plan)
+        if not earlier:
+            processes.on_main(lambda: check_new_run(self.settings, schedule, self.passes.limit))
+        return {"measured": measured, "few_shapes_multiple": multiple}
+
+    def _describe(self, dataset: DatasetSource, is_named: bool, choices: dict[str, Any]) -> dict[str, Any]:
+        """Return the content of `config.json`."""
+        fixed = self._earlier
+        if not fixed:
+            architecture = None
+            if is_named or timm_rebuilds(self.model, self.data.info):
+                architecture = getattr(self.model, "pretrained_cfg", {}).get("architecture")
+            fixed = {
+                "igo_timm_version": igo_timm.__version__,
+                "architecture": architecture,
+                "precision": self.numerics.precision,
+                "data": asdict(self.data.info),
+                **choices,
+                "loss": self.hooks.loss_name,
+            }
+        has_plan = self.settings.follows_plan or not self._run_settings.plan.sets_rates
+        return fixed | {  # What a resumed run may change.
+            "plan": stage_rows(self.driver.course.plan) if has_plan else None,
+            "dataset": dataset_name(dataset),
+            "settings": self._run_settings.flat(),
+            "micro_batch_size": self.passes.size,
+            "max_micro_batch_size": self.passes.limit,
+            "channels_last": self.numerics.channels_last,
+        }
+
+    def _create_stepper(self, optimizer: Optimizer) -> Stepper:
+        model, numerics, processes = self.model, self.numerics, self.processes
+        # Exchanging gradients during the backward pass needs every parameter to get one in every pass.
+        overlaps = False
+        if processes.count > 1 and is_library_code(model):
+            overlaps = Trial(model, self.data.info, numerics).training_pass()
+        return Stepper(
+            model, optimizer, self.settings, numerics, processes, self.passes.size, self.hooks.loss, overlaps
+        )
 
     @property
     def result(self) -> nn.Module:
@@ -175,33 +231,36 @@ class TrainingRun:
 
     @property
     def best_row(self) -> dict[str, Any]:
+        """The metrics of the first epoch that had the highest top-1."""
         return max(self.history, key=lambda row: row["eval_top1"])
 
     @property
     def last_epochs_folders(self) -> tuple[str, ...]:
+        """The folders that get the last epoch's weights: `model`, and `best` if no epoch scored better."""
         return ("model", "best") if self.history[-1] is self.best_row else ("model",)
 
     @property
     def updates(self) -> int:
-        """Up to the last save."""
+        """The number of updates that the run had made at its last save or epoch's end."""
         within_epoch = self.unfinished_epoch["done"] if self.unfinished_epoch else 0
         return sum(row["updates"] for row in self.history) + within_epoch
 
     def hold(self) -> None:
-        """In place of the save after an epoch: keep its weights in memory, for the next save to export."""
+        """Keep the weights of an epoch that ends without a save in memory, for the next save to export."""
         self._check_weights()
         self.held |= dict.fromkeys(self.last_epochs_folders, copy_weights(self.result))
 
     def save(self) -> None:
-        """On the main process, in an order that a kill cannot spoil."""
+        """Write a checkpoint, and then the files that follow from it. Call this on the main process."""
         self._check_weights()
-        for name in self.last_epochs_folders if self.unfinished_epoch is None else ():
-            self.held.pop(name, None)
+        if self.unfinished_epoch is None:  # The model's own weights are newer than any held for these.
+            for name in self.last_epochs_folders:
+                self.held.pop(name, None)
         save_checkpoint(self.folder, self.updates, self.state_dict())
         self._publish()
 
     def _publish(self) -> None:
-        """Write all that follows from the checkpoint. A resumed run does it again, in case of a kill."""
+        """Write `model/`, `best/` and the metrics. A resumed run does it again, in case of a kill."""
         due, self.held = self.held, {}
         if self.history and self.unfinished_epoch is None:
             due = due | dict.fromkeys(self.last_epochs_folders, copy_weights(self.result))
@@ -214,7 +273,7 @@ class TrainingRun:
         write_metrics(self.folder, self.history)  # Last, since whole metrics mark a finished run.
 
     def _check_weights(self) -> None:
-        """The last update's loss was computed before its step, so it cannot vouch for the weights."""
+        """Raise `Diverged` if a weight is not finite. The last loss, from before its step, cannot tell."""
         sound = [parameter.isfinite().all() for parameter in self.model.parameters()]
         sound += [~buffer.isnan().any() for buffer in self.model.buffers()]  # A mask may hold infinities.
         if not torch.stack(sound).all():
@@ -233,24 +292,30 @@ class TrainingRun:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore a checkpoint, apart from its entry `igo`, which the driver got when it was created."""
         self.history, self.unfinished_epoch = state["history"], state["unfinished_epoch"]
-        self.held = state.get("held", {}) if self.processes.is_main else {}
+        self.held = state["held"] if self.processes.is_main else {}
         load_weights(self.model, state["model"])
         if self.average:
             load_weights(self.average.module, state["average"])
         report_epochs(self.driver, self.history)
         self.stepper.scaler.load_state_dict(state["scaler"])
         self.stepper.optimizer.load_state_dict(state["optimizer"])
-        # Files are contiguous, but kernels round differently unless a buffer has its parameter's layout.
-        for parameter, entries in innermost(self.stepper.optimizer).state.items():
-            if isinstance(parameter, torch.Tensor):
-                for name, value in entries.items():
-                    if isinstance(value, torch.Tensor) and value.ndim > 1 and value.shape == parameter.shape:
-                        entries[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+        _restore_memory_layout(self.stepper.optimizer)
+
+
+def _restore_memory_layout(optimizer: Optimizer) -> None:
+    """Give each loaded buffer its parameter's memory layout, without which kernels round differently."""
+    for parameter, entries in innermost(optimizer).state.items():
+        if not isinstance(parameter, torch.Tensor):
+            continue
+        for name, value in entries.items():
+            if isinstance(value, torch.Tensor) and value.ndim > 1 and value.shape == parameter.shape:
+                entries[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def _try_export(run: TrainingRun) -> None:
-    """What would fail once the training is done must fail before it."""
+    """Export the model in memory, so that what would fail after the training fails before it."""
     import_module("igo_timm.report._figures")
     row = dict.fromkeys(("epoch", "eval_top1", "eval_samples", "train_loss"), 0)
     try:
@@ -260,7 +325,7 @@ def _try_export(run: TrainingRun) -> None:
 
 
 def _check_same_data(folder: Path, info: DataInfo, expected: DataInfo) -> None:
-    """Against the stored run's data, or else the main process's: each machine reads its own copy."""
+    """Refuse data that differs from `expected`: the stored run's, or else the main process's copy."""
     for name in ("train_samples", "eval_samples", "fingerprint", "eval_fingerprint"):
         old, new = getattr(expected, name), getattr(info, name)
         if old != new:
@@ -269,15 +334,8 @@ def _check_same_data(folder: Path, info: DataInfo, expected: DataInfo) -> None:
             )
 
 
-def dataset_name(dataset: DatasetSource) -> str | None:
-    """What `evaluate` opens again, from whichever directory it is run."""
-    if not isinstance(dataset, str | os.PathLike):
-        return None
-    path = Path(dataset).expanduser()
-    return str(path.resolve()) if path.exists() or "*" in str(path) else os.fspath(dataset)
-
-
 def draw_curves(run: TrainingRun) -> None:
+    """Draw the run's `curves.png`, if an epoch has ended."""
     from igo_timm.report._figures import plot_curves  # Only a run that trains needs matplotlib.
 
     if run.history:

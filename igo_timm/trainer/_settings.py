@@ -22,7 +22,16 @@ SCORING_DATA_SETTINGS = (*HUB_SETTINGS, "input_key", "target_key", "val_split", 
 MIXING_OPTIONS = ("mixup_prob", "mixup_switch_prob", "mixup_mode", "mixup_off_epoch")
 FEW_SHAPES_GROWTH = 8  # Each doubling is one more shape, and late ones gain little.
 # Without a plan these would do nothing. The other plan settings still shape the optimizer or the logged δ.
-_NEED_A_PLAN = ("method", "power", "batch_power", "max_batch_size", "stages", "target_shape", "batch_shape")
+_NEED_A_PLAN = (
+    "method",
+    "power",
+    "batch_power",
+    "max_batch_size",
+    "batch_boost",
+    "stages",
+    "target_shape",
+    "batch_shape",
+)
 _KINDS: tuple[tuple[tuple[str, ...], Any, str], ...] = (
     (("opt",), str, "a timm name"),
     (("sched",), str | None, "a timm name"),
@@ -253,6 +262,7 @@ def gather_settings(settings: Mapping[str, Any], igo: IGOConfig | None = None) -
                 add(name, opt_kwargs.pop(name), "opt_kwargs")
     if igo is not None:
         igo = with_settings(igo)
+        igo.refuse_trainer_settings()
         if igo.optimizer is not None or igo.num_samples is not None:
             raise IGOError(
                 "train takes the optimizer as opt, and counts the samples itself; leave both out of igo"

@@ -9,38 +9,34 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import nn
 
-from igo_timm._errors import IGOError, OutOfMemory
+from igo_timm._errors import IGOError, OutOfMemory, quoted
 from igo_timm._seeding import generators_kept
 from igo_timm.plan._config import DEFAULT_METHOD, IGOConfig
 from igo_timm.plan._plan import Plan
 from igo_timm.report._plan import course_text, plan_summary
 from igo_timm.trainer._advice import check_new_settings
-from igo_timm.trainer._defaults import has_default_rate, names_weights
-from igo_timm.trainer._folder import earlier_config, former_defaults, lock_folder, read_config
+from igo_timm.trainer._folder import earlier_config, lock_folder, read_config
 from igo_timm.trainer._hooks import Callback, Hooks, Loss
-from igo_timm.trainer._layers import OF_ONE_DATA_SET, inherited_settings, overlay, without_other_source
+from igo_timm.trainer._keywords import TrainKeywords, documents_settings
+from igo_timm.trainer._layers import Request, over_stored_run
 from igo_timm.trainer._loop import TrainingLoop, stop_requests
 from igo_timm.trainer._model import load_weights, model_config
 from igo_timm.trainer._processes import Processes
-from igo_timm.trainer._run import TrainingRun, dataset_name
+from igo_timm.trainer._run import TrainingRun
 from igo_timm.trainer._schedule import try_schedule
 from igo_timm.trainer._settings import (
-    DEFAULT_MODEL,
     RunSettings,
-    TrainSettings,
     check_run,
     gather_settings,
     keeps_schedule,
 )
-from igo_timm.trainer._transfer import source_folders
 from igo_timm.trainer._trial import is_out_of_memory
 from igo_timm.trainer.data._regularisers import check_auto_augment
-from igo_timm.trainer.data._settings import DEFAULT_DATASET
 from igo_timm.trainer.data._sources import DatasetSource
 
 _logger = logging.getLogger(__name__)
@@ -48,9 +44,13 @@ _logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RunResult:
-    """A run's folder, the rows of its `metrics.jsonl`, and the plan that cut its batches.
+    """What `train` returns.
 
-    It is `finished` unless a callback stopped it.
+    Attributes:
+        output: The run folder.
+        metrics: One row for each epoch, as in the folder's `metrics.jsonl`.
+        plan: The batch size and learning rate of each stage of the run.
+        finished: False if a callback stopped the run, which can then be resumed.
     """
 
     output: Path
@@ -59,6 +59,7 @@ class RunResult:
     finished: bool = True
 
 
+@documents_settings
 def train(
     model: str | nn.Module | None = None,
     dataset: DatasetSource | None = None,
@@ -69,13 +70,18 @@ def train(
     loss: Loss | None = None,
     on_update: Callback | None = None,
     on_epoch: Callback | None = None,
-    **settings: Any,
+    **settings: Unpack[TrainKeywords],
 ) -> RunResult:
-    """Train an image classifier. Under `accelerate launch`, every process calls this.
+    """Train an image classifier, and save it in a run folder.
+
+    Under `accelerate launch`, every process calls this.
 
     Args:
-        model: A timm name, or your own module, which is trained in place.
-        dataset: A Hub name, a local path, or a loaded `datasets` object.
+        model: A timm name, or your own module, which is trained in place. Default: `resnet18_cifar`.
+        dataset: A Hub name, a local path, or a loaded `datasets` object. Default: `uoft-cs/cifar100`.
+        output: The run folder. Default: a new one under `runs/`.
+        resume: The folder of a run to continue, or `"auto"` to continue the run in `output` if there is one.
+            What you do not give again is taken from that run.
         igo: The plan's settings, if you would rather not pass them as keywords.
         loss: `loss(logits, targets)` gives a value per sample, or their mean, in place of cross-entropy.
             The targets are class numbers, or under mixup each class's probability.
@@ -83,36 +89,27 @@ def train(
             `epoch`, `updates`, `samples`, `batch_size`, `lr` and `loss`. Return True to save and stop.
         on_epoch: The same after each epoch, with its row of `metrics.jsonl`. Numbers that it adds to the row
             are stored there.
-        **settings: Like `output` and `resume`, the flags of `igo-timm train`: `epochs=12, method="lr"`.
+        **settings: The other flags of `igo-timm train`, with underscores.
+
+    Returns:
+        The run's folder, its metrics for each epoch, its plan, and whether it finished.
 
     Raises:
         IGOError: A setting or the data cannot be used, the run diverged, or a signal stopped it.
+
+    Example:
+        ```python
+        result = igo_timm.train("convnet_cifar", "photos", output="runs/photos", epochs=12, opt="igo_adamw")
+        print(result.metrics[-1]["eval_top1"])
+        ```
     """
-    settings = gather_settings(settings, igo)
-    if not isinstance(resume, str | os.PathLike | None):
-        raise IGOError(f'resume must be "auto" or a run folder, not {resume!r}')
-    output = None if output is None else Path(output).expanduser()
-    if resume == "auto" and output is None:
-        raise IGOError("--resume auto needs --output, the folder in which to look for the run")
-    if resume is not None and resume != "auto":
-        resume = Path(resume).expanduser()
-        if output is not None and output.resolve() != resume.resolve():
-            raise IGOError(f"a resumed run stays in its folder, {resume}; leave --output out")
-        output = resume
-        config = read_config(resume)
-        model, dataset = _model_and_data(resume, config, model, dataset)
-        stored = {name: value for name, value in config["settings"].items() if name != "model"}
-        settings = without_other_source(stored, settings) | settings
-    else:
-        begun = earlier_config(output, resume=True) if resume and output else None
-        if settings.get("init_from") is not None:
-            model, dataset, settings = _complete_from_source(model, dataset, settings, loss, begun)
-        settings = former_defaults(begun) | settings if begun else settings
-    if igo is not None and not keeps_schedule(settings):
-        settings.setdefault("method", DEFAULT_METHOD)  # Even so, it asks for a plan.
-    model = DEFAULT_MODEL if model is None else model
-    dataset = DEFAULT_DATASET if dataset is None else dataset
-    run_settings = check_run(model, **settings)
+    request = Request(model, dataset, gather_settings(settings, igo))
+    output = _named_folder(output, resume)
+    resumed = _resumed_config(output, resume, request.settings.get("device"))
+    request = over_stored_run(request, output, resumed, has_loss=loss is not None)
+    if igo is not None and not keeps_schedule(request.settings):
+        request.settings.setdefault("method", DEFAULT_METHOD)  # Even an empty IGOConfig asks for a plan.
+    run_settings = check_run(request.model, **request.settings)
     hooks = Hooks(loss, on_update, on_epoch)
     hooks.check(run_settings.train)
     check_auto_augment(run_settings.data.aa)
@@ -120,9 +117,10 @@ def train(
 
     with ExitStack() as stack:
         stack.enter_context(generators_kept(processes.device))
-        model_cfg = model_config(model, run_settings.train)
-        for parameter in model.parameters() if isinstance(model, nn.Module) else ():
-            stack.callback(parameter.requires_grad_, parameter.requires_grad)  # A freeze lasts for one run.
+        model_cfg = model_config(request.model, run_settings.train)
+        if isinstance(model, nn.Module):
+            for parameter in model.parameters():  # A freeze lasts for one run.
+                stack.callback(parameter.requires_grad_, parameter.requires_grad)
         try_schedule(run_settings)
 
         def claim_folder() -> tuple[Path, dict[str, Any] | None]:
@@ -133,7 +131,9 @@ def train(
         folder, earlier = processes.on_main(claim_folder)
         if not earlier:
             check_new_settings(run_settings, loss)
-        run = TrainingRun(model, model_cfg, dataset, run_settings, folder, earlier, processes, hooks)
+        run = TrainingRun(
+            request.model, model_cfg, request.dataset, run_settings, folder, earlier, processes, hooks
+        )
         if not run.finished:
             _train_to_the_end(run)
             if run.average and run.finished:  # The caller's module ends as `model/` does.
@@ -143,7 +143,36 @@ def train(
     return RunResult(folder, run.history, run.driver.course.plan, run.finished)
 
 
+def _named_folder(output: str | os.PathLike[str] | None, resume: object) -> Path | None:
+    """Return the run folder that `output` or `resume` names, or None if neither does."""
+    if not isinstance(resume, str | os.PathLike | None):
+        raise IGOError(f'resume must be "auto" or a run folder, not {quoted(resume)}')
+    folder = None if output is None else Path(output).expanduser()
+    if resume == "auto" and folder is None:
+        raise IGOError("--resume auto needs --output, the folder in which to look for the run")
+    if resume is None or resume == "auto":
+        return folder
+    resumed = Path(resume).expanduser()
+    if folder is not None and folder.resolve() != resumed.resolve():
+        raise IGOError(f"a resumed run stays in its folder, {resumed}; leave --output out")
+    return resumed
+
+
+def _resumed_config(folder: Path | None, resume: object, device: str | None) -> dict[str, Any] | None:
+    """Return the config of the run whose settings this one inherits, or None for a new run."""
+    if folder is None or resume is None:
+        return None
+    if resume != "auto":
+        return read_config(folder)
+    # Only the main process need see the folder. To hear from it, the others must have their devices already.
+    config = Processes(device=device).on_main(lambda: earlier_config(folder, resume=True))
+    if config is not None:
+        config["settings"]["device"] = device
+    return config
+
+
 def _train_to_the_end(run: TrainingRun) -> None:
+    """Run the training loop with its trackers and signal handlers, and explain the curable errors."""
     accelerator, benchmark = run.processes.accelerator, torch.backends.cudnn.benchmark
     accelerator.project_configuration.logging_dir = str(run.folder / "logs")
     flat = {
@@ -177,55 +206,14 @@ def _train_to_the_end(run: TrainingRun) -> None:
             tracker.finish()
 
 
-def _complete_from_source(
-    model: str | nn.Module | None,
-    dataset: DatasetSource | None,
-    settings: dict[str, Any],
-    loss: Loss | None,
-    begun: dict[str, Any] | None,
-) -> tuple[str | nn.Module, DatasetSource, dict[str, Any]]:
-    folder, _ = source_folders(str(TrainSettings(init_from=settings["init_from"]).init_from))
-    config = read_config(folder)
-    same_data = dataset is None or dataset_name(dataset) == config["dataset"]
-    inherited = inherited_settings(config["settings"], settings, same_data)
-    if has_default_rate(config["settings"]):  # The default from trained weights is another.
-        del inherited["lr"]
-    other_weights = model != config["settings"]["model"] and names_weights({"model": model})
-    unsaid = [name for name in OF_ONE_DATA_SET if name not in settings]
-    taken = [f"{name}={inherited[name]!r}" for name in unsaid if inherited.get(name) is not None]
-    if begun and "defaults_version" not in begun:  # It began before these refusals.
-        settings = {"lr": begun["settings"]["lr"]} | settings
-    elif other_weights and settings.get("pretrained", True):
-        raise IGOError(f"--model {model} and --init-from {folder} both name weights; leave one of them out")
-    elif config.get("loss") and loss is None:
-        raise IGOError(
-            f"{folder} trained with the loss {config['loss']}; pass that or another to igo_timm.train as loss"
-        )
-    elif taken and not config["dataset"]:
-        raise IGOError(
-            f"{folder} was given its data as an object, with {', '.join(taken)}; give each again, or as None"
-        )
-    return *_model_and_data(folder, config, model, dataset), overlay(inherited, settings)
-
-
-def _model_and_data(
-    folder: Path, config: dict[str, Any], model: str | nn.Module | None, dataset: DatasetSource | None
-) -> tuple[str | nn.Module, DatasetSource]:
-    stored_model = config["settings"]["model"]
-    if (model is None and stored_model.startswith("module:")) or (dataset is None and not config["dataset"]):
-        raise IGOError(
-            f"the run in {folder} was given its model or data as objects; pass them to train again"
-        )
-    return stored_model if model is None else model, config["dataset"] if dataset is None else dataset
-
-
 def _new_folder(settings: RunSettings) -> Path:
-    """The random end keeps apart the jobs that start within one second."""
+    """Name a new run folder. The random end keeps apart the jobs that start within one second."""
     model = re.sub(r"\W+", "_", settings.model.rpartition(":")[2])
     return Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}-{model}-{settings.train.opt}-{secrets.token_hex(2)}")
 
 
 def _announce(run: TrainingRun) -> None:
+    """Log what the run is about to do: its plan, its settings, and where it resumes."""
     settings, course = run.settings, run.driver.course
     plan = course.plan
     if settings.verbose:
@@ -246,9 +234,10 @@ def _announce(run: TrainingRun) -> None:
         run.processes.device_name,
         " to ".join(map(str, dict.fromkeys(run.passes))),
     )
-    for note in () if settings.verbose else plan.notes:
-        if not note.startswith(("delta", "The paper has no delta")):  # Only --verbose shows δ.
-            _logger.info(note)
+    if not settings.verbose:  # Its table has the notes, and it alone shows δ.
+        for note in plan.notes:
+            if not note.startswith(("delta", "The paper has no delta")):
+                _logger.info(note)
     if not run.config["plan"] and plan[0].batch_size != settings.batch_size and not run.updates:
         _logger.info("The batch is %d, not %d.", plan[0].batch_size, settings.batch_size)
     if run.updates:
@@ -256,6 +245,7 @@ def _announce(run: TrainingRun) -> None:
 
 
 def _conclude(run: TrainingRun) -> None:
+    """Log how the run ended."""
     if not run.finished:
         _logger.info(
             "A callback stopped the run in %s after update %d. It can be resumed.", run.folder, run.updates

@@ -9,20 +9,12 @@ from torch import nn
 
 from igo_timm._errors import IGOError
 from igo_timm.trainer._export import read_weights
-from igo_timm.trainer._folder import read_config
+from igo_timm.trainer._folder import read_config, source_folders
 from igo_timm.trainer._model import load_weights
 from igo_timm.trainer._settings import TrainSettings
 from igo_timm.trainer.data._settings import DataInfo
 
 _logger = logging.getLogger(__name__)
-
-
-def source_folders(path: str) -> tuple[Path, Path]:
-    """The run that `init_from` names, and the weights' folder: its `model/`, unless `best/` is named."""
-    folder = Path(path)
-    if folder.name in ("model", "best") and (folder / "model.safetensors").exists():
-        return folder.parent, folder
-    return folder, folder / "model"
 
 
 def source_info(path: str) -> DataInfo:

@@ -1,13 +1,30 @@
 """Bringing what earlier releases stored in a run folder up to date, so that no other file knows of it."""
 
+from copy import deepcopy
+from functools import cache
 from typing import Any
 
+from igo_timm.plan._resume_state import ResumeState
+from igo_timm.trainer._settings import check_run
 from igo_timm.trainer.data._settings import READS_TABLES
 
 
-def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
+def upgrade_config(stored: dict[str, Any]) -> dict[str, Any]:
     """Return a run's `config.json` as this release would have written it for the same run."""
-    return config | {"data": upgrade_data(config["data"])}
+    config = dict(stored)
+    config.pop("defaults_version", None)
+    for name in ("measured", "few_shapes_multiple", "loss"):
+        config.setdefault(name, None)
+    config.setdefault("max_micro_batch_size", config["micro_batch_size"])
+    # A setting that is newer than the run had its default.
+    config["settings"] = deepcopy(_default_settings()) | config["settings"]
+    config["data"] = upgrade_data(config["data"])
+    return config
+
+
+@cache
+def _default_settings() -> dict[str, Any]:
+    return check_run().flat()
 
 
 def upgrade_data(stored: dict[str, Any]) -> dict[str, Any]:
@@ -16,3 +33,11 @@ def upgrade_data(stored: dict[str, Any]) -> dict[str, Any]:
     if data.pop("reads_tables", False):
         data["reading_version"] = READS_TABLES
     return data
+
+
+def upgrade_checkpoint(stored: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint's state with all of today's keys, and with a `ResumeState` under `igo`."""
+    from igo_timm.optim._migration import run_folder_past  # It loads torch, which reading a config must not.
+
+    igo = ResumeState.from_dict(stored["igo"]) if "igo" in stored else run_folder_past(stored, config)
+    return {"held": {}, **stored, "igo": igo}

@@ -1,4 +1,5 @@
-import json
+import pydoc
+import shutil
 
 import pytest
 import timm
@@ -8,8 +9,9 @@ import igo_timm
 from igo_timm import IGOConfig, IGOError
 from igo_timm.integrations.timm import _model_config
 from igo_timm.trainer._folder import read_config
+from igo_timm.trainer._keywords import TrainKeywords
 from igo_timm.trainer._layers import inherited_settings, overlay
-from igo_timm.trainer._settings import check_run, gather_settings
+from igo_timm.trainer._settings import SETTING_NAMES, check_run, gather_settings
 from tests.trainer.toys import Net, assert_same_weights, train_net, weights
 
 
@@ -100,20 +102,38 @@ def test_the_default_average_of_a_short_run_is_near_its_end(toy_images, tmp_path
         train_net(toy_images, tmp_path / "slow", model_ema=True, model_ema_decay=0.9998)
 
 
-def test_a_run_begun_under_the_first_defaults_resumes_with_them(toy_images, tmp_path, monkeypatch):
-    command = {"opt": "adamw", "model_ema": True, "epochs": 2, "batch_size": 52, "resume": "auto"}
-    then = command | {"lr": 0.1, "model_ema_warmup": False}
-    with monkeypatch.context() as patch:
-        patch.setattr("igo_timm.trainer._run.check_new_run", lambda *_: None)
-        igo_timm.train(Net(), toy_images, output=tmp_path / "whole", **then)
-        igo_timm.train(Net(), toy_images, output=tmp_path / "cut", on_epoch=lambda *_: True, **then)
-    with pytest.raises(IGOError, match=r"lr was 0\.1"):
-        igo_timm.train(Net(), toy_images, output=tmp_path / "cut", **command)
-    config = read_config(tmp_path / "cut")
-    del config["defaults_version"]
-    (tmp_path / "cut/config.json").write_text(json.dumps(config))
-    igo_timm.train(Net(), toy_images, output=tmp_path / "cut", **command)
+def test_resume_auto_inherits_what_is_not_given_again(toy_images, tmp_path):
+    first = {"opt": "adamw", "lr": 0.02, "epochs": 2, "batch_size": 52, "opt_kwargs": {"eps": 0.1}}
+    igo_timm.train(Net(), toy_images, output=tmp_path / "whole", **first)
+    igo_timm.train(Net(), toy_images, output=tmp_path / "cut", on_epoch=lambda *_: True, **first)
+    with pytest.raises(IGOError, match=r"lr was 0\.02"):
+        igo_timm.train(Net(), output=tmp_path / "cut", resume="auto", lr=0.03)
+    igo_timm.train(Net(), output=tmp_path / "cut", resume="auto", opt_kwargs={})
     assert_same_weights(tmp_path / "cut", tmp_path / "whole")
+
+
+def test_a_resumed_run_no_longer_needs_the_run_that_it_started_from(toy_images, tmp_path):
+    train_net(toy_images, tmp_path / "source", epochs=1)
+    command = {"init_from": tmp_path / "source", "epochs": 2, "resume": "auto"}
+    train_net(toy_images, tmp_path / "heir", on_epoch=lambda *_: True, **command)
+    shutil.rmtree(tmp_path / "source")
+    assert train_net(toy_images, tmp_path / "heir", **command).finished
+
+
+def test_a_resumed_trade_stops_with_the_name_that_asked_for_it(toy_images, tmp_path):
+    train_net(toy_images, tmp_path, opt="igo_adamw", on_epoch=lambda *_: True)
+    igo_timm.train(Net(), output=tmp_path, resume="auto", opt="adamw")
+    assert read_config(tmp_path)["settings"]["method"] == "constant"
+
+
+def test_editors_are_told_every_setting_of_train():
+    assert TrainKeywords.__annotations__.keys() == set(SETTING_NAMES)
+
+
+def test_help_explains_every_setting_of_train():
+    text = pydoc.plain(pydoc.render_doc(igo_timm.train))
+    assert [name for name in SETTING_NAMES if f" {name}: " not in text] == []
+    assert "epochs: The run's length. [200]" in text
 
 
 def test_a_field_of_igo_at_its_default_is_not_given(toy_images, tmp_path):
