@@ -1,7 +1,9 @@
-"""`igo-timm demo`: a cosine against its trade, and constant against graduated settings, on small digits."""
+"""`igo-timm demo`: one network on small digits, with a cosine schedule and with its trade."""
 
 import argparse
 import logging
+import math
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -11,24 +13,17 @@ from igo_timm._errors import IGOError
 from igo_timm.cli._support import is_main_process
 from igo_timm.report._tables import text_table
 
-_COSINE = {
+_RUNS = {  # The optimizer's name is all that differs.
+    "baseline": ("adamw", "the learning rate decays along a cosine"),
+    "traded": ("igo_adamw", "the batch grows in place of part of that decay"),
+}
+_SETTINGS: dict[str, Any] = {
     "model": "convnet_cifar_small",
     "sched": "cosine",
     "sched_kwargs": {"step_on_epochs": False},
+    "epochs": 10,
     "batch_size": 20,
     "lr": 2e-3,
-}
-_RUNS: dict[str, tuple[str, dict[str, Any]]] = {
-    "cosine": ("AdamW, with a learning rate that decays along a cosine", {"opt": "adamw", **_COSINE}),
-    "traded": ("the same run, but the batch grows in place of that decay", {"opt": "igo_adamw", **_COSINE}),
-    "constant": ("SGD with momentum, at one learning rate and batch size", {"method": "constant"}),
-    "graduated": ("the paper's method, which lowers that rate and grows the batch", {"method": "lr_batch"}),
-}
-_SETTINGS: dict[str, Any] = {
-    "model": "convnet_cifar",
-    "epochs": 10,
-    "batch_size": 32,
-    "lr": 0.05,
     "augment": "none",
     "holdout": 0.25,
 }
@@ -45,28 +40,52 @@ def run(args: argparse.Namespace) -> None:
     output = args.output or Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}-demo")
     digits, runs = _digits(), {}
     logging.getLogger("igo_timm").setLevel(logging.WARNING)  # A line for each run, and not for each epoch.
-    for name, (words, own) in _RUNS.items():
+    for name, (opt, words) in _RUNS.items():
         if is_main_process():
-            print(f'Training "{name}" on small digits: {words}.', flush=True)
-        settings = _SETTINGS | own | {"seed": args.seed}
-        runs[name] = igo_timm.train(dataset=digits, output=output / name, resume="auto", **settings).metrics
+            print(f'Training "{name}" on small digits, with --opt {opt}: {words}.', flush=True)
+        folder = output / name
+        result = igo_timm.train(
+            dataset=digits, output=folder, resume="auto", opt=opt, seed=args.seed, **_SETTINGS
+        )
+        runs[name] = result.metrics
     if not is_main_process():
         return
     plot_curves(runs, output / "demo.png")
-    results = [
-        {
-            "run": name,
-            "accuracy %": round(rows[-1]["eval_top1"], 2),
-            "training loss": round(rows[-1]["train_loss"], 4),
-            "optimizer steps": sum(row["updates"] for row in rows),
-            "model": (_SETTINGS | _RUNS[name][1])["model"],
-        }
-        for name, rows in runs.items()
-    ]
-    print(f"\n{text_table(results)}\n\nThe learning curves are in {output / 'demo.png'}.")
+    results = [{"run": name, **_summary(metrics)} for name, metrics in runs.items()]
+    print(f"\n{text_table(results)}\n")
+    print(_conclusion(results[0], results[1], images=runs["baseline"][-1]["eval_samples"]))
+    print(f"The learning curves are in {output / 'demo.png'}.")
+
+
+def _summary(metrics: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    last = metrics[-1]
+    return {
+        "optimizer steps": sum(row["updates"] for row in metrics),
+        "last batch size": last["batch_size"],
+        "accuracy %": round(last["eval_top1"], 2),
+        "errors": round(last["eval_samples"] * (1 - last["eval_top1"] / 100)),
+    }
+
+
+def _conclusion(baseline: Mapping[str, Any], traded: Mapping[str, Any], images: int) -> str:
+    """Say how many steps the trade saved, and whether the two runs' errors differ by more than chance."""
+    saved = 1 - traded["optimizer steps"] / baseline["optimizer steps"]
+    more_errors = traded["errors"] - baseline["errors"]
+    # A count of rare errors has a variance about equal to itself. Two standard deviations count as chance.
+    if abs(more_errors) <= 2 * math.sqrt(traded["errors"] + baseline["errors"]):
+        verdict = "so few images cannot tell the two apart"
+    else:
+        verdict = f"it is {'worse' if more_errors > 0 else 'better'} by more than chance"
+    return (
+        f"The trade trained the same network on the same samples in {saved:.0%} fewer optimizer steps.\n"
+        f"It gets {traded['errors']} of {images} unseen images wrong, and the baseline {baseline['errors']}: "
+        f"{verdict}.\n"
+        "Fewer steps save time where a step costs much beside its samples, as with several devices."
+    )
 
 
 def _digits() -> Any:
+    """Return scikit-learn's 8×8 digits, which ship with it, as a `datasets.Dataset`."""
     try:
         from sklearn.datasets import load_digits
     except ImportError:

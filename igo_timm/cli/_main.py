@@ -7,7 +7,7 @@ from igo_timm.cli import _demo, _evaluate, _measure, _plan, _predict, _report, _
 from igo_timm.cli._support import Parser, run_command
 
 _COMMANDS = {
-    "demo": (_demo, "Train on small digits, offline: a cosine and its trade, and the paper's method."),
+    "demo": (_demo, "Train on small digits, offline: a cosine schedule, then the same in fewer steps."),
     "plan": (_plan, "Show a run's stages before it costs anything."),
     "train": (_train, "Train an image classifier."),
     "evaluate": (_evaluate, "Score a run's stored model again."),

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from igo_timm import make_plan, run_recipe
+from igo_timm.cli._demo import _conclusion
 from igo_timm.cli._main import main
 from igo_timm.cli._support import run_command
 from igo_timm.trainer._folder import read_config, read_metrics
@@ -114,9 +115,11 @@ def test_demo(tmp_path, capsys):
     printed = capsys.readouterr()
     assert len((printed.out + printed.err).splitlines()) <= 20
     results = {words[0]: words[1:] for words in map(str.split, printed.out.splitlines()) if words}
-    assert all(float(results[name][0]) > 90 for name in ("cosine", "traded", "constant", "graduated"))
-    assert int(results["traded"][2]) < 0.62 * int(results["cosine"][2])
-    assert int(results["graduated"][2]) < int(results["constant"][2])
+    for name in ("baseline", "traded"):
+        assert int(results[name][0]) == sum(row["updates"] for row in read_metrics(tmp_path / name))
+        assert float(results[name][2]) > 95
+    assert f"in {1 - int(results['traded'][0]) / int(results['baseline'][0]):.0%} fewer" in printed.out
+    assert int(results["traded"][0]) < 0.62 * int(results["baseline"][0])
     assert Image.open(tmp_path / "demo.png").format == "PNG"
 
 
@@ -195,3 +198,9 @@ def test_an_oversized_yaml_gets_one_short_line(command, text, words, tmp_path, c
     line = capsys.readouterr().err.splitlines()[-1]
     assert words in line
     assert len(line) < 1000
+
+
+@pytest.mark.parametrize(("errors", "words"), [(6, "cannot tell"), (30, "is worse"), (0, "is better")])
+def test_the_demos_verdict_follows_its_results(errors, words):
+    baseline, traded = {"optimizer steps": 100, "errors": 5}, {"optimizer steps": 60, "errors": errors}
+    assert words in _conclusion(baseline, traded, images=444)
