@@ -11,7 +11,7 @@ from igo_timm._errors import IGOError
 from igo_timm.report._tables import Rows
 from igo_timm.trainer._folder import (
     check_same_run,
-    former_defaults,
+    earlier_config,
     is_finished,
     read_config,
     read_metrics,
@@ -48,10 +48,11 @@ def record_end(run: GridRun, diverged: str | None) -> None:
 def read_outcome(run: GridRun) -> RunOutcome:
     """It is an error if the folder holds a run with other settings."""
     folder, metrics = run.folder, checked_metrics(run.folder)
-    if metrics and not any((folder / name).exists() for name in (OUTCOME_FILE, _RESULT_FILE)):
-        config = read_config(folder)
-        filled_in = config["settings"] if run.settings.get("init_from") else former_defaults(config)
-        check_same_run(folder, config, run.checked(**filled_in), loss=None)
+    has_ended = any((folder / name).exists() for name in (OUTCOME_FILE, _RESULT_FILE))
+    if not has_ended and (config := earlier_config(folder, resume=True)):
+        # `train` would inherit a setting that the grid has dropped. Under --init-from it must.
+        inherited = config["settings"] if run.settings.get("init_from") else {}
+        check_same_run(folder, config, run.checked(**inherited), loss=None)
         return RunOutcome(run, metrics)
     if end := read_record(folder / OUTCOME_FILE):
         wanted, conditions = _recorded(run), _conditions(folder)

@@ -116,6 +116,14 @@ def test_an_interrupted_grid_draws_its_partial_curve_and_goes_on_from_that_run(s
     assert "nfinished" not in page(scripted.output)
 
 
+def test_a_grid_refuses_a_dropped_setting_of_a_run_saved_within_its_first_epoch(scripted, capsys):
+    scripted.failures = {"shb-lr_1-seed0": Interrupted("stopped")}
+    assert scripted("--weight-decay", "0.1") == 130
+    (scripted.output / "runs/shb-lr_1-seed0/metrics.jsonl").write_text("")
+    assert scripted() == 2
+    assert "weight_decay was 0.1" in capsys.readouterr().err
+
+
 def test_shards_make_each_run_once(scripted):
     assert scripted("--seeds", "3", "--shard", "1/2") == 0
     assert "Unfinished: 5 of 9 runs" in page(scripted.output)
