@@ -18,7 +18,7 @@ def upgrade_config(stored: dict[str, Any]) -> dict[str, Any]:
     config.setdefault("max_micro_batch_size", config["micro_batch_size"])
     # A setting that is newer than the run had its default.
     config["settings"] = deepcopy(_default_settings()) | config["settings"]
-    config["data"] = upgrade_data(config["data"])
+    config["data"] = upgrade_data(config["data"] or {})
     return config
 
 

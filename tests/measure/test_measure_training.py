@@ -69,10 +69,10 @@ def test_measuring_changes_no_weight_and_a_resumed_run_keeps_its_plan(data, tmp_
 
     update = Stepper.update
 
-    def stop_in_second_epoch(self, batches, passes, size, number):
+    def stop_in_second_epoch(self, batches, passes, size, number, *rest):
         if number == whole.metrics[0]["updates"]:
             signal.raise_signal(signal.SIGTERM)
-        return update(self, batches, passes, size, number)
+        return update(self, batches, passes, size, number, *rest)
 
     with monkeypatch.context() as patch:
         patch.setattr(Stepper, "update", stop_in_second_epoch)
