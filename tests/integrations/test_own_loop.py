@@ -296,7 +296,7 @@ class OwnShards(DistributedSampler):
         (DataLoader(DATA, 10, sampler=OwnShards(DATA, 2, 0)), "sampler of the whole epoch"),
         (DataLoader(DATA, 10, sampler=Private(0, length=100)), "gave 103 samples"),
         (DataLoader(DATA, 200, drop_last=True), "fewer than one batch"),
-        (DataLoader(torch.utils.data.ChainDataset([])), "takes indices"),
+        (torch.utils.data.ChainDataset([]), "takes indices"),
         ({"train": DATA}, "takes indices"),
     ],
 )
@@ -437,6 +437,8 @@ def on_two_ranks(folder):
 
     with pytest.raises(IGOError, match="needs model="):
         loader_for(DATA)
+    even = accelerated(accelerator, DataLoader(DATA, 4, drop_last=True), batch_multiple=2)
+    assert not any(len(indices) % 2 for update in train(*even, accelerator.backward) for indices, _ in update)
     own_order = DataLoader(DATA, 4, sampler=Private(int(os.environ["RANK"])))
     with pytest.raises(IGOError, match="the processes differ"):
         train(*accelerated(accelerator, own_order))

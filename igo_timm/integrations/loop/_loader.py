@@ -1,35 +1,31 @@
-"""`IGOLoader`: the timeline for a user's own loop."""
+"""`IGOLoader`, which changes the batch size in a user's own training loop."""
 
-import itertools
 import logging
 import warnings
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from igo_timm._checks import check_choice, check_number, check_whole
 from igo_timm._errors import IGOError
 from igo_timm._seeding import own_randomness
-from igo_timm.integrations.loop._source import MODEL, READING, LoaderSource
+from igo_timm.integrations.loop._replicas import Replicas
+from igo_timm.integrations.loop._source import MODEL, IndexedSource, LoaderSource, UpdateShare
+from igo_timm.integrations.loop._stream import StreamSource, is_stream
 from igo_timm.optim._baseline_rates import watches_metric
 from igo_timm.optim._driver import Driver, LoopDescription
 from igo_timm.optim._groups import config_of
-from igo_timm.optim._link import innermost
+from igo_timm.optim._link import stepping_optimizers
 from igo_timm.optim._migration import planned_past, traded_past
 from igo_timm.optim._rates import Rates
 from igo_timm.plan._config import IGOConfig, with_settings
-from igo_timm.plan._cutting import micro_batches, process_share
 from igo_timm.plan._make_plan import DEFAULT_BATCH_SIZE
 from igo_timm.plan._plan import Plan, Stage, reading
 from igo_timm.plan._resume_state import ResumeState
-from igo_timm.plan._timeline import Limits, Timeline, Update
+from igo_timm.plan._timeline import Timeline, Update
 from igo_timm.plan._trade import Forecast
 
 _logger = logging.getLogger(__name__)
@@ -42,12 +38,14 @@ _REMEDIES = {
 
 
 class LoadedUpdate:
-    """One update. Iterating over it gives this process's `(micro_batch, weight)` pairs, once.
+    """One optimizer step's worth of data, as `IGOLoader` yields it.
+
+    Iterating over it gives this process's `(micro_batch, weight)` pairs, once.
 
     Attributes:
-        number: Its place in the run, from 0.
+        number: The update's place in the run, from 0.
         start: The samples that the run has seen before it.
-        size: Its samples, over all processes.
+        size: Its samples, over all processes. For a stream, those that the stream's length promises.
         stage: The plan's stage, with `lr` (before warm-up), `momentum`, `batch_size` and `delta`.
             Under your own schedule, `lr` and `delta` are this update's own.
         growth: The number of starting batches that it stands for. Raise an EMA's decay to this power.
@@ -67,13 +65,40 @@ class LoadedUpdate:
 
 
 class IGOLoader:
-    """Takes the place of a DataLoader and a scheduler: it yields an epoch's updates, and applies the plan.
+    """Takes the place of a DataLoader and a scheduler in your own loop, and changes the batch size.
 
-    Multiply each micro-batch's mean loss by its weight, and step once after the last. The gradient is then
-    the exact mean over the update's samples, on any number of processes.
+    Iterating over it gives one epoch's updates, and iterating over an update gives `(micro_batch, weight)`
+    pairs. Multiply each micro-batch's mean loss by its weight, and step once after the last. The gradient is
+    then the exact mean over the update's samples, on any number of processes.
 
-    `data` is a DataLoader or a data set, and `settings` are fields of `config`. docs/own-loop.md describes
-    the other arguments.
+    Where steps are rescaled to k times the starting batch, as under the trade, the gradient that you see
+    after the last micro-batch is that mean times √k. It has the baseline's noise, so clip it at your usual
+    threshold. Add any penalty to the loss inside the inner loop.
+
+    Args:
+        data: A DataLoader, over a data set that takes indices or over a stream with a length. A bare data set
+            that takes indices is shuffled, and read without workers.
+        optimizer: Any optimizer, or a wrapper that steps several.
+        config: The settings, as an `IGOConfig`. The default is the paper's plan, or with a `schedule` the
+            trade, which replaces part of that schedule's decay by a growing batch.
+        epochs: The run's length.
+        schedule: Your own learning-rate schedule, which the loader steps for you: a torch or timm scheduler,
+            or a function from the run's fraction, 0 to 1, to a factor on each group's rate.
+        schedule_steps: "update" or "epoch": how often your loop stepped a torch scheduler.
+        model: On several processes, the model from `accelerator.prepare` or DistributedDataParallel.
+        micro_batch_size: The most samples in one pass of one process. By default the DataLoader's batch size.
+        warmup_epochs: The length of a linear warm-up, for the paper's methods.
+        seed: Decides the order, the augmentation and dropout. By default that of the DataLoader's generator,
+            or the last `torch.manual_seed`.
+        **settings: Any field of `IGOConfig`, laid over `config`. The usual ones are `batch_schedule`, your
+            own sizes such as "0:64 2ep:256"; `method`; `max_batch_size`; `batch_boost`; `batch_multiple`,
+            which is 2 for Mixup; and `batch_size`, the starting batch over all processes, which by default is
+            the DataLoader's on each. `help(IGOConfig)` lists them all.
+
+    Attributes:
+        dataset: The DataLoader's data set.
+        sampler: The DataLoader's sampler, or None. The loader calls its `set_epoch`, and so may you.
+        batch_sampler: The DataLoader's batch sampler, or None. Its batch size is not the run's.
 
     >>> import torch
     >>> from igo_timm import SHB
@@ -111,12 +136,20 @@ class IGOLoader:
         for name, value, least in (("micro_batch_size", micro_batch_size, 1), ("seed", seed, 0)):
             if value is not None:
                 check_whole(name, value, at_least=least)
-        if not isinstance(optimizer, Optimizer):
+        if not hasattr(optimizer, "param_groups"):
             raise IGOError(f"IGOLoader takes the data and then the optimizer, not {type(optimizer).__name__}")
         _refuse_accumulation(data, optimizer)
-        self._optimizer, self._replicas = optimizer, _Replicas(model)
-        self._source = source = LoaderSource(data, self._replicas.count)
+        self._optimizer, self._stepping = optimizer, stepping_optimizers(optimizer)
+        self._replicas = Replicas(model)
+        source = (
+            StreamSource(data, self._replicas) if is_stream(data) else IndexedSource(data, self._replicas)
+        )
+        if not source.epoch_samples:
+            raise IGOError("the data has no samples, or with drop_last fewer than one batch")
+        self._source: LoaderSource = source
         self.dataset = source.dataset
+        self.sampler = getattr(data, "sampler", None)
+        self.batch_sampler = getattr(data, "batch_sampler", None)
 
         config = config_of(optimizer, config, **settings)
         if schedule is not None and config.sets_rates and config.method is None:
@@ -124,17 +157,13 @@ class IGOLoader:
         if config.num_samples not in (None, source.epoch_samples):
             raise IGOError(f"num_samples is {config.num_samples}, but an epoch has {source.epoch_samples}")
         first, epoch = config.batch_size or source.batch_size or DEFAULT_BATCH_SIZE, source.epoch_samples
-        if config.sets_rates:
-            multiple = source.batch_size if source.drop_last else 1
-        else:
-            one_pass = micro_batch_size * self._replicas.count if micro_batch_size else source.batch_size
-            multiple = min(one_pass or first, first)
+        limits = source.configure(config, first, micro_batch_size)
         per_epoch = _steps_each_epoch(config, schedule, schedule_steps, warmup_epochs)
         baseline = Timeline.fixed(first, epoch, epochs * epoch)
         clock = Timeline.fixed(epoch, epoch, epochs * epoch) if per_epoch else None
         loop = LoopDescription(
             baseline,
-            Limits(multiple or 1),
+            limits,
             schedule,
             clock,
             (float(warmup_epochs * epoch), 0.0),
@@ -145,16 +174,14 @@ class IGOLoader:
         self._driver = Driver(optimizer, config, loop)
         _warn_of_another_length(schedule, self._driver.course.forecast, clock or baseline)
         _logger.info("\n".join([self._driver.course.headline, *self.plan.notes]))
-        share = -(-(source.batch_size or self._driver.course.baseline.first_batch) // self._replicas.count)
-        self._micro_batch_size = micro_batch_size or share
         self._seed = self._replicas.gather(source.default_seed() if seed is None else int(seed))[0]
         self._position = 0
-        self._order_checksum: int | None = None
         self._written: float | None = None
         self._begun = False
 
     @property
     def plan(self) -> Plan:
+        """The run's stages, each with its batch size, learning rate and momentum."""
         return self._driver.course.plan
 
     @property
@@ -164,37 +191,35 @@ class IGOLoader:
 
     @property
     def total_updates(self) -> int:
+        """The number of updates in the whole run."""
         return self._timeline.total_updates
 
+    def set_epoch(self, epoch: int) -> None:
+        """Do nothing: the loader knows its epoch. A loop written for Accelerate's loader may call this."""
+
     def __len__(self) -> int:
-        """The updates that are left in this epoch."""
+        """Count the updates that are left in this epoch. Once it is over, that is all of the next one's."""
         return self._timeline.count_before(self._epoch_end) - self._timeline.count_before(self._position)
 
     def __iter__(self) -> Iterator[LoadedUpdate]:
-        """The updates from the position to its epoch's end."""
+        """Yield the updates from the current position to the end of its epoch."""
         if self._position == self._timeline.total_samples:
             raise IGOError(
                 f"the plan's {self.epoch} epochs are over; loop over range(loader.epoch, {self.epoch})"
             )
-        if self._position == 0 and not self._begun and _has_stepped(self._optimizer):
+        if self._position == 0 and not self._begun and any(map(_has_stepped, self._stepping)):
             warnings.warn(
                 "The optimizer has stepped before, but IGOLoader starts from its first update. To resume a "
                 "run, also save loader.state_dict(), and give it to loader.load_state_dict().",
                 stacklevel=2,
             )
-        order = self._order()
+        self._replicas.check_agreement((self._position, self._timeline), "their plan or their position")
         updates = list(self._timeline.updates(self._position, self._epoch_end))
-        shares = [self._share(update) for update in updates]
-        jobs = [
-            (order[places.start : places.stop], (self._seed, READING, self.epoch, places.start))
-            for places, _ in itertools.chain.from_iterable(shares)
-        ]
-        batches = self._source.read(jobs)
-        for update, share in zip(updates, shares, strict=True):
+        for update, share in zip(updates, self._source.read(updates, self._seed, self.epoch), strict=False):
             self._check_rate()
             self._driver.begin(update)
             self._begun, self._written = True, self._own_rate()
-            pairs = self._pairs(update, batches, [weight for _, weight in share])
+            pairs = self._pairs(update, share)
             try:
                 yield LoadedUpdate(
                     update, self._driver.stage(update), self._driver.course.growth(update), pairs
@@ -209,16 +234,22 @@ class IGOLoader:
             self._check_rate()
             self._driver.end(update)
             self._written = self._own_rate()
+        if self._position < updates[-1].end:  # A stream's workers have dropped their last batches.
+            self._position = updates[-1].end
+            self._driver.end(updates[-1])
+            self._written = self._own_rate()
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last update that was read to its end, in JSON's primitives."""
-        own = {"position": self._position, "seed": self._seed, "order_checksum": self._order_checksum}
+        """Return the place after the last update that was read to its end, in JSON's primitives."""
+        own = {"position": self._position, "seed": self._seed, "order_checksum": self._source.order_checksum}
         return self._driver.state_dict(self._position) | own
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go to a stored place, with that run's seed. What lies ahead follows this loader's settings.
 
-        Under one of the paper's methods, the state of another plan is refused.
+        Args:
+            state_dict: What `state_dict` returned. Under one of the paper's methods, the state of another
+                plan is refused.
         """
         if not isinstance(state_dict, Mapping) or not state_dict.keys() >= {"format_version", "seed"}:
             raise IGOError("this is not the state of an IGOLoader, or it is damaged")
@@ -231,10 +262,11 @@ class IGOLoader:
         self._driver.plan_from(past)
         if self._timeline.start_of(self._timeline.count_before(position)) != position:
             raise IGOError(f"no update starts at the state's position, sample {position}")
-        self._position, self._seed, self._order_checksum = position, seed, checksum
+        self._position, self._seed, self._source.order_checksum = position, seed, checksum
         self._written, self._begun = None, False
 
     def _past_of(self, state: Mapping[str, Any]) -> ResumeState:
+        """Read a stored state, and upgrade it if it has the first release's format."""
         if state["format_version"] != 1:
             return ResumeState.from_dict(state)
         settings, source = dict(state["settings"]), self._source
@@ -252,43 +284,8 @@ class IGOLoader:
     def _epoch_end(self) -> int:
         return (self.epoch + 1) * self._timeline.epoch_samples
 
-    def _order(self) -> list[Any]:
-        """With any other order than the one begun, some samples would be repeated and others left out."""
-        order = self._source.order(self._seed, self.epoch)
-        checksum, kept = (
-            zlib.crc32(np.asarray(each).tobytes()) for each in (order, order[: self._source.epoch_samples])
-        )
-        own = (checksum, self._position, self._micro_batch_size, self._timeline)
-        if any(other != own for other in self._replicas.gather(own)):
-            raise IGOError(
-                "the processes differ in their sampler's order, their plan or their position; give each the "
-                "whole data, and the same sampler, settings and state"
-            )
-        if self._position % self._timeline.epoch_samples and self._order_checksum not in (checksum, kept):
-            raise IGOError(
-                f"cannot go on within epoch {self.epoch}: the sampler's order is not the one that it began "
-                f"with. It must follow from set_epoch, its torch generator or the global generators"
-            )
-        self._order_checksum = checksum
-        return order
-
-    def _share(self, update: Update) -> list[tuple[range, float]]:
-        """This process's places in the epoch's order, with their weights.
-
-        Every process makes as many passes as the first, since a pass may talk to the others.
-        """
-        start, count = update.start % self._timeline.epoch_samples, self._replicas.count
-        first, own = (
-            micro_batches(process_share(start, update.size, rank, count), self._micro_batch_size)
-            for rank in (0, self._replicas.rank)
-        )
-        if own and len(own) < len(first) and (half := len(own[-1]) // 2):
-            own[-1:] = [own[-1][:-half], own[-1][-half:]]
-        # DistributedDataParallel divides by the number of processes.
-        weighted = [(places, count * len(places) / update.size) for places in own]
-        return weighted + [(stand_in, 0.0) for stand_in in first[len(own) :]]
-
     def _check_rate(self) -> None:
+        """Warn if the loop has overwritten a learning rate that we set."""
         if self._written not in (None, self._own_rate()):
             warnings.warn(
                 "Something changed the optimizer's lr, and IGOLoader overwrites it. Remove the loop's own "
@@ -297,54 +294,31 @@ class IGOLoader:
             )
 
     def _own_rate(self) -> float | None:
-        """The first group's lr, if a scheduler of ours sets it. A tensor would wait for its device."""
+        """Return the first group's lr if a scheduler of ours sets it, unless it is a tensor."""
         lr = self._optimizer.param_groups[0]["lr"]
         return lr if isinstance(self._driver.scheduler, Rates) and not isinstance(lr, Tensor) else None
 
-    def _pairs(
-        self, update: Update, batches: Iterator[Any], weights: Sequence[float]
-    ) -> Iterator[tuple[Any, float]]:
+    def _pairs(self, update: Update, share: UpdateShare) -> Iterator[tuple[Any, float]]:
+        """Yield an update's micro-batches and weights, and catch a misplaced `step` or `zero_grad`."""
         if self._position != update.start:
             raise IGOError(f"update {update.number} is read out of turn")
         parameters = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
         counters = (self._seed, MODEL, update.number, self._replicas.rank)
         with ExitStack() as stack:
             stack.enter_context(own_randomness(parameters[0].device, counters))
-            stack.enter_context(innermost(self._optimizer).register_step_pre_hook(_refuse_early_step))
-            for index, weight in enumerate(weights):
+            for optimizer in self._stepping:
+                stack.enter_context(optimizer.register_step_pre_hook(_refuse_early_step))
+            for index, weight in enumerate(share.weights):
                 if index == 1:
                     _guard_gradient(parameters, stack)
-                with self._replicas.passing(syncs=index == len(weights) - 1):
-                    yield next(batches), weight
+                with self._replicas.backward_pass(syncs=index == len(share.weights) - 1):
+                    yield next(share.batches), weight
+        self._driver.scale_gradients_for_clipping()
         self._position = update.end
 
 
-class _Replicas:
-    """The processes that share each update: one, or those of a DistributedDataParallel model."""
-
-    def __init__(self, model: nn.Module | None) -> None:
-        model = getattr(model, "_orig_mod", model)  # From torch.compile.
-        self._model = model if isinstance(model, DistributedDataParallel) else None
-        self.rank, self.count = 0, 1
-        if self._model is not None:
-            self.rank, self.count = self._model.process_group.rank(), self._model.process_group.size()
-        elif dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-            raise IGOError(
-                "on several processes IGOLoader needs model=, as accelerator.prepare or "
-                "DistributedDataParallel returned it. It does not support FSDP or DeepSpeed"
-            )
-
-    def gather(self, value: Any) -> list[Any]:
-        values = [value] * self.count
-        if self._model is not None:
-            dist.all_gather_object(values, value, self._model.process_group)
-        return values
-
-    def passing(self, *, syncs: bool) -> AbstractContextManager[Any]:
-        return nullcontext() if syncs or self._model is None else self._model.no_sync()
-
-
 def _steps_each_epoch(config: IGOConfig, schedule: Any, steps: str | None, warmup_epochs: float) -> bool:
+    """Check the user's schedule, and return whether it steps once an epoch rather than once an update."""
     if warmup_epochs and not config.sets_rates:
         raise IGOError("the warm-up is part of your schedule; leave warmup_epochs out")
     if schedule is None:
@@ -374,7 +348,7 @@ def _steps_each_epoch(config: IGOConfig, schedule: Any, steps: str | None, warmu
 
 
 def _warn_of_another_length(schedule: Any, forecast: Forecast | None, clock: Timeline) -> None:
-    """A scheduler that was sized for another loop would be followed all the same."""
+    """Warn if the scheduler seems sized for a loop with another number of steps."""
     steps = clock.total_updates
     moving = steps if forecast is None else int(forecast.steps[forecast.rates.any(axis=1)][-1]) + 1
     length = getattr(schedule, "T_max", None) or getattr(schedule, "total_steps", None) or moving
@@ -387,6 +361,7 @@ def _warn_of_another_length(schedule: Any, forecast: Forecast | None, clock: Tim
 
 
 def _refuse_accumulation(*prepared: Any) -> None:
+    """Refuse a loader or an optimizer from an Accelerator that accumulates gradients itself."""
     for part in prepared:
         if (steps := getattr(getattr(part, "gradient_state", None), "num_steps", 1)) != 1:
             raise IGOError(
@@ -396,8 +371,8 @@ def _refuse_accumulation(*prepared: Any) -> None:
 
 
 def _has_stepped(optimizer: Optimizer) -> bool:
-    """Adagrad has its state from the start."""
-    return any(state and state.get("step", 1) for state in innermost(optimizer).state.values())
+    """Return whether the optimizer has taken a step. Adagrad has a state before that, at step 0."""
+    return any(state and state.get("step", 1) for state in optimizer.state.values())
 
 
 def _refuse_early_step(*_: Any) -> None:
@@ -405,7 +380,7 @@ def _refuse_early_step(*_: Any) -> None:
 
 
 def _guard_gradient(parameters: Sequence[Tensor], stack: ExitStack) -> None:
-    """A `zero_grad` left in the inner loop would keep only the last micro-batch, without a sign."""
+    """Until `stack` closes, raise if `zero_grad` drops the gradients of the earlier micro-batches."""
     watched = next((p for p in parameters if p.requires_grad and p.grad is not None), None)
 
     def check(_: Tensor) -> None:
