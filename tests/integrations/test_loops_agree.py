@@ -23,6 +23,7 @@ PLANS = {
     "momentum_batch": {"method": "momentum_batch", "batch_shape": "1,1.5,2,2.5,3.5,4.5", "stages": 6},
     "lr_batch": {"method": "lr_batch", "batch_shape": "1,3.5,5", "stages": 3},
     "trade": {"method": "trade"},  # Of a rate that falls by DECAY each epoch.
+    "boosted": {"method": "trade", "batch_boost": 2},
     "written": {"batch_schedule": "0:4,1ep:20,50%:12,460:28"},  # Beside the same rate.
     "rescaled": {"batch_schedule": "0:4,1ep:20,50%:12,460:28", "rescale": True},
 }
@@ -40,6 +41,8 @@ def expected(host, settings):
     rows = []
     if "batch_schedule" in settings:
         batches = (4, 20, 20, 12, 12, 28)
+    elif "batch_boost" in settings:
+        batches = (16, 20, 28, 28, 28, 28) if host == "timm" else (16, 24, 32, 32, 32, 32)
     else:  # timm's script would make two updates of an epoch's last at 32, so the trade takes less.
         batches = (8, 12, 20, 28, 28, 28) if host == "timm" else (8, 12, 20, 32, 32, 32)
     if settings.keys() & {"batch_schedule", "rescale"} == {"batch_schedule"}:
@@ -53,14 +56,14 @@ def expected(host, settings):
             rows += [(batch, LR * DECAY**epoch * batch / FIRST, 0.9)] * len(full)
             rows += [(tail, LR * DECAY**epoch * min(replaced, batch / FIRST), 0.9)] * (tail > 0)
         return rows
+    if host == "timm":  # Its script would split an update of 36, so the plan takes 40.
+        settings = settings | {"batch_shape": settings["batch_shape"].replace("4.5", "5")}
     plan = make_plan(lr=LR, epochs=EPOCHS, batch_size=FIRST, num_samples=SAMPLES, **settings)
     for epoch in range(EPOCHS):
         stage = plan[epoch * len(plan) // EPOCHS]
         sizes = cut(stage.batch_size)
         if host != "timm" and 2 * sizes[-1] < stage.batch_size:  # timm's script cannot join a short tail.
             sizes[-2:] = [sum(sizes[-2:])]
-        if host == "timm" and stage.batch_size == 36:  # And it splits this one.
-            sizes[-1:] = [8, 12]
         for size in sizes:
             warmup = min(1, sum(row[0] for row in rows) / (WARMUP_EPOCHS * SAMPLES))
             rows.append((size, stage.lr * warmup, stage.momentum))

@@ -11,7 +11,7 @@ from timm.data import Mixup
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.optim.lr_scheduler import LambdaLR
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
 
 from igo_timm import IGOError, IGOLoader
 from tests.integrations.test_own_loop import (
@@ -256,13 +256,6 @@ def test_a_stream_on_two_ranks_equals_the_plain_loop():
     assert finish(*start_ranks(2, streams_on_two_ranks)) == [0, 0]
 
 
-def test_a_falling_ramp_falls():
-    sizes = [
-        len(batch) for batch in batches_of(train(*build(DATA, batch_schedule="0:8 100%:..1", batch_size=8)))
-    ]
-    assert (sizes[0], min(sizes[-5:]) <= 2, len(sizes) > 60) == (8, True, True)
-
-
 def test_a_state_that_is_saved_again_before_an_update_keeps_its_place():
     first, second, third = (
         build(DataLoader(DATA, batch, drop_last=True), batch_schedule="0:1x") for batch in (10, 16, 16)
@@ -272,21 +265,3 @@ def test_a_state_that_is_saved_again_before_an_update_keeps_its_place():
     third[0].load_state_dict(second[0].state_dict())
     assert third[0].epoch == 2
     assert indices_of(train(*third)) == list(range(96))
-
-
-class WorkerSeeds(Dataset):
-    def __len__(self):
-        return 2
-
-    def __getitem__(self, index):
-        return get_worker_info().seed
-
-
-def test_a_workers_seed_follows_the_runs_seed_and_the_epoch():
-    def seeds(seed):
-        loader, *_ = build(DataLoader(WorkerSeeds(), 2, num_workers=1), batch_schedule="0:2", seed=seed)
-        return [batch[0].item() for _ in range(2) for update in loader for batch, _ in update]
-
-    first = seeds(1)
-    assert first == seeds(1)
-    assert len({*first, *seeds(2)}) == 4

@@ -86,6 +86,15 @@ def test_a_later_scripts_yaml_is_previewed_without_the_split():
     assert [update.size for update in course.timeline.updates()] == [28, 20]
 
 
+def test_the_papers_plan_avoids_the_sizes_at_which_the_script_splits_an_update():
+    course = preview_script({"opt": "igo_shb", "lr": 0.1, "batch_size": 256, "epochs": 200}, 50_000)
+    for stage in course.plan:
+        steps = stage.batch_size // 256
+        last = 195 % steps  # In that update, the script steps at every multiple of its length.
+        assert not any(done % last == 0 for done in range(195 - last + 2, 195))
+    assert course.plan[-1].batch_size > 12_000
+
+
 def test_repeated_augmentation_shortens_the_epoch_as_timms_sampler_does():
     settings = {"opt": "igo_shb", "batch_size": 8, "aug_repeats": 3, "epochs": 6}
     assert preview_script(settings, 1000, world_size=2).timeline.epoch_samples == 768

@@ -15,6 +15,7 @@ from igo_timm import IGOError, make_plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:The plan of .* replaces")
 SHAPE = {"epochs": 6, "stages": 6, "batch_size": 8, "batch_multiple": 4, "num_samples": 92}
+UNDER_THE_SPLIT = {"max_batch_size": 28}  # At 32 the script would split an update, so a plan takes 28.
 IMAGENET_RECIPE = {
     "opt": "igo_shb",
     "opt_kwargs": {"method": "momentum_batch"},
@@ -52,7 +53,8 @@ def weights(path):
 def test_the_script_follows_the_plan(train_script, opt, flags, settings):
     typed = " ".join(f"{name}={value}" for name, value in settings.items())
     updates = train_script(f"--opt {opt} --lr 0.01 --warmup-epochs 0 {flags} --opt-kwargs {typed}")
-    for stage in make_plan(optimizer=opt, lr=0.01, **SHAPE | settings):
+    cap = {} if opt == "adamw" else UNDER_THE_SPLIT  # That plan skips 32.
+    for stage in make_plan(optimizer=opt, lr=0.01, **SHAPE | settings | cap):
         _, rates, momenta, sizes = zip(
             *(update for update in updates if update[0] == stage.stage), strict=True
         )
@@ -60,8 +62,8 @@ def test_the_script_follows_the_plan(train_script, opt, flags, settings):
         assert set(momenta) <= {None, stage.momentum}
         full = 92 // stage.batch_size
         assert list(sizes[:full]) == [stage.batch_size] * full
-        assert len(sizes) <= full + 2
-    assert max(update[3] for update in updates) >= 32
+        assert len(sizes) <= full + 1
+    assert max(update[3] for update in updates) >= 28
 
 
 def test_an_imagenet_recipe_runs_and_resumes(train_script, tmp_path, monkeypatch):
@@ -74,7 +76,7 @@ def test_an_imagenet_recipe_runs_and_resumes(train_script, tmp_path, monkeypatch
     monkeypatch.setattr(ModelEmaV3, "apply_update_", record)
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(IMAGENET_RECIPE))
     whole = train_script(f"-c {tmp_path / 'recipe.yaml'}")
-    plan = make_plan(lr=0.1 * 8 / 256, method="momentum_batch", **SHAPE)
+    plan = make_plan(lr=0.1 * 8 / 256, method="momentum_batch", **SHAPE | UNDER_THE_SPLIT)
     assert whole[0][1] == pytest.approx(1e-5)
     assert whole[-1][1:3] == pytest.approx((plan[-1].lr, plan[-1].momentum))
     assert decays[0] == 0

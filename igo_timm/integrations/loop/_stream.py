@@ -64,7 +64,8 @@ class StreamSource(LoaderSource):
             self.batch_size = plain.batch_size * (1 if is_split else replicas.count)
             self.sampled = length if replicas.count == 1 else len(loader) * self.batch_size
         else:
-            options = reading_options(plain) | {"collate_fn": functools.partial(_counted, plain.collate_fn)}
+            options = reading_options(plain)
+            options["collate_fn"] = functools.partial(_counted, plain.collate_fn)
             self._loader = DataLoader(self.dataset, plain.batch_size, drop_last=self.drop_last, **options)
             self.batch_size, self.sampled = plain.batch_size * replicas.count, length * replicas.count
 
