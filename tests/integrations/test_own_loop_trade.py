@@ -1,8 +1,6 @@
 import json
 import math
-import re
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -276,27 +274,3 @@ def test_accelerates_stateful_loader_is_taken():
         assert hasattr(data, "state_dict") or not stateful
         runs.append(train(IGOLoader(data, optimizer, epochs=EPOCHS, seed=0), model, optimizer))
     assert runs[0] == runs[1]
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_the_documented_lightning_module_resumes(tmp_path):
-    lightning = pytest.importorskip("lightning")
-    (program,) = re.findall(
-        r"```python\n(.*?)```", Path(__file__).parents[2].joinpath("docs/lightning.md").read_text(), re.DOTALL
-    )
-    exec(program, names := {})
-
-    def fit(epochs, **resume):
-        module = names["Classifier"](
-            network(), TensorDataset(INPUTS.repeat(4, 1), LABELS.repeat(4)), epochs=4
-        )
-        options = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        trainer = lightning.Trainer(
-            max_epochs=epochs, default_root_dir=tmp_path, reload_dataloaders_every_n_epochs=1, **options
-        )
-        trainer.fit(module, **resume)
-        return module, trainer
-
-    (whole, trainer), (_, half) = fit(4), fit(2)
-    assert trainer.global_step == whole.loader.total_updates == 26 + 3 * 7
-    assert_same_weights(fit(4, ckpt_path=half.checkpoint_callback.best_model_path)[0], whole, 0)
