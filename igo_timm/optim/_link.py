@@ -32,11 +32,9 @@ class PlanRequest:
     settled: bool = False  # A scheduler has taken it up, or the user was told that none has.
 
     def config(self, **settings: Any) -> IGOConfig:
-        """The name's own method, under the settings that came with it, under `settings`."""
-        settings = self.settings | settings
-        if trades_by_default(self.name) and settings.get("batch_schedule") is None:
-            settings["method"] = settings.get("method") or "trade"
-        return with_settings(None, **settings)
+        """Build the config from the optimizer's settings, with `settings` laid over them."""
+        config = with_settings(None, **self.settings | settings)
+        return config.with_default_method("trade") if trades_by_default(self.name) else config
 
     def __call__(self, *_: Any) -> None:
         """Runs before each step of the optimizer."""

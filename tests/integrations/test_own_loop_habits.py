@@ -87,6 +87,26 @@ def test_a_wrapper_of_two_optimizers_follows_a_written_schedule():
     assert_same_weights(run[1], plain_run(batches_of(train(*run)), MuonAndAdamW), 1e-9)
 
 
+def test_the_trade_rescales_each_part_of_a_wrapper_as_it_would_alone():
+    def moved(part):
+        """The gradients do not depend on the weights, so one part's steps do not depend on the other's."""
+        model = network()
+        wrapper = MuonAndAdamW(model)
+        optimizer = wrapper if part is None else wrapper.parts[part]
+        loader = IGOLoader(DataLoader(DATA, 8), optimizer, epochs=1, schedule=lambda done: (1 - done) ** 2)
+        for update in loader:
+            for (inputs, *_), weight in update:
+                sum((each * inputs.mean(0)[: each.shape[-1]]).sum() for each in model.parameters()).mul(
+                    weight
+                ).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert loader.plan[-1].batch_size == 32
+        return [each.param_groups[0]["params"] for each in wrapper.parts]
+
+    torch.testing.assert_close(moved(None), [moved(0)[0], moved(1)[1]], rtol=0, atol=0)
+
+
 def test_a_wrappers_step_in_the_inner_loop_is_refused():
     loader, model, optimizer = build(DataLoader(DATA, 8), MuonAndAdamW, batch_schedule="0:16")
     with pytest.raises(IGOError, match="once per update"):

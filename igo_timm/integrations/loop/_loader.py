@@ -21,7 +21,7 @@ from igo_timm.optim._groups import config_of
 from igo_timm.optim._link import stepping_optimizers
 from igo_timm.optim._migration import planned_past, traded_past
 from igo_timm.optim._rates import Rates
-from igo_timm.plan._config import IGOConfig, with_settings
+from igo_timm.plan._config import IGOConfig
 from igo_timm.plan._make_plan import DEFAULT_BATCH_SIZE
 from igo_timm.plan._plan import Plan, Stage, reading
 from igo_timm.plan._resume_state import ResumeState
@@ -152,8 +152,8 @@ class IGOLoader:
         self.batch_sampler = getattr(data, "batch_sampler", None)
 
         config = config_of(optimizer, config, **settings)
-        if schedule is not None and config.sets_rates and config.method is None:
-            config = with_settings(config, method="trade")
+        if schedule is not None:
+            config = config.with_default_method("trade")
         if config.num_samples not in (None, source.epoch_samples):
             raise IGOError(f"num_samples is {config.num_samples}, but an epoch has {source.epoch_samples}")
         first, epoch = config.batch_size or source.batch_size or DEFAULT_BATCH_SIZE, source.epoch_samples
