@@ -1,6 +1,6 @@
-"""Does the trade keep a tuned run's quality in fewer updates? This protocol was fixed before any run.
+"""Does the trade keep a tuned run's quality in fewer updates? Each protocol was fixed before its runs.
 
-Workloads, all in fp32 (SCALES holds their sizes and settings):
+Workloads, all in fp32 (SCALES holds their sizes and settings). The first four are the main ones.
 
 - language-cosine, language-linear: a small Llama from scratch in Trainer, under AdamW, on bytes seen once.
 - vision: a small network from scratch on CIFAR-100 in our trainer, under SHB and a cosine.
@@ -9,26 +9,36 @@ Workloads, all in fp32 (SCALES holds their sizes and settings):
   the same settings. These optimizers already give the fresh gradient a share of the step.
 - sft: distilgpt2 with LoRA in TRL's SFTTrainer, under AdamW and linear decay. Its rate is ordinary and
   was not tuned.
+- language-muon, language-large-batch (only under --study boost): language-cosine under timm's Muon, and
+  from four times its batch.
 
-The arms are the baseline; its trade, with every default; and the control, which is the baseline's schedule at
-the fixed batch that comes nearest to the trade's updates under a cap of 4 starting batches. In Trainer and
-train.py the starting batch counts as four accumulated micro-batches, so it grows in quarters. The first four
-workloads have all three arms and seeds 30 to 34. The last three have no control, and seeds 30 to 32.
-
-At cpu scale the baselines' batches and rates were tuned on held-out training data with seed 100, by doubling
-and halving. So were the controls' rates, at batches of 14, 240 and 52, and vision's momentum and warm-up were
-tuned for each of the two arms. The trade is not tuned, and its rule is never tuned on these seeds. The other
-scales are not tuned. Runs with other seeds, --cap or --same-micro-batch are for diagnosis, and stay out of
-the final table.
+In Trainer and train.py the starting batch counts as four accumulated micro-batches, so it grows in quarters.
+At cpu scale the main baselines' batches and rates were tuned on held-out training data with seed 100, by
+doubling and halving. The other scales' were not. The trade is not tuned, and its rule is never tuned on a
+study's seeds. Runs with other seeds, --cap or --same-micro-batch are for diagnosis, and stay out of the final
+table.
 
 The measure is the last weights' top-1 on test images, or their loss on test text. A gain is the mean of the
-differences within a seed, with its 95% interval by Student's t. The goal is met if the trade keeps at most
-62% of the updates, its mean gain over the baseline is at least -0.2 points or -0.1% of the loss, and the
-interval of its gain over the control is not wholly under zero.
+differences within a seed, with its 95% interval by Student's t. An arm meets its goal if it keeps no more of
+the updates than it may, its mean gain over the baseline is at least -0.2 points or -0.1% of the loss, and the
+interval of its gain over its control, if it has one, is not wholly under zero.
+
+--study boost has seeds 70 to 74 for the main workloads, and 70 to 72 for the others. Its arms are the
+baseline; its trade with every default, which may keep 62% of the updates; the trade with batch_boost=2, which
+may keep 40%; and, for the main workloads, the boost's control: the baseline's schedule at the fixed batch
+that takes about as many updates. The script itself tunes the rate of each control, and of the baselines of
+language-muon and language-large-batch: with seed 100, it doubles or halves the rate until both neighbours
+score worse. It scores those trials by the study's own measure, which can only favour the arm that is tuned.
+
+--study first has seeds 30 to 34 and 30 to 32, no boost, and a control for the trade. At cpu scale the
+controls' rates were tuned as the baselines' were, at batches of 14, 240 and 52, and vision's momentum and
+warm-up were tuned for each of the two arms. docs/results/trade_study holds its runs, which were made before
+the trade lowered the clipping threshold.
 """
 
 import argparse
 import csv
+import math
 import os
 import platform
 import re
@@ -39,16 +49,56 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from filelock import FileLock, Timeout
-from trade_study_summary import StudyRun, read_runs, write_summary
-from trade_study_workloads import MICRO_BATCHES, Finetune, Language, Sft, Sources, Vision, Workload, read_text
+from trade_study_summary import TUNING_ARM, Goal, StudyRun, read_runs, write_summary
+from trade_study_workloads import (
+    MICRO_BATCHES,
+    Finetune,
+    Language,
+    Result,
+    Settings,
+    Sft,
+    Sources,
+    Vision,
+    Workload,
+    read_text,
+)
 
 import igo_timm
+from igo_timm._errors import Diverged
 
-ARMS = ("baseline", "trade", "control")
-SEEDS = (30, 31, 32, 33, 34)
+ARMS = ("baseline", "trade", "boost", "control")
+BOOST = 2
+TUNING_SEED = 100
+MOST_TUNING_MOVES = 8
+# The baselines that only the boost's study has. No earlier tuning covers them, so the script tunes them.
+LATER_WORKLOADS = ("language-muon", "language-large-batch")
+# The fixed batch that takes about as many updates as the boost, by the plan of each main workload.
+BOOST_CONTROL_BATCHES = {
+    "paper": {"language-cosine": 185, "language-linear": 194, "vision": 773, "finetune": 732},
+    "cpu": {"language-cosine": 23, "language-linear": 24, "vision": 380, "finetune": 92},
+    "smoke": {"language-cosine": 43, "language-linear": 43, "vision": 32, "finetune": 72},
+}
+
+
+class Study(NamedTuple):
+    """A protocol: the seeds of its main workloads, and the goal of each traded arm."""
+
+    seeds: tuple[int, ...]
+    goals: dict[str, Goal]
+
+    @property
+    def has_boost(self) -> bool:
+        return "boost" in self.goals
+
+
+STUDIES = {
+    "boost": Study((70, 71, 72, 73, 74), {"trade": Goal(0.62, False), "boost": Goal(0.40, True)}),
+    "first": Study((30, 31, 32, 33, 34), {"trade": Goal(0.62, True)}),
+}
 
 
 def workloads(language: Language, vision: Vision, finetune: Finetune, sft: Sft) -> dict[str, Workload]:
@@ -56,11 +106,15 @@ def workloads(language: Language, vision: Vision, finetune: Finetune, sft: Sft) 
     return {
         "language-cosine": language,
         "language-linear": replace(language, schedule="linear", control=linear_control),
-        "language-nadamw": replace(language, nadamw=True, control={}),
+        "language-nadamw": replace(language, optimizer="nadamw", control={}),
         "vision-nesterov": replace(vision, opt="sgd", control={}),
         "finetune": finetune,
         "vision": vision,
         "sft": sft,
+        "language-muon": replace(language, optimizer="muon", control={}),
+        "language-large-batch": replace(
+            language, batch_size=4 * language.batch_size, lr=2 * language.lr, control={}
+        ),
     }
 
 
@@ -86,19 +140,28 @@ SCALES = {
 }
 
 
-def final_runs(scale: str) -> Iterator[StudyRun]:
-    for seed in SEEDS:
+def final_runs(study: Study, scale: str) -> Iterator[StudyRun]:
+    """Yield the protocol's runs seed by seed, so that a study that is cut short has whole pairs."""
+    for seed in study.seeds:
         for name, workload in SCALES[scale].items():
-            if workload.control or seed in SEEDS[:3]:
-                yield from (StudyRun(scale, name, arm, seed) for arm in ARMS[: 3 if workload.control else 2])
+            if name in LATER_WORKLOADS and not study.has_boost:
+                continue
+            if workload.control:
+                yield from (StudyRun(scale, name, arm, seed) for arm in ("baseline", *study.goals, "control"))
+            elif seed in study.seeds[:3]:
+                yield from (StudyRun(scale, name, arm, seed) for arm in ("baseline", *study.goals))
 
 
-def chosen_runs(args: argparse.Namespace) -> list[StudyRun]:
-    """Seed by seed, so that a study that is cut short has whole pairs."""
-    runs = [run for run in final_runs(args.scale) if run.workload in args.workloads and run.arm in args.arms]
+def chosen_runs(study: Study, args: argparse.Namespace) -> list[StudyRun]:
+    """List the runs that the flags ask for."""
+    runs = [
+        run
+        for run in final_runs(study, args.scale)
+        if run.workload in args.workloads and run.arm in args.arms
+    ]
     if args.seeds:
-        runs = [run._replace(seed=seed) for seed in args.seeds for run in runs if run.seed == SEEDS[0]]
-    arms = {"trade": f"trade-cap{args.cap}"} if args.cap else {}
+        runs = [run._replace(seed=seed) for seed in args.seeds for run in runs if run.seed == study.seeds[0]]
+    arms = {arm: f"{arm}-cap{args.cap}" for arm in study.goals} if args.cap else {}
     arms |= {"control": "control-same-micro-batch"} if args.same_micro_batch else {}
     return [run._replace(arm=arms.get(run.arm, run.arm)) for run in runs]
 
@@ -111,36 +174,88 @@ def machine() -> str:
     return f"{model[1] if model else platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
 
 
-def make_run(run: StudyRun, cap: int | None, sources: Sources, table: Path) -> None:
-    """Add its row, unless the table has it or another process is making it."""
-    try:
-        claim = FileLock(sources.scratch / f"{'-'.join(map(str, run))}.lock").acquire(timeout=0)
-    except Timeout:
-        return
-    with claim, tempfile.TemporaryDirectory() as folder:
-        if run in read_runs(table):
-            return
-        print("Running", *run, flush=True)
+class Runner:
+    """Makes runs and adds their rows to a table, which several processes may share."""
+
+    def __init__(self, study: Study, cap: int | None, sources: Sources, table: Path) -> None:
+        self._study, self._cap, self._sources, self._table = study, cap, sources, table
+
+    def make(self, run: StudyRun) -> None:
+        """Make one of the study's runs, unless the table has it or another process is making it."""
+        workload = self._workload(run)
+        trade: Settings = {}
+        if run.arm.startswith(tuple(self._study.goals)):
+            trade = {"method": "trade"} | ({"max_batch_size": f"{self._cap}x"} if self._cap else {})
+        if run.arm.startswith("boost"):
+            trade["batch_boost"] = BOOST
+        try:
+            self._record(run, workload, trade, wait=0)
+        except Timeout:
+            print("Another process is running", *run, flush=True)
+
+    def _workload(self, run: StudyRun) -> Workload:
+        """Return the run's settings, which may first take some runs to tune its rate."""
         workload = SCALES[run.scale][run.workload]
+        if not run.arm.startswith("control"):
+            return self._tuned(run, workload) if run.workload in LATER_WORKLOADS else workload
         micro = workload.batch_size // MICRO_BATCHES
-        workload = replace(workload, **workload.control) if run.arm.startswith("control") else workload
-        if run.arm == "control-same-micro-batch" and isinstance(workload, Finetune):
-            workload = replace(workload, micro_batch=micro, batch_size=workload.batch_size // micro * micro)
-        trade = {"method": "trade"} | ({"max_batch_size": cap * workload.batch_size} if cap else {})
-        code = b"".join(path.read_bytes() for path in sorted(Path(igo_timm.__file__).parent.rglob("*.py")))
-        start, cpu_start = time.monotonic(), sum(os.times()[:4])
-        result = workload.run(run.seed, trade if run.arm.startswith("trade") else {}, sources, Path(folder))
-        row = run._asdict() | {"batch_size": workload.batch_size, "lr": workload.lr} | result._asdict()
-        row |= {
-            "seconds": round(time.monotonic() - start),
-            "cpu_seconds": round(sum(os.times()[:4]) - cpu_start),
-        }
-        row |= {"machine": machine(), "code_crc": zlib.crc32(code)}
-        row |= {"text_crc": zlib.crc32(sources.text) if isinstance(workload, Language | Sft) else ""}
-        with FileLock(sources.scratch / "table.lock"), table.open("a", newline="", encoding="utf-8") as file:
-            csv.writer(file, lineterminator="\n").writerows(
-                [row.values()] if file.tell() else [row, row.values()]
-            )
+        control = replace(workload, **workload.control)
+        if self._study.has_boost:
+            batch_size = BOOST_CONTROL_BATCHES[run.scale][run.workload]
+            control = self._tuned(run, replace(control, batch_size=batch_size))
+        if run.arm == "control-same-micro-batch" and isinstance(control, Finetune):
+            return replace(control, micro_batch=micro, batch_size=control.batch_size // micro * micro)
+        return control
+
+    def _tuned(self, run: StudyRun, workload: Workload) -> Workload:
+        """Double or halve the rate until both neighbours score worse. The table keeps each trial."""
+
+        def score(lr: float) -> float:
+            trial = run._replace(arm=f"{TUNING_ARM}-b{workload.batch_size}-lr{lr:g}", seed=TUNING_SEED)
+            self._record(trial, replace(workload, lr=lr), {}, wait=-1)
+            row = read_runs(self._table)[trial]
+            value = float(row["top1"]) if row["top1"] else -float(row["loss"])
+            return -math.inf if math.isnan(value) else value
+
+        lr = workload.lr
+        for _ in range(MOST_TUNING_MOVES):
+            best = max((lr, lr / 2, lr * 2), key=score)
+            if best == lr and score(lr) > -math.inf:
+                return replace(workload, lr=lr)
+            lr = lr / 2 if best == lr else best  # All three may have diverged.
+        raise RuntimeError(f"the rate of {run.workload} has not settled by {lr:g}")
+
+    def _record(self, run: StudyRun, workload: Workload, trade: Settings, wait: float) -> None:
+        """Train and add the row, unless the table has it. `wait` is for another process's claim on it."""
+        sources, table = self._sources, self._table
+        claim = FileLock(sources.scratch / f"{'-'.join(map(str, run))}.lock", timeout=wait)
+        with claim, tempfile.TemporaryDirectory() as folder:
+            if run in read_runs(table):
+                return
+            print("Running", *run, flush=True)
+            package = sorted(Path(igo_timm.__file__).parent.rglob("*.py"))
+            code_crc = zlib.crc32(b"".join(path.read_bytes() for path in package))
+            start, cpu_start = time.monotonic(), sum(os.times()[:4])
+            try:
+                result = workload.run(run.seed, trade, sources, Path(folder))
+            except Diverged:
+                if not run.arm.startswith(TUNING_ARM):
+                    raise
+                result = Result(0, math.nan)
+            row = run._asdict() | {"batch_size": workload.batch_size, "lr": workload.lr} | result._asdict()
+            row |= {
+                "seconds": round(time.monotonic() - start),
+                "cpu_seconds": round(sum(os.times()[:4]) - cpu_start),
+                "machine": machine(),
+                "code_crc": code_crc,
+                "text_crc": zlib.crc32(sources.text) if isinstance(workload, Language | Sft) else "",
+            }
+            with (
+                FileLock(sources.scratch / "table.lock"),
+                table.open("a", newline="", encoding="utf-8") as file,
+            ):
+                lines = [row.values()] if file.tell() else [row, row.values()]
+                csv.writer(file, lineterminator="\n").writerows(lines)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -148,6 +263,7 @@ def main(argv: list[str] | None = None) -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     names = list(SCALES["cpu"])
+    parser.add_argument("--study", choices=list(STUDIES), default="boost", help="[%(default)s]")
     parser.add_argument("--scale", choices=list(SCALES), default="cpu", help="[%(default)s]")
     parser.add_argument("--workloads", nargs="+", choices=names, default=names, help="Default: all.")
     parser.add_argument("--arms", nargs="*", choices=ARMS, default=ARMS, help="With none, only summarise.")
@@ -164,12 +280,13 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--text", type=Path, help="A UTF-8 file. Default: the standard library's source.")
     parser.add_argument("--timm-script", type=Path, help="train.py from timm's repository, for finetune.")
     parser.add_argument(
-        "--output", type=Path, default=Path("runs/trade-study"), help="Processes may share it. [%(default)s]"
+        "--output", type=Path, help="Processes may share it. Default: runs/trade-study-STUDY."
     )
     parser.add_argument("--summary", type=Path, help="The summary's folder. Default: the output.")
     args = parser.parse_args(argv)
-    table = args.output / "runs.csv"
-    runs = [run for run in chosen_runs(args) if run not in read_runs(table)]
+    study, output = STUDIES[args.study], args.output or Path(f"runs/trade-study-{args.study}")
+    table = output / "runs.csv"
+    runs = [run for run in chosen_runs(study, args) if run not in read_runs(table)]
     if args.cap is not None and args.cap < 1:
         parser.error("--cap must be at least 1")
     if args.same_micro_batch and args.workloads != ["finetune"]:
@@ -178,15 +295,15 @@ def main(argv: list[str] | None = None) -> None:
         args.timm_script and args.timm_script.is_file()
     ):
         parser.error("finetune needs --timm-script, the path of train.py; or leave it out of --workloads")
-    sources = Sources(args.dataset, read_text(args.text), args.timm_script, args.output / "scratch")
-    failed = 0
+    sources = Sources(args.dataset, read_text(args.text), args.timm_script, output / "scratch")
+    runner, failed = Runner(study, args.cap, sources, table), 0
     for run in runs:
         try:
-            make_run(run, args.cap, sources, table)
+            runner.make(run)
         except Exception:  # The other runs may have hours to go, and the summary names this one as missing.
             traceback.print_exc()
             failed += 1
-    print(write_summary(table, list(final_runs(args.scale)), args.summary or args.output))
+    print(write_summary(table, list(final_runs(study, args.scale)), study.goals, args.summary or output))
     if failed:
         raise SystemExit(f"{failed} of the runs failed; their errors are above")
 

@@ -3,17 +3,19 @@
 import csv
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 from scipy import stats
 
-MOST_UPDATES = 0.62
+TUNING_ARM = "tuning"
+_RESULT_COLUMNS = "Workload, Arm, Baseline, Updates kept, Unit, Gain over baseline, Gain over control, Goal"
 MARGINS = {"points of top-1": 0.2, "% of the loss": 0.1}
 STYLES: dict[str, dict[str, Any]] = {
     "trade": {"fmt": "o"},
+    "boost": {"fmt": "^"},
     "control": {"fmt": "s", "mfc": "w", "alpha": 0.45},
 }
 
@@ -28,8 +30,15 @@ class StudyRun(NamedTuple):
 Rows = dict[StudyRun, dict[str, str]]
 
 
+class Goal(NamedTuple):
+    """The part of the baseline's updates that a traded arm may keep, and whether the control is its rival."""
+
+    most_updates: float
+    has_control: bool
+
+
 class Gain(NamedTuple):
-    """Of one arm over another, on the seeds that both have. `kept` is the ratio of their updates."""
+    """One arm's gain over another, on the seeds that both have. `kept` is the ratio of their updates."""
 
     mean: float
     half_width: float
@@ -70,10 +79,10 @@ def gain(rows: Rows, workload: str, arm: str, other: str = "baseline") -> Gain |
     )
 
 
-def verdict(trade: Gain, over_control: Gain | None) -> str:
+def verdict(trade: Gain, over_control: Gain | None, goal: Goal) -> str:
     goals = {
         "quality": trade.mean >= -MARGINS[trade.unit],
-        "updates": trade.kept <= MOST_UPDATES,
+        "updates": trade.kept <= goal.most_updates,
         "control": not over_control or over_control.mean + over_control.half_width >= 0,
     }
     return "met" if all(goals.values()) else "missed: " + ", ".join(name for name in goals if not goals[name])
@@ -104,30 +113,35 @@ def markdown(header: str, rows: list[list[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def write_summary(table: Path, protocol: list[StudyRun], folder: Path) -> str:
+def write_summary(table: Path, protocol: list[StudyRun], goals: Mapping[str, Goal], folder: Path) -> str:
     """Write summary.md and updates.png, and return the former's text."""
     scale, workloads = protocol[0].scale, list(dict.fromkeys(run.workload for run in protocol))
-    rows = {run: row for run, row in read_runs(table).items() if run.scale == scale}
+    rows = {
+        run: row
+        for run, row in read_runs(table).items()
+        if run.scale == scale and not run.arm.startswith(TUNING_ARM)
+    }
     final = {run: rows[run] for run in protocol if run in rows}
     missing: dict[tuple[str, str], list[str]] = {}
-    for run in (run for run in protocol if run not in rows):
-        missing.setdefault((run.workload, run.arm), []).append(str(run.seed))
+    for run in protocol:
+        if run not in rows:
+            missing.setdefault((run.workload, run.arm), []).append(str(run.seed))
     results: list[list[object]] = []
     for name in workloads:
-        if trade := gain(final, name, "trade"):
-            control = gain(final, name, "trade", "control")
-            goal = "runs missing" if any(name == each for each, _ in missing) else verdict(trade, control)
-            results.append(
-                [
-                    name,
-                    f"{trade.other_score:.4g}",
-                    f"{trade.kept:.1%}",
-                    trade.unit,
-                    trade,
+        is_whole = all(name != each for each, _ in missing)
+        for arm, goal in goals.items():
+            if traded := gain(final, name, arm):
+                control = gain(final, name, arm, "control") if goal.has_control else None
+                scores = [
+                    f"{traded.other_score:.4g}",
+                    f"{traded.kept:.1%}",
+                    traded.unit,
+                    traded,
                     control or "",
-                    goal,
                 ]
-            )
+                results.append(
+                    [name, arm, *scores, verdict(traded, control, goal) if is_whole else "runs missing"]
+                )
     others = {run: row for run, row in rows.items() if run not in final or run.arm == "baseline"}
     diagnosis: list[list[object]] = [
         [name, arm, f"{each.kept:.1%}", each.unit, each]
@@ -139,9 +153,7 @@ def write_summary(table: Path, protocol: list[StudyRun], folder: Path) -> str:
         f"# The trade against its baselines, at {scale} scale",
         "`python benchmarks/trade_study.py --help` gives the protocol. A gain over 0 is better; it is the "
         f"mean of n paired seeds, with its 95% interval. Hardware: {machines}.",
-        markdown(
-            "Workload, Baseline, Updates kept, Unit, Gain over baseline, Gain over control, Goal", results
-        ),
+        markdown(_RESULT_COLUMNS, results),
         "![The gain over the baseline, against the updates kept](updates.png)",
     ]
     if missing:

@@ -44,7 +44,7 @@ def read_text(path: Path | None) -> bytes:
 
 @dataclass(frozen=True)
 class Workload:
-    """`control` holds the fields in which the control differs. Without any, there is no control."""
+    """A training run. `control` holds the fields in which its control differs, or is empty if it has none."""
 
     batch_size: int
     lr: float
@@ -138,7 +138,7 @@ class Language(TextWorkload):
     width: int = 16
     layers: int = 1
     schedule: str = "cosine"
-    nadamw: bool = False
+    optimizer: str = "adamw"
 
     def run(self, seed: int, trade: Settings, sources: Sources, folder: Path) -> Result:
         train, test = self.split(torch.frombuffer(bytearray(sources.text), dtype=torch.uint8))
@@ -151,15 +151,23 @@ class Language(TextWorkload):
             "lr_scheduler_type": self.schedule,
             "remove_unused_columns": False,
         }
+        model, optimizer = transformers.AutoModelForCausalLM.from_config(config), None
+        if self.optimizer == "muon":  # As is usual, Muon leaves the embeddings and the head to AdamW.
+            optimizer = timm.optim.create_optimizer_v2(
+                model, "muon", self.lr, own["weight_decay"], 0.95, fallback_list=("*embed*", "lm_head*")
+            )
         return self.fit(
             transformers.Trainer,
             trade,
             test,
-            model=transformers.AutoModelForCausalLM.from_config(config),
+            model=model,
             args=transformers.TrainingArguments(**self.arguments(seed, folder), **own),
             data_collator=lambda rows: dict.fromkeys(("input_ids", "labels"), torch.stack(rows)),
             train_dataset=train,
-            optimizer_cls_and_kwargs=(timm.optim.NAdamW, {"lr": self.lr}) if self.nadamw else None,
+            optimizers=(optimizer, None),
+            optimizer_cls_and_kwargs=(timm.optim.NAdamW, {"lr": self.lr})
+            if self.optimizer == "nadamw"
+            else None,
         )
 
 

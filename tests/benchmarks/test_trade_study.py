@@ -17,8 +17,10 @@ with pytest.MonkeyPatch.context() as patch:
 
 @pytest.fixture
 def command(tmp_path):
-    def run(flags, *more):
-        study.main(["--scale", "smoke", "--output", str(tmp_path), *flags.split(), *more])
+    def run(flags, *more, protocol="first"):
+        study.main(
+            ["--study", protocol, "--scale", "smoke", "--output", str(tmp_path), *flags.split(), *more]
+        )
         return summary.read_runs(tmp_path / "runs.csv")
 
     return run
@@ -44,13 +46,49 @@ def test_the_verdict_waits_for_every_run_and_ignores_diagnosis(command, made, tm
     assert "| language-cosine | trade | 31 32 33 34 |" in text
 
     command("--workloads language-cosine --seeds 30 --arms trade --cap 2")
-    assert made[-1] == (30, 16, {"method": "trade", "max_batch_size": 32})
+    assert made[-1] == (30, 16, {"method": "trade", "max_batch_size": "2x"})
     rows = command("--workloads language-cosine")
     assert len(made) == len(rows) == 15 + 3
     assert made[-1] == (34, 26, {})
     text = (tmp_path / "summary.md").read_text()
     assert "| -3.00 (-4.96 to -1.04), n = 5 | missed: quality, control |" in text  # 2.776 * sqrt(2.5 / 5)
     assert "| language-cosine | trade-cap2 | 60.0% | % of the loss | -1.00, n = 1 |" in text
+
+
+@pytest.fixture
+def tunable(monkeypatch):
+    """Language runs that train nothing. They are best at a rate of 0.032, and the boost loses 1%."""
+    calls = []
+
+    def run(self, seed, trade, *_):
+        calls.append((seed, self.batch_size, self.lr, trade))
+        updates = 35 if "batch_boost" in trade else 60 if trade else 1600 // self.batch_size
+        loss = (2 + abs(math.log2(self.lr / 0.032))) * (1.01 if "batch_boost" in trade else 1)
+        return workloads.Result(updates, math.nan if self.lr > 0.04 else loss + seed * 1e-6)
+
+    monkeypatch.setattr(workloads.Language, "run", run)
+    return calls
+
+
+def test_the_boosts_control_is_tuned_once_on_a_seed_of_its_own(command, tunable):
+    command("--workloads language-cosine --arms control --seeds 70", protocol="boost")
+    command("--workloads language-cosine --arms control", protocol="boost")
+    trials = [(100, 43, lr, {}) for lr in (0.008, 0.004, 0.016, 0.032, 0.064)]
+    assert tunable == trials + [(seed, 43, 0.032, {}) for seed in range(70, 75)]
+
+
+def test_each_traded_arm_is_judged_by_its_own_goal(command, tunable, tmp_path):
+    command("--workloads language-muon", protocol="boost")
+    assert tunable[-1] == (72, 16, 0.032, {"method": "trade", "batch_boost": 2})
+    rows = [line for line in (tmp_path / "summary.md").read_text().splitlines() if "language-muon" in line]
+    assert [row.split(" | ")[-1] for row in rows] == ["met |", "missed: quality |"]
+
+
+def test_the_stored_summary_follows_from_the_stored_runs(tmp_path):
+    stored, first = Path(__file__).parents[2] / "docs/results/trade_study", study.STUDIES["first"]
+    protocol = list(study.final_runs(first, "cpu"))
+    text = summary.write_summary(stored / "runs.csv", protocol, first.goals, tmp_path)
+    assert text == (stored / "summary.md").read_text()
 
 
 def test_a_run_that_another_process_is_making_is_left_to_it(command, made, tmp_path):
