@@ -1,4 +1,4 @@
-"""Randomness from counters, so that a resumed run draws what the uninterrupted one drew."""
+"""Seeds the global generators from counters, so that a resumed run draws what a whole one would."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -35,7 +35,7 @@ def reseed(*counters: int, device: torch.device | None = None, torch_first: bool
 
 @contextmanager
 def generators_kept(device: torch.device) -> Iterator[None]:
-    """Put the states of the global generators, and of the device's, back afterwards."""
+    """Restore the global random generators, and the device's, when the block ends."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     devices = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
@@ -48,7 +48,7 @@ def generators_kept(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def own_randomness(device: torch.device, counters: Sequence[int]) -> Iterator[int]:
-    """Seed the global generators from `counters` for a while. Yields torch's seed."""
+    """Seed the global generators from `counters` within a block, and restore them. Yields torch's seed."""
     with generators_kept(device):
         seed = reseed(*counters)  # Only this process's device is put back, so no other is seeded.
         if device.type != "cpu":

@@ -16,6 +16,7 @@ from igo_timm.trainer._layers import overlay
 from igo_timm.trainer._settings import MIXING_OPTIONS, gather_settings, keeps_schedule
 
 _logger = logging.getLogger(__name__)
+# Keys that our trainer takes under the same name.
 _SAME = (
     *("model", "pretrained", "drop", "drop_path", "layer_decay", "clip_grad", "smoothing", "workers"),
     *(
@@ -36,6 +37,7 @@ _MODEL_KEYWORDS = {
     "bn_eps": "bn_eps",
 }
 _LAYER_DECAY_OPTIONS = ("layer_decay_min_scale", "layer_decay_no_opt_scale")
+# Keys that our trainer takes in another form.
 _CONVERTED = (
     *(
         "data",
@@ -70,7 +72,7 @@ _OPTIONS_OF_SWITCHES = (
 )
 # Later scripts have these keys. Left empty, each means the value here, which is what our trainer does.
 _IMPLIED = {"task": "classification", "loss": "ce", "eval_metric": "top1"}
-# What the trainer lacks, with the value that asks for nothing.
+# Keys for features that our trainer lacks, each with the one value that it accepts.
 _LACKING: dict[str, Any] = {
     "scale": [0.08, 1.0],
     "ratio": [3 / 4, 4 / 3],
@@ -91,7 +93,10 @@ SCRIPT_KEYS = frozenset({*SCRIPT_FLAGS, *_SAME, *_CONVERTED, *_HARMLESS, *_LACKI
 
 
 def from_script(script: Mapping[str, Any], flags: Mapping[str, Any], path: str) -> dict[str, Any]:
-    """The run of train.py on these settings, with our `flags` laid over it."""
+    """Convert train.py's settings to our trainer's, and lay our `flags` over them.
+
+    A key that our trainer cannot honour is an error, which names the file at `path`.
+    """
     processes = int(os.environ.get("WORLD_SIZE", 1))  # The script does not store it.
     shared = {
         name: flags[name] for name in ("opt", "sched", "epochs", "warmup_epochs", "seed") if name in flags
@@ -183,12 +188,14 @@ def _lacking(script: Mapping[str, Any]) -> list[str]:
 
 
 def _opt_kwargs(script: Mapping[str, Any], args: Namespace) -> dict[str, Any]:
+    """Gather the script's optimizer flags into one mapping of keywords."""
     keywords = {"eps": args.opt_eps, "betas": args.opt_betas}
     keywords |= {name: script.get(name) or None for name in _LAYER_DECAY_OPTIONS}
     return {name: value for name, value in keywords.items() if value is not None} | args.opt_kwargs
 
 
 def _data(script: Mapping[str, Any], flags: Mapping[str, Any], path: str) -> dict[str, Any]:
+    """Convert the script's data set and splits to our trainer's settings."""
     kind, _, name = str(script.get("dataset") or "").partition("/")
     if kind not in ("", "hfds", "hfids") and "dataset" not in flags:
         raise IGOError(
@@ -203,12 +210,16 @@ def _data(script: Mapping[str, Any], flags: Mapping[str, Any], path: str) -> dic
 
 
 def _refused_by_plans(args: Namespace) -> list[str]:
+    """List the script's scheduler keys that are set, and that the paper's plan cannot honour."""
     names = {flag.removeprefix("--").replace("-", "_"): off for flag, off in REFUSED_OPTIONS.values()}
     return [name for name, off in names.items() if getattr(args, name) not in (None, *off)]
 
 
 def _schedule(args: Namespace) -> dict[str, Any]:
-    """timm reads its own flags, and says how long the run is with its cycles, cool-down and warm-up."""
+    """Convert the script's scheduler flags to `sched`, `sched_kwargs` and `epochs`.
+
+    timm's own factory reads them, and says how long the run is with its cycles, cool-down and warm-up.
+    """
     import torch
     from timm.scheduler import create_scheduler_v2, scheduler_kwargs
 

@@ -11,7 +11,7 @@ from igo_timm._errors import IGOError
 
 
 def cifar_cfg(first_conv: str, pool: int) -> dict[str, Any]:
-    """A pretrained config with CIFAR-100's preprocessing and no weights."""
+    """Return a pretrained config with CIFAR-100's preprocessing and no weights."""
     return {
         "num_classes": 100,
         "input_size": (3, 32, 32),
@@ -27,16 +27,23 @@ def cifar_cfg(first_conv: str, pool: int) -> dict[str, Any]:
 
 
 def build(cls: type["StagedNet"], name: str, pretrained: bool, stages: int, **kwargs: Any) -> nn.Module:
+    """Create a network through timm's builder, with one feature map for each of its `stages`."""
     features = {"flatten_sequential": True, "out_indices": tuple(range(stages))}
     return build_model_with_cfg(cls, name, pretrained, feature_cfg=features, **kwargs)
 
 
 def conv3x3(in_chs: int, out_chs: int, stride: int = 1, **placement: Any) -> nn.Conv2d:
+    """Create a padded 3×3 convolution without bias. `placement` is its device and dtype."""
     return nn.Conv2d(in_chs, out_chs, 3, stride, padding=1, bias=False, **placement)
 
 
 class StagedNet(nn.Module):
-    """`stages` holds each stage with its output's width and reduction."""
+    """A stem, a stack of stages and a linear head, with the methods that timm expects of a model.
+
+    Args:
+        stem: The layers before the first stage.
+        stages: Each stage, with its output's channels and the factor by which it is smaller than the image.
+    """
 
     def __init__(
         self,

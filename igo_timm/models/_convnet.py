@@ -9,6 +9,8 @@ from igo_timm.models._base import StagedNet, build, cifar_cfg, conv3x3
 
 
 class ConvNet(StagedNet):
+    """Four convolutions of the given widths, each with BatchNorm and ReLU. The first three also pool."""
+
     def __init__(
         self,
         widths: tuple[int, int, int, int],
@@ -36,9 +38,11 @@ default_cfgs = generate_default_cfgs(
 
 @register_model
 def convnet_cifar(pretrained: bool = False, **kwargs: Any) -> nn.Module:
+    """Create the four-layer network, which has 334,340 parameters at 100 classes."""
     return build(ConvNet, "convnet_cifar", pretrained, stages=4, widths=(32, 64, 128, 192), **kwargs)
 
 
 @register_model
 def convnet_cifar_small(pretrained: bool = False, **kwargs: Any) -> nn.Module:
+    """Create a narrower four-layer network, which has 110,580 parameters at 100 classes."""
     return build(ConvNet, "convnet_cifar_small", pretrained, stages=4, widths=(16, 32, 64, 128), **kwargs)

@@ -36,4 +36,5 @@ default_cfgs = generate_default_cfgs({"resnet18_cifar": cifar_cfg("stem.0", pool
 
 @register_model
 def resnet18_cifar(pretrained: bool = False, **kwargs: Any) -> nn.Module:
+    """Create the paper's ResNet18 for 32×32 images."""
     return build(CifarResNet18, "resnet18_cifar", pretrained, stages=4, **kwargs)

@@ -13,6 +13,8 @@ def _norm_act(width: int, **placement: Any) -> nn.Module:
 
 
 class PreActBlock(nn.Module):
+    """A residual block in which BatchNorm and ReLU come before each convolution."""
+
     def __init__(self, in_chs: int, out_chs: int, stride: int = 1, **placement: Any) -> None:
         super().__init__()
         self.preact = _norm_act(in_chs, **placement)
@@ -56,4 +58,5 @@ default_cfgs = generate_default_cfgs({"wrn28_10": cifar_cfg("stem", pool=8)})
 
 @register_model
 def wrn28_10(pretrained: bool = False, **kwargs: Any) -> nn.Module:
+    """Create the paper's WRN-28-10 for 32×32 images."""
     return build(WideResNet, "wrn28_10", pretrained, stages=3, **kwargs)

@@ -1,4 +1,4 @@
-"""The user's own scheduler, stepped as often as the baseline run would have by each sample."""
+"""Steps the user's own scheduler as often as the baseline run would have by each sample."""
 
 import copy
 import inspect
@@ -28,10 +28,13 @@ _INSTEAD = "To change the batch under it, write a batch_schedule, with rescale=T
 
 
 class BaselineRates:
-    """`clock` cuts the run into the scheduler's steps: the baseline's updates, or its epochs.
+    """Drives the user's learning-rate scheduler by samples seen, whatever the batch size is.
 
-    `scheduler` is torch's kind or timm's, a function from the part of the run that is done to a factor on
-    each rate, or None. One that watches a metric is left to whoever has the metric.
+    Args:
+        optimizer: The optimizer whose rates the scheduler sets.
+        scheduler: A torch or timm scheduler, a function from the run's fraction to a factor on each rate, or
+            None. One that watches a metric is left for the loop to step.
+        clock: The run cut into the scheduler's steps: the baseline's updates, or its epochs.
     """
 
     def __init__(self, optimizer: Optimizer, scheduler: Any, clock: Timeline) -> None:
@@ -68,12 +71,13 @@ class BaselineRates:
         ]
 
     def move_to(self, position: int) -> None:
+        """Step the scheduler to where the baseline's would be after `position` samples."""
         if self._count != self._own_count():
             raise IGOError(
                 "the scheduler is stepped for you, as the batch requires; take your own step() out"
             )
         step = self._clock.number_at(position)
-        # Ours is told the last step again at the run's end, and after a group was added.
+        # Our own scheduler is moved even if the step is the same, since a group may have been added.
         if isinstance(self.scheduler, Rates):
             self.scheduler.move_to(min(step, self._clock.total_updates - 1))
         elif not self.watches_metric:
@@ -81,7 +85,7 @@ class BaselineRates:
         self._step, self._count = step, self._own_count()
 
     def forecast(self) -> Forecast:
-        """Play a copy of the scheduler through the run. The groups are as they were afterwards."""
+        """Predict the run's rates by playing a copy of the scheduler. The optimizer is left as it was."""
         name, total = type(self.scheduler).__name__, self._clock.total_updates
         if self.watches_metric:
             raise IGOError(
@@ -97,6 +101,7 @@ class BaselineRates:
         return Forecast(self._clock, steps, rates)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the scheduler's step and rates, and what identifies the run that it belongs to."""
         return {
             "step": self._step,
             "lr": current_rates(self.optimizer),
@@ -106,21 +111,28 @@ class BaselineRates:
         }
 
     def recall_start(self, saved: Mapping[str, Any] | None) -> None:
-        """A scheduler that was built on a loaded optimizer starts from decayed rates: take the stored."""
+        """Take the starting rates from a checkpoint, since a loaded optimizer holds decayed ones."""
         if saved and saved["first_lr"] and saved["identity"][2] == self._identity[2]:
             self._first_rates = saved["first_lr"]
 
     def began_at(self, rates: list[float]) -> bool:
-        """Whether the optimizer held these when it was given, with no record of earlier ones."""
+        """Return whether the optimizer came to us with these rates, and with no `initial_lr`."""
         return [float(group["lr"]) for group in self._first_groups] == rates and not self._identity[2]
 
     def resume(
         self, saved: Mapping[str, Any] | None, position: int, lr_factor: float, *, same_kind: bool
     ) -> None:
-        """Bring the scheduler to its place by today's settings, once the optimizer's state is loaded.
+        """Bring the scheduler to `position`, once the optimizer's state is loaded.
 
-        If those are the checkpoint's, the stored rates stand, with whatever else has changed them. So do
-        those that no replay can give, times `lr_factor`, which is today's starting rate over the first run's.
+        A scheduler is replayed from its start under today's settings. If those are the checkpoint's, the
+        stored rates are then written back, which keeps any change that other code made to them.
+
+        Args:
+            saved: What `state_dict` returned, if the checkpoint has it.
+            position: The samples that the run has seen.
+            lr_factor: Today's starting rate over the first run's. It multiplies stored rates that cannot be
+                replayed, as those of a scheduler that watches a metric.
+            same_kind: Whether the scheduler has the checkpoint's class and arguments.
         """
         groups, loaded = self.optimizer.param_groups, _settings(self.optimizer)
         replays = self.scheduler is not None and not self.watches_metric
@@ -144,15 +156,18 @@ class BaselineRates:
         self._count = self._own_count()
 
     def _own_count(self) -> Any:
+        """Return a torch scheduler's own count of steps, which shows if someone else has stepped it."""
         return getattr(self.scheduler, "last_epoch", None) if self._counts_steps else None
 
     def _rewind(self) -> None:
+        """Put the scheduler and the parameter groups back to the run's start."""
         _restore(self._first_state)
         for group, first in zip(self.optimizer.param_groups, self._first_groups, strict=False):
             group.update({key: value for key, value in first.items() if key != "lr"})
         write_rates(self.optimizer, self._first_rates)
 
     def _play(self, steps: np.ndarray) -> np.ndarray:
+        """Return each group's rate at each of `steps`, from a copy of the scheduler."""
         rates, done = np.empty((len(steps), len(self.optimizer.param_groups))), 0
         with (
             groups_kept(self.optimizer),
@@ -177,15 +192,17 @@ class BaselineRates:
 
 
 def _is_told(scheduler: Any) -> bool:
-    """Whether it is told its place, as timm's are, and counts nothing itself."""
+    """Return whether the scheduler is told its step, as timm's are, and counts none itself."""
     return isinstance(scheduler, Rates) or hasattr(scheduler, "step_update")
 
 
 def _jumps(scheduler: Any) -> bool:
+    """Return whether the scheduler can go to any step at once, without taking those before it."""
     return scheduler is None or _is_told(scheduler) or type(scheduler) is LambdaLR
 
 
 def _advance(scheduler: Any, done: int, step: int) -> None:
+    """Move a scheduler that has taken `done` steps on to `step`."""
     if scheduler is None or step == done:
         return
     if isinstance(scheduler, Rates):
@@ -200,6 +217,7 @@ def _advance(scheduler: Any, done: int, step: int) -> None:
 
 
 def watches_metric(scheduler: Any) -> bool:
+    """Return whether the scheduler's rates depend on a metric, as those of a plateau scheduler do."""
     step: Callable[..., Any] | None = getattr(scheduler, "step", None)
     if step is None:
         return False
@@ -211,7 +229,7 @@ def watches_metric(scheduler: Any) -> bool:
 
 
 def _described(scheduler: Any) -> str:
-    """Its class, and the numbers that it was built with."""
+    """Describe a scheduler by its class and the numbers that it was built with."""
     names = () if watches_metric(scheduler) else inspect.signature(type(scheduler).__init__).parameters
     built = {name: getattr(scheduler, name, None) for name in names if name != "last_epoch"}
     numbers = (f"{name}={value}" for name, value in built.items() if isinstance(value, int | float | Counter))
@@ -219,7 +237,7 @@ def _described(scheduler: Any) -> str:
 
 
 def _parts(scheduler: Any) -> list[Any]:
-    """The scheduler, and those that it wraps."""
+    """List the scheduler and all those that it wraps."""
     parts = [scheduler]
     for part in parts:
         for value in getattr(part, "__dict__", {}).values():
@@ -233,18 +251,22 @@ def _parts(scheduler: Any) -> list[Any]:
 
 
 def _attributes(scheduler: Any) -> list[tuple[Any, dict[str, Any]]]:
-    """Its state, without a call of `state_dict`, which the baseline run may never make."""
+    """Snapshot the attributes of a scheduler and its parts. Its `state_dict` may never have been tried."""
     return [(part, dict(vars(part))) for part in _parts(scheduler)]
 
 
 def _restore(attributes: list[tuple[Any, dict[str, Any]]]) -> None:
+    """Put back a snapshot that `_attributes` took."""
     for part, own in attributes:
         vars(part).clear()
         vars(part).update(own)
 
 
 def _copied(scheduler: Any, optimizer: Optimizer) -> Any:
-    """A deep copy that drives the same optimizer. `deepcopy` alone recurses for ever on a `__getattr__`."""
+    """Deep-copy a scheduler, so that the copy drives the same optimizer.
+
+    The parts are made by hand, since `deepcopy` recurses for ever on a wrapper with a `__getattr__`.
+    """
     if scheduler is None or isinstance(scheduler, Rates):
         return copy.copy(scheduler)
     parts, groups = _parts(scheduler), optimizer.param_groups
@@ -287,6 +309,7 @@ def _can_copy(value: Any, memo: dict[int, Any]) -> bool:
 
 
 def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Copy each parameter group's settings, without its parameters."""
     return [
         {key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups
     ]
@@ -294,6 +317,7 @@ def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
 
 @contextmanager
 def groups_kept(optimizer: Optimizer) -> Iterator[None]:
+    """Restore the optimizer's parameter groups when the block ends."""
     before = _settings(optimizer)
     try:
         for group in optimizer.param_groups:

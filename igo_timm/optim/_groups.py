@@ -13,7 +13,7 @@ from igo_timm.plan._plan import primitives
 
 
 def config_of(optimizer: Optimizer, config: IGOConfig | None = None, **settings: Any) -> IGOConfig:
-    """`settings` over `config`, or over what timm's factory was given with the optimizer."""
+    """Return a run's config: `settings`, laid over `config` or over the optimizer's own plan settings."""
     request = plan_request(optimizer)
     if request is None:
         return with_settings(config, **settings)
@@ -28,7 +28,11 @@ def config_of(optimizer: Optimizer, config: IGOConfig | None = None, **settings:
 
 
 def starting_point(optimizer: Optimizer, config: IGOConfig) -> tuple[IGOConfig, float]:
-    """The config completed from the optimizer, and the starting lr: that of its fastest group."""
+    """Read where a plan starts from the optimizer, and mark the optimizer as having a plan.
+
+    Returns:
+        The config with the optimizer's name and momentum, and the starting rate of its fastest group.
+    """
     groups = [group for group in optimizer.param_groups if not group.get(JOINED_LATE)]
     if any(group.get("lr") is None for group in groups):
         raise IGOError(
@@ -51,6 +55,6 @@ def starting_point(optimizer: Optimizer, config: IGOConfig) -> tuple[IGOConfig, 
 
 
 def _starting_momentum(group: dict[str, Any]) -> float:
-    """Adam's β₁ is reported as its momentum. No plan moves it."""
+    """Return a group's momentum before any plan moved it. For Adam that is β₁, which no plan moves."""
     momentum = group.get("initial_momentum", group.get("momentum", (group.get("betas") or [0])[0]))
     return float(momentum) if momentum is not None and 0 <= momentum < 1 else 0.0

@@ -1,4 +1,4 @@
-"""What ties an optimizer to a plan: the settings it was created with, and the paper's name for it."""
+"""Ties an optimizer to a plan: the settings that it was created with, its wrappers, and its name."""
 
 import warnings
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _HOW_TO_ATTACH = "Call timm.scheduler.create_scheduler_v2(optimizer, sched='igo'
 
 @dataclass
 class PlanRequest:
-    """All that timm's optimizer factory tells the scheduler, left on the optimizer.
+    """The name and plan settings that timm's optimizer factory got, kept on the optimizer for its scheduler.
 
     An optimizer has one if it was created with an `igo_*` name or with plan settings.
     """
@@ -37,7 +37,7 @@ class PlanRequest:
         return config.with_default_method("trade") if trades_by_default(self.name) else config
 
     def __call__(self, *_: Any) -> None:
-        """Runs before each step of the optimizer."""
+        """Before each optimizer step, raise or warn if no scheduler has taken the request up."""
         if not self.settled and not self.config().sets_rates:
             raise IGOError(
                 self.refusal
@@ -62,7 +62,7 @@ class PlanRequest:
 
 
 def innermost(optimizer: Any) -> Optimizer:
-    """The optimizer inside Accelerate's wrapper, ZeRO's and timm's Lookahead, which share its groups."""
+    """Return the optimizer inside Accelerate's wrapper, ZeRO's or timm's Lookahead."""
     for wrapped in ("optimizer", "optimizer", "_base_optimizer"):
         optimizer = getattr(optimizer, wrapped, optimizer)
     return optimizer
@@ -109,17 +109,19 @@ def watch_steps(optimizer: Optimizer, check: Callable[..., None] | None) -> None
 
 
 def request_plan(optimizer: Optimizer, request: PlanRequest) -> None:
+    """Keep `request` on the optimizer, and check it before each step."""
     inner = innermost(optimizer)
     vars(inner)["_igo_request"] = request
     inner.register_step_pre_hook(request)
 
 
 def plan_request(optimizer: Optimizer) -> PlanRequest | None:
+    """Return the request that timm's factory left on the optimizer, or None."""
     return getattr(innermost(optimizer), "_igo_request", None)
 
 
 def describe(optimizer: Optimizer) -> dict[str, Any]:
-    """The `IGOConfig` fields that the optimizer decides: its timm name and, for QHM, ν and the variant."""
+    """Return the `IGOConfig` fields that the optimizer decides: its name and QHM's ν and variant."""
     inner = innermost(optimizer)
     if isinstance(inner, SHB):
         return {"optimizer": "shb"}
@@ -138,7 +140,10 @@ def describe(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def warn_of_adam_settings(optimizer: Optimizer, keep_adamw: str) -> None:
-    """`keep_adamw` is the caller's way to put AdamW under the plan."""
+    """Warn if SHB or QHM has a learning rate or weight decay that suits Adam.
+
+    `keep_adamw` is the advice on how to put AdamW under the plan in the caller's loop.
+    """
     inner = innermost(optimizer)
     if not isinstance(inner, SHB | QHM):
         return

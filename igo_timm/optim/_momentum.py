@@ -1,4 +1,4 @@
-"""What SHB and QHM share: a buffer m = decay·m + gain·g, and the kernels that step along it."""
+"""The base class of SHB and QHM: a buffer m = decay·m + gain·g, and the kernels that step along it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,10 @@ from igo_timm._checks import check_number
 
 
 class MomentumOptimizer(Optimizer):
-    """A subclass gives `_coefficients`; lr and momentum are read from the groups at every step."""
+    """A momentum optimizer whose subclass gives the update's `_coefficients`.
+
+    The learning rate and the momentum are read from the parameter groups at every step.
+    """
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         self._check(defaults)
@@ -29,7 +32,7 @@ class MomentumOptimizer(Optimizer):
         check_number("weight_decay", group["weight_decay"], at_least=0)
 
     def _coefficients(self, group: dict[str, Any]) -> tuple[float, float, float]:
-        """(decay, gain, bypass) in m = decay·m + gain·g; x −= lr·(bypass·g + (1 − bypass)·m)."""
+        """Return (decay, gain, bypass) for m = decay·m + gain·g; x −= lr·(bypass·g + (1 − bypass)·m)."""
         raise NotImplementedError
 
     @torch.no_grad()
@@ -44,6 +47,7 @@ class MomentumOptimizer(Optimizer):
         return loss
 
     def _step_group(self, group: dict[str, Any]) -> None:
+        """Step one group: with torch's fused kernel where that is safe, and otherwise with foreach."""
         decay, gain, bypass = self._coefficients(group)
         lr, weight_decay = float(group["lr"]), group["weight_decay"]
         # torch's fused kernel skips the buffer at momentum 0, and a bypass needs the x that it overwrites.
@@ -91,7 +95,10 @@ class MomentumOptimizer(Optimizer):
 
 
 def _can_fuse(param: Tensor, grad: Tensor, buffer: Tensor) -> bool:
-    """The fused kernel walks raw memory, so unequal strides give wrong numbers; it refuses DTensors."""
+    """Return whether torch's fused SGD kernel is safe for these tensors.
+
+    It walks raw memory, so unequal strides give wrong numbers, and it refuses DTensors.
+    """
     return (
         type(param) in (nn.Parameter, Tensor)
         and param.dtype in (torch.float32, torch.float64)

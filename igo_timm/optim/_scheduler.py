@@ -26,14 +26,16 @@ class IGOScheduler(Scheduler):
     or `step_update(num_updates)`. The starting lr and momentum, and the formula for δ, follow the optimizer.
 
     Args:
-        optimizer: Any optimizer.
-        config: The plan's settings. Any of its fields may be given as a keyword instead. A stage is an
-            epoch unless `stages` says otherwise.
+        optimizer: Any optimizer. Given the size of an epoch, its steps raise if the scheduler is not moved.
+        config: The plan's settings, as an `IGOConfig`. The default is the paper's plan.
         epochs: The run's length.
         warmup_epochs: The length of a linear warm-up, which overlaps the plan and multiplies lr.
         warmup_lr: The rate at which the warm-up starts.
         t_in_epochs: If true, `step_update` does nothing, as in timm.
         updates_per_epoch: An epoch's updates at the starting batch. Stands in for `num_samples`.
+        **settings: Any field of `IGOConfig`, laid over `config`. The usual ones are `batch_size`, the
+            starting batch; `num_samples`, the data set's size; `method`; `max_batch_size`; and `stages`,
+            by default one for each epoch. `help(IGOConfig)` lists them all.
 
     >>> import torch
     >>> from igo_timm import SHB
@@ -90,6 +92,7 @@ class IGOScheduler(Scheduler):
 
     @property
     def plan(self) -> Plan:
+        """All of the run's stages, each with its learning rate, momentum, batch size and δ."""
         return self._plan
 
     @property
@@ -104,17 +107,31 @@ class IGOScheduler(Scheduler):
         return self.stage.batch_size
 
     def step(self, epoch: float, metric: float | None = None) -> None:
-        """Move to the start of `epoch`, counted from 0. A fraction moves within an epoch."""
+        """Move to the start of an epoch, and set its learning rate and momentum.
+
+        Args:
+            epoch: The epoch, counted from 0. A fraction moves within an epoch.
+            metric: Ignored. timm's schedulers take it.
+        """
         self._move(Fraction(epoch).limit_denominator(10**12))
 
     def step_samples(self, samples: int) -> None:
-        """Move to the update that starts after `samples` samples of the run."""
+        """Move to a place in the run that is given in samples. The scheduler needs `num_samples`.
+
+        Args:
+            samples: The samples that the run has seen, over all processes.
+        """
         if self._num_samples is None:
             raise IGOError("step_samples needs the scheduler to be given num_samples")
         self._move(Fraction(samples, self._num_samples))
 
     def step_update(self, num_updates: int, metric: float | None = None) -> None:
-        """Move to epoch `num_updates / updates_per_epoch`: the count is in starting batches."""
+        """Move to a place that is given in updates. With `t_in_epochs`, do nothing, as timm does.
+
+        Args:
+            num_updates: The samples seen, in starting batches. An update of twice that size counts twice.
+            metric: Ignored. timm's schedulers take it.
+        """
         if self.t_in_epochs:
             return
         doubled = self._stage.batch_size >= 2 * self._plan[0].batch_size
@@ -128,7 +145,7 @@ class IGOScheduler(Scheduler):
         self._move(Fraction(num_updates, self._updates_per_epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """The plan and the place in it, in primitives that `torch.load(weights_only=True)` accepts."""
+        """Return the plan and the place in it, in primitives that load with `weights_only=True`."""
         return {
             "position": [self._position.numerator, self._position.denominator],
             "plan": self._plan.to_dict(),
@@ -151,6 +168,7 @@ class IGOScheduler(Scheduler):
         self._move(Fraction(*state_dict["position"]))
 
     def update_groups(self, values: float | list[float]) -> None:
+        """Write one learning rate, or one for each group, to the optimizer. timm's base class calls it."""
         rates = values if isinstance(values, list | tuple) else [values] * len(self.optimizer.param_groups)
         self._rates.write(rates)
 
@@ -181,6 +199,7 @@ class IGOScheduler(Scheduler):
         self._warn_if_batch_is_ignored()
 
     def _warn_if_batch_is_ignored(self) -> None:
+        """Warn once if the batch size has grown past the last one that the loop has read."""
         if not self._warned and self._stage.batch_size > (self._batch_read or self._plan[0].batch_size):
             self._warned = True
             warnings.warn(

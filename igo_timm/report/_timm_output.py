@@ -18,7 +18,7 @@ _HEADER = re.compile(r"([,;\t])[ \"]*epoch[ \"]*$|(?:^|[,;\t])[ \"]*epoch[ \"]*(
 
 
 def timm_history(summary: Path, args: Mapping[str, Any] | None) -> History:
-    """`args` holds the args.yaml beside `summary`, if there is one."""
+    """Read the history of a train.py run from its `summary` file, and from its args.yaml's `args`."""
     history = History(_read_summary(summary) if summary.exists() else [], None)
     if args is not None:
         check_whole(f"epochs in {summary.with_name(ARGS_FILE)}", args.get("epochs"))
@@ -38,7 +38,11 @@ def timm_history(summary: Path, args: Mapping[str, Any] | None) -> History:
 
 
 def _add_counts(rows: Sequence[dict[str, Any]], checkpoint: Path) -> str | None:
-    """Give the rows what our scheduler counted. Return the reason, if that leaves the last without totals."""
+    """Add each epoch's samples and updates from the checkpoint to `rows`.
+
+    Returns:
+        Why the last row has no totals, or None if it has them.
+    """
     if not checkpoint.is_file():
         return f"there is no {_CHECKPOINT_FILE} beside its summary"
     import torch
@@ -61,7 +65,7 @@ def _add_counts(rows: Sequence[dict[str, Any]], checkpoint: Path) -> str | None:
 
 
 def _read_summary(path: Path) -> list[dict[str, Any]]:
-    """A row for each epoch that was logged. A resumed run's rows replace those that it went back over."""
+    """Read summary.csv into one row for each epoch. A resumed run's rows replace those that it repeats."""
     try:
         lines = path.read_text("utf-8-sig").splitlines()
     except (OSError, ValueError) as error:
@@ -91,6 +95,7 @@ def _read_summary(path: Path) -> list[dict[str, Any]]:
 
 
 def _row(names: Sequence[str], cells: Sequence[str]) -> dict[str, Any]:
+    """Convert one line of summary.csv to a row of numbers."""
     named = max(place for place, name in enumerate(names, start=1) if name)
     if len(cells) < named or any(cells[named:]):
         raise ValueError(f"it has {len(cells)} values under {named} names")

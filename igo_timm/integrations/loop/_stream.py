@@ -30,6 +30,7 @@ _CPU = torch.device("cpu")
 
 
 def is_stream(data: Any) -> bool:
+    """Return whether `data` is a DataLoader over an `IterableDataset`."""
     return isinstance(data, DataLoader) and isinstance(data.dataset, IterableDataset)
 
 

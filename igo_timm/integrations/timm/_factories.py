@@ -1,4 +1,4 @@
-"""Teaching timm's optimizer and scheduler factories our names.
+"""Registers our optimizers, schedulers and models with timm's factories.
 
 This module may run while one of ours is importing timm, so it imports timm and our optimizers late.
 """
@@ -50,6 +50,7 @@ REFUSED_OPTIONS = {
 
 
 def install() -> None:
+    """Wrap timm's optimizer and scheduler factories, and register our optimizers and models."""
     from timm.optim._optim_factory import OptimInfo, default_registry
     from timm.scheduler import create_scheduler_v2, scheduler_kwargs
 
@@ -81,6 +82,8 @@ def _rebind(original: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
 
 
 def _wrap_create_optimizer(registry: Any, create: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap timm's optimizer factory, so that it takes the `igo_` names and a plan's settings."""
+
     @functools.wraps(create)
     def create_optimizer(model_or_params: Any, opt: str, *args: Any, **kwargs: Any) -> Any:
         rule, planned = split_optimizer_name(opt)
@@ -126,6 +129,8 @@ def _take_plan_settings(
 
 
 def _wrap_scheduler_kwargs(convert: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `scheduler_kwargs`, so that the script's live `args` reach the scheduler factory."""
+
     @functools.wraps(convert)
     def scheduler_kwargs(cfg: Any, *args: Any, **kwargs: Any) -> Any:
         options = convert(cfg, *args, **kwargs)
@@ -139,6 +144,7 @@ def _wrap_scheduler_kwargs(convert: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _wrap_create_scheduler(create: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap timm's scheduler factory, so that it returns our scheduler to a run that asks for one."""
     signature = inspect.signature(create)
 
     @functools.wraps(create)
@@ -168,12 +174,13 @@ def _wrap_create_scheduler(create: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def check_created(scheduler: Any, sched: str | None) -> None:
-    """Before 1.0.31, timm takes a name that it does not know for no schedule."""
+    """Refuse a schedule name that timm did not know. Before 1.0.31, timm returns None for one."""
     if scheduler is None and sched not in (None, "", "none"):
         raise IGOError(f"this version of timm has no schedule {sched}")
 
 
 def _keeps_schedule(optimizer: Any, sched: str | None) -> bool:
+    """Return whether the run changes its batch size under timm's own learning-rate schedule."""
     from igo_timm.optim._link import plan_request
 
     request = plan_request(optimizer)
@@ -188,7 +195,11 @@ def _keeps_schedule(optimizer: Any, sched: str | None) -> bool:
 
 
 def _script_run(args: Any, updates_per_epoch: int, *, exact: bool) -> ScriptRun:
-    """Without the script's loader, an epoch has the fewest micro-batches that make this many updates."""
+    """Describe the calling script's batches.
+
+    An epoch's length comes from the script's `loader_train`. If that is not found, it is the fewest micro-
+    batches that make `updates_per_epoch` updates, or an error where it must be `exact`.
+    """
     from torch import distributed
 
     ranks = distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
@@ -206,7 +217,7 @@ def _script_run(args: Any, updates_per_epoch: int, *, exact: bool) -> ScriptRun:
 
 
 def follows_plan(optimizer: Any, sched: str | None) -> bool:
-    """Whether this pair asks for a plan. A pair that contradicts itself is an error."""
+    """Return whether the optimizer and `sched` ask for the paper's plan. Raise if they disagree."""
     from igo_timm.optim._link import describe, plan_request
 
     request = plan_request(optimizer)
@@ -230,6 +241,7 @@ def follows_plan(optimizer: Any, sched: str | None) -> bool:
 
 
 def check_plan_options(options: Mapping[str, Any]) -> None:
+    """Refuse those options of timm's scheduler factory that the paper's plan cannot honour."""
     refused = [
         f"{name}={options[name]} ({flag})"
         for name, (flag, off) in REFUSED_OPTIONS.items()
@@ -243,6 +255,7 @@ def check_plan_options(options: Mapping[str, Any]) -> None:
 
 
 def _own_scheduler(options: Mapping[str, Any]) -> Any:
+    """Build an `IGOScheduler` from the options of timm's scheduler factory."""
     from igo_timm.optim._scheduler import IGOScheduler
 
     shared = {name: options[name] for name in ("warmup_epochs", "warmup_lr", "updates_per_epoch")}

@@ -1,4 +1,4 @@
-"""timm's `config.json` for a model, with the preprocessing that it was really trained with.
+"""Builds timm's `config.json` for a model, with the preprocessing that it was really trained with.
 
 Transformers opens the same file. timm's own writer is private, and puts `num_classes` among the `model_args`,
 where Transformers passes it a second time.
@@ -39,7 +39,7 @@ _LOADING_ARGUMENTS = {
 
 
 def create_model(name: str, **arguments: Any) -> nn.Module:
-    """`timm.create_model`, for a model that `timm_config` can describe under any version of timm."""
+    """Call `timm.create_model`, and record the arguments on the model where timm itself does not."""
     model: Any = timm.create_model(name, **arguments)
     if not _TIMM_RECORDS:
         source, place = timm.models.parse_model_name(name)
@@ -54,6 +54,7 @@ def create_model(name: str, **arguments: Any) -> nn.Module:
 
 
 def timm_config(model: Any, info: DataInfo) -> dict[str, Any]:
+    """Return the contents of `config.json`, from which timm rebuilds this model."""
     source = model.pretrained_cfg
     arguments = timm.models.get_model_args(model) if _TIMM_RECORDS else dict(model.igo_model_args)
     arguments.pop("num_classes", None)
@@ -72,18 +73,18 @@ def timm_config(model: Any, info: DataInfo) -> dict[str, Any]:
 
 
 def preprocessing_config(info: DataInfo) -> dict[str, Any]:
-    """What the weights were trained on, in the form of timm's `pretrained_cfg`."""
+    """Return the data's preprocessing in the form of timm's `pretrained_cfg`."""
     kept = {name: getattr(info, name) for name in PREPROCESSING}
     return kept | {"input_size": [info.in_chans, *info.input_size]}
 
 
 def output_name(info: DataInfo, index: int) -> str:
-    """A user's module may have more outputs than the data has classes."""
+    """Return the class name of an output, or a placeholder if the model has more outputs than classes."""
     return info.class_names[index] if index < len(info.class_names) else f"unused output {index}"
 
 
 def timm_rebuilds(model: nn.Module, info: DataInfo) -> bool:
-    """Whether that config gives this module back. It does not if the user has replaced a layer.
+    """Return whether timm rebuilds this module from `timm_config`. It cannot if a layer was replaced.
 
     Under a timm that records no arguments, there is no telling, and the answer is no.
     """

@@ -1,4 +1,4 @@
-"""What `timm.optim.get_optimizer_class` gives for the `igo_*` names: optimizers that expect a plan."""
+"""The classes that `timm.optim.get_optimizer_class` returns for the `igo_` names."""
 
 import functools
 from collections.abc import Callable
@@ -21,12 +21,18 @@ def _expecting_a_plan(timm_name: str, initialise: Callable[..., None]) -> Callab
 
 
 class PlannedSHB(SHB):
+    """An SHB optimizer that warns if it steps without a plan."""
+
     __init__ = _expecting_a_plan("igo_shb", SHB.__init__)
 
 
 class PlannedQHM(QHM):
+    """A QHM optimizer that warns if it steps without a plan."""
+
     __init__ = _expecting_a_plan("igo_qhm", QHM.__init__)
 
 
 class PlannedNSHB(QHM):
+    """An NSHB optimizer that warns if it steps without a plan. timm gives it `nu=1`."""
+
     __init__ = _expecting_a_plan("igo_nshb", QHM.__init__)

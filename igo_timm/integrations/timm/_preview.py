@@ -1,4 +1,4 @@
-"""The course that timm's train.py would take, from its settings alone, on a toy model."""
+"""Previews a run of timm's train.py from its settings alone, by calling timm's factories on a toy model."""
 
 import argparse
 import dataclasses
@@ -57,7 +57,7 @@ _ONLY_CHECKED = ("naflex_loader", "train_img_sizes", "torchcompile", "torchcompi
 
 
 def preview_script(settings: Mapping[str, Any], num_samples: int, world_size: int = 1) -> RunSchedule:
-    """The run that these `args` of train.py give on `num_samples` images."""
+    """Return the schedule that train.py would follow with these settings on `num_samples` images."""
     check_whole("num_samples", num_samples)
     check_whole("world_size", world_size)
     args = script_args(settings, world_size)
@@ -74,6 +74,7 @@ def preview_script(settings: Mapping[str, Any], num_samples: int, world_size: in
 
 
 def script_args(settings: Mapping[str, Any], world_size: int) -> argparse.Namespace:
+    """Build the `args` that train.py would parse from a YAML's settings, with its derived learning rate."""
     for key in settings.keys() - SCRIPT_FLAGS.keys():
         if (name := key.strip().lstrip("-").lower().replace("-", "_")) in SCRIPT_FLAGS:
             warnings.warn(
@@ -98,7 +99,7 @@ def script_args(settings: Mapping[str, Any], world_size: int) -> argparse.Namesp
 
 
 def _read(name: str, value: Any, kind: Any) -> Any:
-    """As argparse reads a default: text is converted, and any other value is left as it is."""
+    """Convert and check one YAML value as train.py's parser would: only text is converted."""
     if value is None and (kind is bool or name == "decay_epochs" or SCRIPT_FLAGS[name][1] in (None, "")):
         return None
     if isinstance(kind, list) and isinstance(value, list):
@@ -116,6 +117,7 @@ def _read(name: str, value: Any, kind: Any) -> Any:
 
 
 def _loader_length(args: argparse.Namespace, num_samples: int) -> int:
+    """Count the micro-batches that one process of train.py reads in an epoch."""
     share = -(-num_samples // args.world_size)
     if args.aug_repeats:
         if args.world_size == 1:
@@ -131,6 +133,7 @@ def _loader_length(args: argparse.Namespace, num_samples: int) -> int:
 
 
 def _course_by_factories(run: ScriptRun) -> RunSchedule:
+    """Call timm's factories as train.py does, and return the schedule that our scheduler plans."""
     import timm.optim
     import timm.scheduler
     from torch import nn

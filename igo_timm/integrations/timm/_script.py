@@ -1,4 +1,4 @@
-"""What we know of timm's train.py: how to find its `args`, loader and EMA, and what its checkpoints hold.
+"""Reads the variables of timm's train.py while it runs, and our state in its checkpoints.
 
 The script saves no scheduler, so our state travels in the optimizer's first group, as primitives.
 """
@@ -22,7 +22,7 @@ _SIGNATURE_FLAGS = ("lr_base_size", "recovery_interval", "device_modules")
 
 
 class ScriptSchedule(str):
-    """A scheduler's name, which carries the live `args` from `scheduler_kwargs` to the factory."""
+    """A scheduler's name that also carries the script's `args`, from `scheduler_kwargs` to the factory."""
 
     args: Any
 
@@ -36,11 +36,12 @@ class ScriptSchedule(str):
 
 
 def has_live_batch(args: Any) -> bool:
-    """Whether `args` sets the batch as train.py's does."""
+    """Return whether `args` has train.py's `batch_size` and `grad_accum_steps`, which we change."""
     return all(isinstance(getattr(args, name, None), int) for name in ("batch_size", "grad_accum_steps"))
 
 
 def callers() -> Iterator[FrameType]:
+    """Yield the frames of the calling functions, innermost first."""
     frame = inspect.currentframe()
     frame = frame.f_back if frame else None
     while frame is not None:
@@ -49,7 +50,7 @@ def callers() -> Iterator[FrameType]:
 
 
 def script_variable(args: Any, name: str) -> Any:
-    """A local variable of a calling function that also holds `args`, or None."""
+    """Return the local variable `name` of a calling function that also holds `args`, or None."""
     scopes = (frame.f_locals for frame in callers())
     return next((scope[name] for scope in scopes if scope.get("args") is args and name in scope), None)
 
@@ -80,7 +81,7 @@ def checkpoint_batch_size(path: str) -> int | None:
 
 
 def find_ema(args: Any) -> Any:
-    """The script's `ModelEmaV3`, which its task holds, or in older scripts `main` itself."""
+    """Find the script's `ModelEmaV3`, which its task holds, or in older scripts `main` itself."""
     task = script_variable(args, "task")
     for ema in (getattr(task, "trainable_module_ema", None), script_variable(args, "model_ema")):
         if hasattr(ema, "get_decay"):
@@ -92,7 +93,10 @@ def find_ema(args: Any) -> Any:
 
 
 def refusal_in_script(name: str) -> str | None:
-    """In train.py a warning would scroll away, so a run that reaches an update without its plan stops."""
+    """Return the error for an optimizer that steps without its plan inside train.py; None elsewhere.
+
+    In the script's log a mere warning would scroll away.
+    """
     candidates = (frame.f_locals.get("args") for frame in callers())
     if not any(all(hasattr(args, flag) for flag in _SIGNATURE_FLAGS) for args in candidates):
         return None
@@ -103,7 +107,11 @@ def refusal_in_script(name: str) -> str | None:
 
 
 def take_stored(optimizer: Any) -> tuple[ResumeState | None, list[dict[str, int]]]:
-    """What a restored optimizer holds of ours, and the record of its epochs. It is left an ordinary one."""
+    """Remove our state from an optimizer that train.py has restored, and return it.
+
+    Returns:
+        The resume state, or None if the checkpoint has none, and each past epoch's counts.
+    """
     from igo_timm.optim._migration import planned_past, traded_past
 
     stored, planned, traded = (
@@ -122,7 +130,7 @@ def take_stored(optimizer: Any) -> tuple[ResumeState | None, list[dict[str, int]
 
 
 def leave_stored_plan(optimizer: Any) -> None:
-    """For a run that follows timm's schedule alone, and may have restored an optimizer that did not."""
+    """Undo what igo_timm left in a restored optimizer, for a run that goes on without igo_timm."""
     groups = getattr(optimizer, "param_groups", None)
     if groups and any(key.startswith(STORED) for key in groups[0]) and (past := take_stored(optimizer)[0]):
         from igo_timm.optim._migration import restore_groups

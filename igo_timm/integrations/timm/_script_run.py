@@ -1,4 +1,4 @@
-"""How timm's train.py cuts a run into updates, and what it can and cannot follow. It loads no torch."""
+"""Describes how timm's train.py cuts a run into updates, and checks settings against it. No torch."""
 
 import logging
 import math
@@ -49,6 +49,7 @@ class ScriptRun:
 
     @classmethod
     def of(cls, args: Any, processes: int, loader_length: int) -> Self:
+        """Describe the run of these `args` on `processes`, before we change its accumulation."""
         micro_batch = args.batch_size * processes
         return cls(args, micro_batch, args.grad_accum_steps, loader_length, splits_short_updates(args))
 
@@ -62,20 +63,22 @@ class ScriptRun:
 
     @property
     def first_updates(self) -> int:
-        """An epoch's updates at the starting batch."""
+        """The number of updates in an epoch at the starting batch size."""
         return math.ceil(self.loader_length / self.first_steps)
 
     @property
     def limits(self) -> Limits:
+        """The batch sizes that the script can make: whole micro-batches, changed between epochs."""
+
         def impossible(batch_size: int) -> bool:
             return batch_size != self.first_batch and self.splits_last_update(batch_size)
 
         return Limits(self.micro_batch, whole_epochs=True, impossible=impossible)
 
     def splits_last_update(self, batch_size: int) -> bool:
-        """Whether the script of 1.0.29 makes two updates of an epoch's short last one.
+        """Return whether the script makes two updates of an epoch's short last one at this batch size.
 
-        From that update's second micro-batch on, it steps at each multiple of the update's own length.
+        From that update's second micro-batch on, 1.0.29 steps at each multiple of the update's own length.
 
         >>> [batch for batch in range(1, 13) if ScriptRun(None, 1, 1, 12).splits_last_update(batch)]
         [7]
@@ -84,7 +87,7 @@ class ScriptRun:
         return self.can_split and short > 0 and 0 < self.loader_length % short < short - 1
 
     def notes(self, course: "RunSchedule") -> Iterator[str]:
-        """What the script adds to a course."""
+        """Yield remarks for the log on where the script departs from the run's schedule."""
         own, baseline = self._count_updates(course.timeline), self._count_updates(course.baseline)
         if (own, baseline) != (course.timeline.total_updates, course.baseline.total_updates):
             yield (
@@ -101,11 +104,12 @@ class ScriptRun:
         return timeline.total_updates + splits
 
     def log(self, message: str) -> None:
+        """Log a message on the first process only."""
         if getattr(self.args, "rank", 0) == 0:
             _logger.info(message)
 
     def check_pace(self, timeline: Timeline, epoch: int, steps: int) -> None:
-        """Stop a fork that goes on at the old batch. `steps` are the optimizer's in this epoch."""
+        """Raise if the optimizer's `steps` in this epoch show that the script ignores the batch size."""
         before, after = (timeline.count_before(each * self.epoch_samples) for each in (epoch, epoch + 1))
         expected = after - before
         if expected and steps > 1.25 * expected + 2:  # A streamed loader's length is an estimate.
@@ -116,7 +120,7 @@ class ScriptRun:
             )
 
     def checked(self, config: IGOConfig, epochs: int) -> IGOConfig:
-        """The config as the script can follow it."""
+        """Refuse settings that the script cannot follow, and return the config with its stages set."""
         for flag in ("naflex_loader", "train_img_sizes"):
             if getattr(self.args, flag, None):
                 raise IGOError(
@@ -153,7 +157,10 @@ class ScriptRun:
         return with_settings(config, stages=config.stages or epochs) if config.sets_rates else config
 
     def check_compiling(self, batches: BatchSchedule) -> None:
-        """A replayed graph overwrites the gradients that the micro-batch before it left."""
+        """Refuse CUDA graphs if gradient accumulation would start in mid-run.
+
+        A replayed graph overwrites the gradients that the micro-batch before it left.
+        """
         backend, mode = (getattr(self.args, name, None) for name in ("torchcompile", "torchcompile_mode"))
         graphs = backend == "cudagraphs" or (backend and mode in _GRAPH_MODES)
         if not graphs or batches.sizes[0] > self.micro_batch or max(batches.sizes) == self.micro_batch:

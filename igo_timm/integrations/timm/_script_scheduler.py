@@ -1,4 +1,4 @@
-"""The scheduler that makes timm's train.py follow a run's course."""
+"""The scheduler that changes the batch size in timm's train.py."""
 
 import dataclasses
 import math
@@ -26,7 +26,7 @@ from igo_timm.plan._resume_state import ResumeState
 from igo_timm.plan._timeline import Timeline, Update
 from igo_timm.report._plan import course_text
 
-# A restored optimizer overrides these, so a change in one would go unheeded.
+# A restored optimizer overrides these flags, so a resumed run that changed one would silently ignore it.
 _RESTORED_FLAGS = ("lr", "momentum", "weight_decay")
 _PLAN_FLAGS = ("epochs", "warmup_epochs", "warmup_lr")
 _REMEDIES = {
@@ -39,7 +39,7 @@ _REMEDIES = {
 
 
 class ScriptScheduler(Scheduler):
-    """Sets `args.grad_accum_steps` for each epoch, and moves timm's scheduler or ours for each update.
+    """Stands in for train.py's scheduler: it sets each epoch's accumulation and each update's rates.
 
     It counts the script's calls of `step_update`, which come even where a loss scaler skips the step.
     The script's own `num_updates` goes backwards as accumulation grows.
@@ -48,7 +48,15 @@ class ScriptScheduler(Scheduler):
     def __init__(
         self, optimizer: Optimizer, users: Scheduler | None, run: ScriptRun, epochs: int, options: Any
     ) -> None:
-        """`options` are those of timm's scheduler factory, and `users` is what it made of them."""
+        """Plan the run, resume it if the optimizer was restored, and open its first epoch.
+
+        Args:
+            optimizer: The script's optimizer.
+            users: The scheduler that timm's factory made, or None where the paper's plan replaces it.
+            run: The script's `args` and batches.
+            epochs: The run's length.
+            options: The arguments of timm's scheduler factory.
+        """
         check_whole("--epochs", epochs)
         # timm's constructor is left out: it would overwrite the rates of the user's scheduler.
         self.optimizer, self._run, self._epochs, self._users = optimizer, run, epochs, users
@@ -78,11 +86,13 @@ class ScriptScheduler(Scheduler):
         self._open(self._epoch)
 
     def step(self, epoch: float, metric: float | None = None) -> None:
+        """Start `epoch`. The script calls this after each epoch, and once when it resumes."""
         if epoch != math.floor(epoch):
             return
         self._hide_rates()
         course = self.driver.course
-        joins = not self._started and epoch != self._epoch  # From a checkpoint that holds nothing of ours.
+        # The script starts at another epoch than our state says, as when it resumes from a plain checkpoint.
+        joins = not self._started and epoch != self._epoch
         if not course.sets_rates and (joins or epoch * self._run.epoch_samples < course.timeline.origin[1]):
             self._join(int(epoch))
         if self._users is not None and watches_metric(self._users):
@@ -91,6 +101,7 @@ class ScriptScheduler(Scheduler):
         self._open(int(epoch))
 
     def step_update(self, num_updates: int, metric: float | None = None) -> None:
+        """Prepare the next update. The script calls this after each one."""
         if not self._started and metric is None and num_updates % self._run.first_updates == 0:
             self.step(num_updates // self._run.first_updates)  # How --sched-on-updates resumes.
             return
@@ -98,7 +109,7 @@ class ScriptScheduler(Scheduler):
         self._started, self._told = True, self._told + 1
         if (update := next(self._ahead, None)) is not None:
             self._begin(update)
-        else:  # summary.csv now reads the epoch's rate, and that of a short last update would mislead.
+        else:  # The epoch is over. summary.csv gets a full batch's rate, and not a short last update's.
             self.driver.begin_whole(self._update, self._update.end - self._run.micro_batch)
             self._after_update()
 
@@ -112,6 +123,7 @@ class ScriptScheduler(Scheduler):
         raise NotImplementedError("the rates are those of the scheduler that this one moves")
 
     def _loop(self, config: IGOConfig, options: Any) -> LoopDescription:
+        """Describe the script's loop to the driver."""
         run, args = self._run, self._run.args
         total = self._epochs * run.epoch_samples
         fixed = {name: getattr(args, name, None) for name in _RESTORED_FLAGS}
@@ -134,7 +146,7 @@ class ScriptScheduler(Scheduler):
         )
 
     def _resume(self, past: ResumeState | None) -> int:
-        """Check a stored run against this one. Returns the script's first epoch, if that is known."""
+        """Go on from a checkpoint's state, and return the first epoch to run, or 0 if that is unknown."""
         args, course = self._run.args, self.driver.course
         if past is None:
             resumed = getattr(args, "resume", "") and not getattr(args, "no_resume_opt", False)
@@ -177,6 +189,7 @@ class ScriptScheduler(Scheduler):
         run.log(self.driver.course.headline)
 
     def _open(self, epoch: int) -> None:
+        """Set the script's accumulation for `epoch`, and prepare that epoch's first update."""
         self._epoch, self._optimizer_steps, self._told = epoch, 0, 0
         if epoch >= self._epochs:  # Another run on these `args` must start from the user's value.
             self.driver.end()
@@ -198,6 +211,7 @@ class ScriptScheduler(Scheduler):
             self._run.args.clip_grad = self._clip_grad * factor
 
     def _before_update(self, *_: Any) -> None:
+        """Before each optimizer step, check that the script follows us, and log a new batch size."""
         if self._hidden_rates is not None:
             self._hide_rates()
             if not self._told and not self.driver.course.sets_rates:
@@ -215,18 +229,22 @@ class ScriptScheduler(Scheduler):
         self._show_rates()
 
     def _show_rates(self) -> None:
-        """The script logs the groups' rates between a step and its next call here."""
+        """Put the rescaled rates into the groups, where the script reads them for its log."""
         if self._hidden_rates is None:
             self._hidden_rates, used = current_rates(self.optimizer), self.driver.rates_used()
             write_rates(self.optimizer, used)
 
     def _hide_rates(self) -> None:
+        """Put back the scheduler's own rates, which `_show_rates` replaced."""
         if self._hidden_rates is not None:
             write_rates(self.optimizer, self._hidden_rates)
         self._hidden_rates = None
 
     def _store(self, _: Optimizer, saved: dict[str, Any]) -> None:
-        """The script saves no scheduler, and saves the optimizer before it tells us of the epoch's end."""
+        """Add our state to the optimizer's `state_dict`, since the script saves no scheduler.
+
+        The script saves before it tells us of the epoch's end, so the epoch under way counts as done.
+        """
         shown = self._hidden_rates is not None
         self._hide_rates()
         for group, lr in zip(saved["param_groups"], current_rates(self.optimizer), strict=True):
@@ -237,7 +255,7 @@ class ScriptScheduler(Scheduler):
             self._show_rates()
 
     def _recorded(self) -> list[dict[str, int]]:
-        """What each epoch under this scheduler really did, for `igo-timm report`."""
+        """Record this epoch's batch size, updates and samples, and return all epochs' records."""
         if self._told:
             counts = {
                 "batch_size": self._update.batch_size,
@@ -249,7 +267,7 @@ class ScriptScheduler(Scheduler):
         return list(self._records)
 
     def _keep_horizon(self, ema: Any) -> None:
-        """Average over as many samples as the baseline run does, and warm the average up by samples too."""
+        """Make the EMA average over as many samples as in the baseline run, and warm up by samples."""
         baseline_decay = ema.get_decay
 
         def get_decay(step: int | None = None) -> float:
@@ -262,6 +280,6 @@ class ScriptScheduler(Scheduler):
 
 
 def _typed_config(optimizer: Optimizer, args: Any) -> IGOConfig:
-    """QHM's own two settings come from `args`, since a checkpoint overwrites them."""
+    """Read the run's config. QHM's `nu` and `variant` come from `args`: a checkpoint overwrites them."""
     typed = (getattr(args, "opt_kwargs", None) or {}) if isinstance(innermost(optimizer), QHM) else {}
     return config_of(optimizer, **{name: typed[name] for name in ("nu", "variant") if name in typed})
