@@ -25,18 +25,19 @@ _EFFECTS = ("epoch_samples", "total_samples", "warmup_samples", "stages", "batch
 
 
 class LoopDescription(NamedTuple):
-    """What a training loop says of itself.
+    """What the driver must know of a training loop in order to plan a run for it.
 
     Attributes:
         baseline: The updates that it would make at its starting batch.
         limits: The batch sizes that it can make.
-        scheduler: The user's, as `BaselineRates` takes it.
+        scheduler: The user's learning-rate scheduler, in any form that `BaselineRates` takes.
         clock: The run cut into that scheduler's steps, if they are not the baseline's updates.
         warmup: For the paper's methods, the warm-up's samples and its first rate.
         fixed: Its own settings that a resumed run may not change, such as the seed.
         sched: A name for the scheduler's settings, where the loop made it.
-        remedies: How its user sets a setting back, by name, as a template for the value. Under "" is the
-            template for any other, and under "anew" the way to start another run from the same weights.
+        remedies: Advice for a refused resume. A setting's name maps to how this loop's user sets it back to
+            `{value}`, "" to the same for any other `{name}`, and "anew" to how they start another run from
+            the checkpoint's weights.
         logs: Whether this process is the one that logs.
         discards_gradients: Whether it drops the gradients after each step, unread. A rescaled step then saves
             the pass that would put them back as they were.
@@ -283,6 +284,7 @@ class Driver:
 
 
 def _refusal(changes: list[Difference], remedies: Mapping[str, str]) -> IGOError:
+    """Build the error for a resume under changed settings, which says how to set each of them back."""
     remedies = {"": "set {name}={value}", "anew": "load only its weights", **remedies}
     changes = [change for change in changes if change.name not in _EFFECTS] or changes
     steps = [

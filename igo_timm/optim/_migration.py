@@ -1,4 +1,4 @@
-"""Opening what earlier releases stored of a run: format 1, with or without stored plans and the trade."""
+"""Converting what earlier releases stored of a run, in format 1, to today's resume state."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ _RENAMED = {
 
 
 def renamed(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Under today's keys, less those that are worked out from the others."""
+    """Give format 1's settings today's names, and drop those that follow from the others."""
     named = {
         _RENAMED.get(name, name.removeprefix("--").replace("-", "_")): value
         for name, value in settings.items()
@@ -33,7 +33,10 @@ def renamed(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def planned_past(settings: Mapping[str, Any], plan: Mapping[str, Any] | None) -> ResumeState:
-    """Of one of the paper's methods. Its updates follow from today's plan, which must be the same."""
+    """Convert a checkpoint of format 1 that was made under one of the paper's methods.
+
+    Its position and updates stay 0: the loop works them out from today's plan, which must be the same.
+    """
     return ResumeState(
         0,
         0,
@@ -47,7 +50,7 @@ def planned_past(settings: Mapping[str, Any], plan: Mapping[str, Any] | None) ->
 def traded_past(
     trade: Mapping[str, Any], settings: Mapping[str, Any], groups: Sequence[dict[str, Any]] = ()
 ) -> ResumeState:
-    """Of a trade. It keeps its batch sizes, and its cap of eight starting batches."""
+    """Convert a traded checkpoint of format 1. It keeps its batch sizes, and its cap of eight batches."""
     plan, done = Plan.from_dict(trade["plan"]), trade["past"]
     batches = BatchSchedule.of(zip(plan.starts, (stage.batch_size for stage in plan), strict=True))
     known = {"method": "trade", "batch_size": done["the starting batch"], "total_samples": plan.total_samples}
@@ -64,7 +67,10 @@ def traded_past(
 
 
 def run_folder_past(checkpoint: Mapping[str, Any], config: Mapping[str, Any]) -> ResumeState:
-    """Of our trainer. The first release kept a plan in config.json alone."""
+    """Convert a checkpoint of format 1 from a run folder of our trainer, given that folder's config.json.
+
+    The first release kept its plan in config.json alone.
+    """
     settings, samples = config["settings"], config["data"]["train_samples"]
     total = settings["epochs"] * samples
     with reading():
@@ -90,7 +96,9 @@ def run_folder_past(checkpoint: Mapping[str, Any], config: Mapping[str, Any]) ->
 def restore_groups(
     optimizer: Optimizer, stored: Sequence[dict[str, Any]], built: Sequence[dict[str, Any]]
 ) -> None:
-    """Undo that format's rule, which rescaled weight decay and β₂, and corrected Adam's bias to match.
+    """Undo what the trade of format 1 left in a loaded optimizer.
+
+    It rescaled the groups' weight decay and β₂, and corrected Adam's bias to match.
 
     A sharded checkpoint gives back only the keys that a new optimizer has, so the others come from `stored`,
     and from the groups as they were `built`.

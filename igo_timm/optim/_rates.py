@@ -13,7 +13,9 @@ JOINED_LATE = "igo_joined_late"  # Marks a group whose `initial_lr` was worked b
 
 
 class Rates:
-    """Gives each group `rate(position, its starting rate)`, times the `lr_scale` of timm's layer decay.
+    """A scheduler that gives each parameter group `rate(position, the group's starting rate)`.
+
+    The rate is then multiplied by the group's `lr_scale`, which timm's layer decay sets.
 
     The groups remember their starting rates, as `initial_lr`, because a resumed optimizer holds decayed ones.
     """
@@ -24,6 +26,7 @@ class Rates:
         self._fastest = max(float(starting_value(group, "lr")) for group in optimizer.param_groups)
 
     def move_to(self, position: int | Fraction) -> None:
+        """Write the rates that are due at `position` into the groups."""
         for group in self.optimizer.param_groups:
             if "initial_lr" not in group:  # It was added at a rate that is meant for now.
                 factor = self._rate(self._position, self._fastest) / self._fastest
@@ -32,9 +35,11 @@ class Rates:
         self.write(self.rates_at(position))
 
     def rates_at(self, position: int | Fraction) -> list[float]:
+        """Return each group's rate at `position`, before its `lr_scale`."""
         return [self._rate(position, starting_value(group, "lr")) for group in self.optimizer.param_groups]
 
     def write(self, rates: Sequence[float]) -> None:
+        """Give each group its rate, times its `lr_scale`."""
         groups = self.optimizer.param_groups
         write_rates(
             self.optimizer, [lr * group.get("lr_scale", 1) for group, lr in zip(groups, rates, strict=True)]
@@ -45,7 +50,7 @@ class Rates:
 
 
 class PlanRates(Rates):
-    """A plan's rate and momentum, under a warm-up that is linear in samples and starts from `warmup_lr`.
+    """A scheduler that sets a plan's learning rate and momentum, under a linear warm-up from `warmup_lr`.
 
     >>> import torch
     >>> from igo_timm import SHB, make_plan
@@ -79,7 +84,7 @@ class PlanRates(Rates):
 
 
 def starting_value(group: dict[str, Any], key: str) -> Any:
-    """What the group held before any scheduler wrote to it."""
+    """Return a group's value of `key` from before any scheduler wrote it, and keep that in the group."""
     value = group.setdefault(f"initial_{key}", group[key])
     if isinstance(value, Tensor):  # It may be the tensor that is about to be filled.
         value = group[f"initial_{key}"] = value.item()
@@ -91,6 +96,7 @@ def current_rates(optimizer: Optimizer) -> list[float]:
 
 
 def write_rates(optimizer: Optimizer, rates: Sequence[float]) -> None:
+    """Give each parameter group its learning rate. A rate that is a tensor is filled in place."""
     filled: dict[int, float] = {}
     for group, rate in zip(optimizer.param_groups, rates, strict=False):
         lr = group["lr"]

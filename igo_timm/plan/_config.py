@@ -37,9 +37,40 @@ class RunKind(enum.Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class IGOConfig:
-    """Which batch sizes a run takes: a written `batch_schedule`, the trade's, or the paper's.
+    """The settings that choose a run's batch sizes.
 
-    Each field's `help` says what it does. None stands for a default that depends on the other settings.
+    There are three kinds of run. Under `method="trade"` you keep your learning-rate schedule, and the batch
+    grows where the rate falls. Under a `batch_schedule` you keep it too, and write the batch sizes yourself.
+    Any other `method` is one of the paper's, whose plan of rates, momenta and batch sizes replaces your
+    schedule. A setting that belongs to another kind of run is refused.
+
+    Args:
+        method: `"trade"`, or one of the paper's: `constant`, `lr`, `momentum`, `lr_batch` (the default),
+            `momentum_batch`, `lr_momentum` or `batch`.
+        batch_schedule: Your own batch sizes, such as `"0:64 2ep:128"` or `"0:1x 50%:..4x"`. `x` counts the
+            baseline's batches, and `..` ramps to a size.
+        rescale: Whether to rescale each step under a `batch_schedule`, as the trade does.
+        tokens_per_sample: With this, a `batch_schedule`'s plain positions count tokens.
+        power: p, where the paper's noise falls as r^p, and r is the part of the run that is left.
+        batch_power: q, where the paper's batch grows as r^−q.
+        variance: C², the variance of one sample's gradient. Default: the paper's, for ResNet18.
+        grad_norm: K, the norm of the full gradient. Default: the paper's, for ResNet18.
+        max_batch_size: The largest batch, in samples or as in `"8x"`. The trade's default is `"4x"`.
+        batch_boost: Under the trade, a factor on the batch from the first sample on, under the same cap.
+        batch_multiple: Batch sizes are multiples of this. Default: 1, or one micro-batch, by the loop.
+        stages: The number of a plan's stages. Default: one per epoch, and ten or more in all.
+        nu: QHM's ν. Default: 0.7.
+        variant: Whose QHM it is: `"paper"` or `"ma_yarats"`.
+        noise_model: The measure of noise: `"paper"` or `"temperature"`.
+        target_shape: How a plan's noise falls: `polynomial`, `cosine`, `hold`, or a list of factors.
+        batch_shape: How a plan's batch grows: one of those, or `ramp`.
+        hold: The part of the run for which the shape `hold` stays flat.
+        ramp: The part of the run over which the shape `ramp` reaches `max_batch_size`.
+        batch_size: The starting batch, where no training loop gives it. Default: 256.
+        num_samples: The data set's size, where no training loop gives it.
+        optimizer: For Trainer: `shb`, `qhm` or `nshb`, in place of its own optimizer.
+        momentum: That optimizer's starting momentum. Default: 0.9.
+        max_per_device_train_batch_size: For Trainer: the micro-batch grows with the batch, up to this size.
 
     >>> IGOConfig(method="momentum_batch", max_batch_size=4096).power
     0.9
@@ -160,13 +191,13 @@ class IGOConfig:
         return replace(self, method=method)
 
     def resolved(self) -> "IGOConfig":
-        """With the paper's defaults spelled out, if its methods are meant."""
+        """Return the config with the default `method` and `noise_model` filled in, if it asks for a plan."""
         if not self.sets_rates:
             return self
         return replace(self.with_default_method(DEFAULT_METHOD), noise_model=self.noise_model or "paper")
 
     def check_sets_rates(self, name: str) -> None:
-        """For what knows only the paper's methods."""
+        """Refuse the trade and a written schedule, for a caller `name` that knows only the paper's plans."""
         if not self.sets_rates:
             raise IGOError(
                 f"{name} is for the paper's methods. {'The trade' if self.method else 'A batch_schedule'} "
@@ -218,7 +249,7 @@ class IGOConfig:
             check_number("tokens_per_sample", self.tokens_per_sample, at_least=1)
 
     def _read_text(self) -> None:
-        """Flags and YAML leave some values as text: `variance`, the shapes, and numbers such as 1e-3."""
+        """Parse the values that flags and YAML leave as text, such as the shapes and numbers like 1e-3."""
         if self.batch_schedule is not None:
             object.__setattr__(self, "batch_schedule", schedule_text(self.batch_schedule))
         if self.max_batch_size is not None:
@@ -245,7 +276,7 @@ PLAN_SETTING_NAMES = tuple(name for name in SETTING_NAMES if name not in _LOOP_S
 
 
 def with_settings(config: IGOConfig | None, /, **settings: Any) -> IGOConfig:
-    """`config`, or the defaults, with `settings` laid over it."""
+    """Return a copy of `config`, or of the defaults, in which `settings` replace the fields they name."""
     check_names(settings, SETTING_NAMES)
     if config is None:
         return IGOConfig(**settings)

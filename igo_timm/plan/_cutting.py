@@ -4,14 +4,20 @@ import itertools
 
 
 def process_share(start: int, size: int, rank: int, processes: int) -> range:
-    """One process's part of `size` places. Lower ranks take the remainder, so rank 0's is never empty."""
+    """Return the indices that one process takes of the `size` samples from `start` on.
+
+    Lower ranks take the remainder, so rank 0's share is never empty.
+    """
     even, extra = divmod(size, processes)
     first = start + rank * even + min(rank, extra)
     return range(first, first + even + (rank < extra))
 
 
 def micro_batches(share: range, limit: int) -> list[range]:
-    """Full micro-batches, but the last two share a remainder of under half: BatchNorm sees no sliver."""
+    """Split a process's share of an update into micro-batches of at most `limit` samples.
+
+    If the last would be under half full, the last two are evened out, so that BatchNorm sees no tiny batch.
+    """
     full, remainder = divmod(len(share), limit)
     sizes = [limit] * full
     if full and 0 < 2 * remainder < limit:

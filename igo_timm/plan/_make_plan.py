@@ -36,7 +36,9 @@ def make_plan(
     total_samples: int | None = None,
     **settings: Any,
 ) -> Plan:
-    """Compute the stages of a run. Stage s of M aims at δ_0·((M − s)/M)^power.
+    """Compute the learning rate, momentum and batch size of each stage of one of the paper's methods.
+
+    Stage s of M aims at the noise δ_0·((M − s)/M)^power.
 
     Args:
         config: The plan's settings. Any of its fields may be given as a keyword instead. `optimizer` is
@@ -45,6 +47,10 @@ def make_plan(
         lr: The starting learning rate.
         epochs: The run's length.
         total_samples: The run's length in samples, in place of `epochs`.
+        **settings: Fields of `IGOConfig`, which replace those of `config`.
+
+    Returns:
+        The plan, which is a sequence of stages.
 
     >>> plan = make_plan(method="lr_batch", lr=0.1, momentum=0.9, batch_size=256, epochs=200)
     >>> round(plan[100].lr, 7), plan[100].momentum, plan[100].batch_size
@@ -104,7 +110,7 @@ def plan_within(
 
 
 def choose_noise(config: IGOConfig, momentum: float) -> tuple[Noise, str | None]:
-    """The optimizer's noise, and a note where it rests on something that the user did not give."""
+    """Return the optimizer's noise function, and a note for the user if it rests on our assumptions."""
     optimizer = config.optimizer or "shb"
     rule, _ = split_optimizer_name(optimizer)
     if rule != "qhm" and (
@@ -139,6 +145,7 @@ def choose_noise(config: IGOConfig, momentum: float) -> tuple[Noise, str | None]
 
 
 def _check_method(config: IGOConfig, noise: Noise, momentum: float) -> None:
+    """Refuse a method whose setting cannot lower this optimizer's noise."""
     optimizer = config.optimizer or "shb"
     if config.method in MOVES_MOMENTUM:
         if not noise.depends_on_momentum:
@@ -156,6 +163,7 @@ def _check_method(config: IGOConfig, noise: Noise, momentum: float) -> None:
 
 
 def _cap(multiple: int, *limits: int | None) -> int:
+    """Return the largest multiple of `multiple` within all of the limits that are given."""
     limit = min(limit for limit in (*limits, _LARGEST_BATCH) if limit is not None)
     if limit < multiple:
         raise IGOError(f"batch_multiple must be at most the largest possible batch, {limit}, not {multiple}")
@@ -163,6 +171,7 @@ def _cap(multiple: int, *limits: int | None) -> int:
 
 
 def _fit(batch: float, multiple: int, cap: int) -> int:
+    """Round a batch size to the nearest multiple of `multiple`, from one multiple up to `cap`."""
     return max(1, math.floor(min(batch, cap) / multiple + 0.5)) * multiple
 
 
@@ -174,6 +183,7 @@ def _nearest_possible(size: int, least: int, multiple: int, cap: int, can_make: 
 
 
 def _count_stages(config: IGOConfig, epochs: float, total_samples: int | None, first_batch: int) -> int:
+    """Return the number of stages: the user's, or one per epoch and at least ten where those fit."""
     most = MAX_STAGES if total_samples is None else min(MAX_STAGES, total_samples // first_batch)
     listed = math.lcm(
         *(len(shape) for shape in (config.target_shape, config.batch_shape) if isinstance(shape, tuple))
@@ -224,7 +234,10 @@ def _solve(
     cap: int,
     can_make: Callable[[int], bool],
 ) -> tuple[tuple[Stage, ...], int | None]:
-    """Each stage starts from the one before, and its settings only move one way."""
+    """Solve the settings of each stage in turn, and return them with the stage at which lr takes over.
+
+    From one stage to the next the batch never shrinks, and lr and momentum never rise.
+    """
     method, multiple = config.method, config.batch_multiple or 1
     first_lr, first_batch, first_delta = lr, batch, noise(lr, momentum, batch)
     stages = [Stage(0, lr, momentum, batch, first_delta, first_delta)]

@@ -40,12 +40,19 @@ PAPER_CONSTANTS = {
 
 
 def paper_constants(model: str, formula: str) -> Constants:
-    """The paper ran no QHM with ν < 1, so QHM borrows NSHB's constants."""
+    """Return the paper's noise constants for a network and an optimizer's formula.
+
+    The paper ran no QHM with ν < 1, so QHM borrows NSHB's constants.
+    """
     return PAPER_CONSTANTS[model]["nshb" if formula == "qhm" else formula]
 
 
 def split_optimizer_name(name: str) -> tuple[str, bool]:
-    """The update rule that a timm optimizer name stands for, and whether the name asks for a plan."""
+    """Split a timm optimizer's name into its update rule and whether it has the prefix `igo_`.
+
+    >>> split_optimizer_name("lookahead_igo_sgd")
+    ('sgd', True)
+    """
     bare = name.lower().removeprefix("lookahead_")
     words = bare.split("_")
     if "igo" in words and (len(words) != 2 or words[1] in ("", "igo")):
@@ -57,7 +64,7 @@ def split_optimizer_name(name: str) -> tuple[str, bool]:
 
 
 def with_igo(name: str) -> str:
-    """The name under which timm's script keeps its schedule and changes the batch.
+    """Put `igo_` into a timm optimizer's name, after any wrapper, unless it is there already.
 
     >>> with_igo("lookahead_adamw"), with_igo("igo_sgd")
     ('lookahead_igo_adamw', 'igo_sgd')
@@ -67,7 +74,7 @@ def with_igo(name: str) -> str:
 
 
 def trades_by_default(name: str) -> bool:
-    """Whether this timm name means `method=trade`. The paper's three keep the paper's method.
+    """Say whether a timm optimizer's name implies `method=trade`, as any `igo_` name but the paper's does.
 
     >>> [trades_by_default(name) for name in ("igo_adamw", "lookahead_igo_sgd", "igo_shb", "adamw")]
     [True, True, False, False]
@@ -87,7 +94,7 @@ def check_optimizer_name(name: str, known: Collection[str]) -> None:
 
 
 def formula_of(optimizer: str, momentum: float, variant: str = "paper") -> str:
-    """Which formula for δ holds for an optimizer with this timm name."""
+    """Name the paper's formula for δ that holds for a timm optimizer, or give `UNCOVERED` if none does."""
     rule, _ = split_optimizer_name(optimizer)
     if rule in ("sgd", "momentum") and momentum == 0:
         return "sgd"
@@ -122,18 +129,20 @@ class Noise:
         return self(1, 0.5, 1) > self(1, 0, 1)
 
     def batch_can_reach_zero(self, momentum: float) -> bool:
-        """Whether a large enough batch meets any target: the K² term does not shrink with it."""
+        """Say whether a large enough batch meets any target. It does not where δ has a K² term."""
         return self.model == "temperature" or self._momentum_weight(momentum) == 0
 
     def solve_lr(self, target: float, momentum: float, batch_size: float) -> float:
+        """Return the learning rate at which the noise equals `target`."""
         return target / self(1, momentum, batch_size)
 
     def solve_batch(self, target: float, lr: float, momentum: float) -> float:
+        """Return the batch size at which the noise equals `target`, where `batch_can_reach_zero`."""
         ratio = self(lr, momentum, 1) / target
         return ratio if self.model == "temperature" else ratio * ratio
 
     def solve_momentum(self, target: float, lr: float, batch_size: float, ceiling: float) -> float:
-        """The largest momentum up to `ceiling` whose noise is within the target, or else 0."""
+        """Return the largest momentum up to `ceiling` whose noise is within the target, or else 0."""
         if self(lr, ceiling, batch_size) <= target:
             return ceiling
         if self(lr, 0, batch_size) >= target:
@@ -145,6 +154,7 @@ class Noise:
         return low
 
     def _momentum_weight(self, momentum: float) -> float:
+        """Return w, the term by which momentum enters the paper's δ."""
         if self.formula == "shb":
             return momentum * (momentum**2 - momentum + 1) / (1 - momentum) ** 2
         if self.formula in ("qhm", "nshb"):
@@ -153,7 +163,10 @@ class Noise:
 
 
 def needed_beyond_sgd(optimizer: str, name: str, value: float | None) -> float:
-    """A default of 0 would pass SGD's result off as another optimizer's."""
+    """Return an argument that only plain SGD may leave out, for which it is then 0.
+
+    For another optimizer, a default of 0 would pass SGD's result off as that optimizer's.
+    """
     if value is None and optimizer != "sgd":
         raise IGOError(f"{optimizer} needs {name}")
     return 0.0 if value is None else value
@@ -169,10 +182,23 @@ def degree_of_smoothing(
     momentum: float | None = None,
     nu: float = DEFAULT_NU,
 ) -> float:
-    """δ = η·sqrt((1 + w)·C²/b + w·K²), the paper's equations 2 to 4.
+    """Compute the degree δ to which an optimizer's noise smooths the loss.
+
+    δ = η·sqrt((1 + w)·C²/b + w·K²), by the paper's equations 2 to 4.
 
     w is 0 for `"sgd"`, β(β² − β + 1)/(1 − β)² for `"shb"`, 4ν²β² for `"qhm"` and 4β² for `"nshb"`.
-    C² is `variance` and K is `grad_norm`. Only `"sgd"` may leave out `momentum` and `grad_norm`.
+
+    Args:
+        optimizer: One of those four names.
+        lr: η, the learning rate.
+        batch_size: b.
+        variance: C², the variance of one sample's gradient.
+        grad_norm: K, the norm of the full gradient. Only `"sgd"` may leave it out.
+        momentum: β. Only `"sgd"` may leave it out.
+        nu: ν, for `"qhm"`.
+
+    Returns:
+        δ, in the units of the weights.
 
     >>> delta = degree_of_smoothing(
     ...     "shb", lr=0.1, momentum=0.9, batch_size=256, variance=25.318, grad_norm=1.77

@@ -17,7 +17,16 @@ from igo_timm._errors import IGOError
 
 @dataclass(frozen=True)
 class Stage:
-    """The settings of one stage. `delta` is the noise that they make, and `target` the noise asked for."""
+    """The settings that hold during one stage of a run.
+
+    Attributes:
+        stage: Its number, from 0.
+        lr: The learning rate.
+        momentum: The momentum.
+        batch_size: The samples of an update, over all processes.
+        delta: The noise that those three make.
+        target: The noise that the stage aims at.
+    """
 
     stage: int
     lr: float
@@ -83,18 +92,18 @@ class Plan(Sequence[Stage]):
         return self.uneven_starts or self._even_starts()
 
     def stage_at(self, samples: int | Fraction) -> Stage:
-        """The stage of the update that starts after `samples` samples. Past the end, the last one."""
+        """Return the stage of the update that starts after `samples` samples; past the end, the last."""
         samples = max(samples, 0)
         if self.uneven_starts is not None:
             return self.stages[bisect.bisect_right(self.uneven_starts, samples) - 1]
         return self.stages[min(samples * len(self) // self._length(), len(self) - 1)]
 
     def values(self, index: int) -> dict[str, float]:
-        """The fields of a stage, by name."""
+        """Return the settings of stage `index` as a dictionary."""
         return {name: getattr(self.stages[index], name) for name in _STAGE_VALUES}
 
     def to_dict(self) -> dict[str, Any]:
-        """The plan in JSON's primitives, which `torch.load(weights_only=True)` accepts too."""
+        """Convert the plan to JSON's primitives, which `torch.load(weights_only=True)` accepts too."""
         starts = [None] * len(self) if self.total_samples is None else self.starts
         stages = [{"start": start, "values": self.values(index)} for index, start in enumerate(starts)]
         about = {name: getattr(self, name) for name in ("total_samples", "lr_takes_over", "notes")}
@@ -102,7 +111,7 @@ class Plan(Sequence[Stage]):
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
-        """The plan that `to_dict` gave."""
+        """Rebuild a plan from what `to_dict` returned."""
         with reading("plan"):
             rows, total = [dict(stage["values"]) for stage in stored["stages"]], stored["total_samples"]
             stages = tuple(Stage(index, *map(row.pop, _STAGE_VALUES)) for index, row in enumerate(rows))
@@ -125,6 +134,7 @@ class Plan(Sequence[Stage]):
 
 @contextmanager
 def reading(what: str = "state") -> Iterator[None]:
+    """Report a missing key or a wrong type in stored data as an `IGOError` that says it is damaged."""
     try:
         yield
     except (KeyError, TypeError) as error:
@@ -132,7 +142,7 @@ def reading(what: str = "state") -> Iterator[None]:
 
 
 def stage_rows(plan: Plan) -> list[dict[str, Any]]:
-    """The plan as flat rows, with None for a rate that is not known ahead."""
+    """Convert a plan to one dictionary per stage, with None for a rate that is not known ahead."""
     return [
         {"stage": index, "start": start, "lr_takes_over": index == plan.lr_takes_over}
         | {name: None if math.isnan(value) else value for name, value in plan.values(index).items()}
@@ -141,12 +151,14 @@ def stage_rows(plan: Plan) -> list[dict[str, Any]]:
 
 
 def primitives(value: Any) -> Any:
-    """`value` as JSON gives it back: tuples become lists, and NumPy's numbers Python's."""
+    """Return `value` as JSON would give it back: tuples become lists, and NumPy's numbers Python's."""
     text = json.dumps(value, default=lambda n: int(n) if isinstance(n, numbers.Integral) else float(n))
     return json.loads(text)
 
 
 class Difference(NamedTuple):
+    """A setting whose value in a checkpoint, `before`, is not that of the run that resumes it, `now`."""
+
     name: str
     before: Any
     now: Any
@@ -156,7 +168,7 @@ class Difference(NamedTuple):
 
 
 def plan_differences(saved: Plan, current: Plan) -> list[Difference]:
-    """What a run would do otherwise under `current`: its length, or where each value first differs.
+    """List how two plans differ: in their length, or else at the first stage at which each value does.
 
     >>> from igo_timm import make_plan
     >>> saved, current = (make_plan(batch_shape=[1, k], epochs=2, num_samples=5000) for k in (2, 3))
@@ -172,7 +184,7 @@ def plan_differences(saved: Plan, current: Plan) -> list[Difference]:
 
 
 def setting_differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[Difference]:
-    """The names whose values differ. One that a side lacks counts as None."""
+    """List the settings whose values differ between two runs. One that a run lacks counts as None."""
     pairs = ((name, saved.get(name), current.get(name)) for name in {**saved, **current})
     return [Difference(name, *pair) for name, *pair in pairs if not _same(*pair)]
 

@@ -1,4 +1,4 @@
-"""What a checkpoint holds of a run's course, and which changes of settings it can go on under."""
+"""What a checkpoint stores of a run's schedule, and which settings a resumed run may change."""
 
 import dataclasses
 from collections.abc import Collection, Mapping
@@ -41,20 +41,20 @@ _NOTED = (
 
 @dataclass(frozen=True)
 class ResumeState:
-    """The part of a run that is done.
+    """What a checkpoint stores of the part of a run that is done. It is the same in every training loop.
 
     Attributes:
-        position: Its samples.
-        updates: Its updates.
+        position: The samples that the run has trained on.
+        updates: The updates that it has made.
         batches: The batch sizes that it had.
         settings: Those of `IGOConfig`, the baseline's sizes, and what else the loop depends on.
         plan: The stages, if one of the paper's methods set the rates.
         default_growth: The cap that a trade without `max_batch_size` began under, and keeps.
         rescaled_to: The batch size to whose noise its steps were rescaled, if they were.
         rates: Where the user's scheduler stood.
-        migrated: It comes from another format, which held only some of the settings.
-        rescaled_groups: For the released rule, which left its values in the parameter groups: what else
-            each of them held. None for any other run.
+        migrated: Whether it was converted from another format, which held only some of the settings.
+        rescaled_groups: The stored parameter groups of a trade of format 1, which left rescaled values in
+            them that a resumed run must undo. None for any other run.
     """
 
     position: int
@@ -70,7 +70,10 @@ class ResumeState:
 
     @classmethod
     def of_baseline(cls, baseline: Timeline, position: int, **known: Any) -> Self:
-        """That of a run which a loop made without us."""
+        """Build the resume state for a checkpoint that was saved without igo_timm.
+
+        `known` holds the other fields that the loop can tell from that checkpoint.
+        """
         settings = {
             "method": None,
             "batch_schedule": None,
@@ -83,6 +86,7 @@ class ResumeState:
 
     @property
     def followed_a_plan(self) -> bool:
+        """Whether the stored run was under one of the paper's methods."""
         return self.plan is not None or self.settings["method"] not in (None, "trade")
 
     @property
@@ -91,7 +95,7 @@ class ResumeState:
         return self.batches.at(self.position - 1)
 
     def to_dict(self) -> dict[str, Any]:
-        """In JSON's primitives, which `torch.load(weights_only=True)` accepts too."""
+        """Convert the state to JSON's primitives, which `torch.load(weights_only=True)` accepts too."""
         stored = {name: getattr(self, name) for name in _STORED} | {"batches": self.batches.entries}
         return primitives(stored) | {
             "format_version": FORMAT_VERSION,
@@ -100,6 +104,7 @@ class ResumeState:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        """Rebuild a state from what `to_dict` returned, and add the settings that it is too old to hold."""
         with reading():
             if (version := stored["format_version"]) != FORMAT_VERSION:
                 raise IGOError(
@@ -118,7 +123,10 @@ class ResumeState:
         return past
 
     def on_epochs_of(self, samples: int) -> Self:
-        """The same epoch and place in it, where dropping a last short batch now leaves another length."""
+        """Move the state to the same epoch, and place in it, in a run whose epochs have `samples` samples.
+
+        A loader that drops its last short batch has epochs of another length at another batch size.
+        """
         before = self.settings["epoch_samples"]
 
         def moved(position: int) -> int:
@@ -131,13 +139,20 @@ class ResumeState:
         )
 
     def changes(self, settings: Mapping[str, Any]) -> list[Difference]:
+        """List the settings that differ from the stored ones. A migrated state knows only some."""
         names = self.settings.keys() if self.migrated else self.settings.keys() | settings.keys()
         return setting_differences(self.settings, {name: settings.get(name) for name in names})
 
     def refused_changes(
         self, settings: Mapping[str, Any], plan: Plan | None, fixed: Collection[str]
     ) -> list[Difference]:
-        """The changes that a run cannot go on under. `plan` is today's, if it sets the rates."""
+        """List the changes of settings under which the stored run cannot go on.
+
+        Args:
+            settings: The resumed run's.
+            plan: The resumed run's plan, if it is under one of the paper's methods.
+            fixed: The names of the settings that no run may change.
+        """
         changes = self.changes(settings)
         if self.followed_a_plan != (plan is not None):
             named = [change for change in changes if change.name in ("method", "batch_schedule")]
@@ -151,4 +166,5 @@ class ResumeState:
         return [change for change in changes if change.name in fixed or change.name.startswith("warmup")]
 
     def noted_changes(self, settings: Mapping[str, Any]) -> list[Difference]:
+        """List the changes of settings that are allowed, but worth a line in the log."""
         return [change for change in self.changes(settings) if change.name in _NOTED]

@@ -1,4 +1,4 @@
-"""The course of a run: its batch sizes, from whichever of their three sources the settings name."""
+"""A run's schedule: its updates and their batch sizes, from whichever source the settings name."""
 
 import dataclasses
 import math
@@ -20,17 +20,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RunSchedule:
-    """What is decided before a run.
+    """Everything that is decided before a run starts: its updates, their batch sizes, and their rescaling.
 
     Attributes:
-        timeline: Its updates.
-        baseline: Those of the same run at its starting batch.
+        timeline: The run's updates.
+        baseline: The updates of the same run at its starting batch.
         plan: Its stages. Under the user's scheduler a stage is a batch size, with the rate forecast for its
             first update, or NaN.
         sets_rates: Whether the plan also sets the rates, as under the paper's methods.
         rate_power: Each rate is multiplied by the batch's growth to this power; None for no rescaling.
         forecast: A sketch of the user's rates, where they are known ahead.
-        peaks: For each parameter group, the rate that no rescaling may pass.
+        peaks: Under the trade, the baseline's highest rate in each parameter group.
         rescaled_to: The batch size at which a rescaling changes nothing.
     """
 
@@ -45,6 +45,7 @@ class RunSchedule:
 
     @property
     def headline(self) -> str:
+        """One line on how the number of updates and the batch size differ from the baseline's."""
         sizes = list(self.timeline.batches.sizes)
         batch = f"stays at {sizes[0]:,}"
         if len(sizes) > 1:
@@ -63,7 +64,7 @@ class RunSchedule:
         return self.growth(update) * self.baseline.first_batch
 
     def growth(self, update: Update) -> float:
-        """k: the number of the baseline's updates that this one stands for."""
+        """Return k, the number of the baseline's updates that this update stands for."""
         baseline = self.baseline
         growth = update.batch_size / min(baseline.first_batch, max(baseline.epoch_samples, update.batch_size))
         if update.end % baseline.epoch_samples and update.end < baseline.total_samples:
@@ -72,7 +73,7 @@ class RunSchedule:
         return min(growth, baseline.updates_by(update.end) - baseline.updates_by(update.start))
 
     def lr_at(self, position: int) -> float:
-        """The rate of a whole batch, as far as it is known ahead."""
+        """Return the learning rate of a full batch after `position` samples, or NaN if it is not known."""
         if self.forecast is None:
             return self.plan.stage_at(position).lr
         growth = self.timeline.batches.at(position) / self.rescaled_to
@@ -89,7 +90,16 @@ def plan_course(
     forecast: Callable[[], "Forecast"] | None = None,
     past: ResumeState | None = None,
 ) -> RunSchedule:
-    """The sources of batch sizes part here, and nowhere else. What is `past` stays as it was run.
+    """Decide a run's batch sizes: by the paper's plan, by the trade, or as the user wrote them.
+
+    Args:
+        config: The settings.
+        baseline: The updates that the loop would make at its starting batch.
+        limits: The batch sizes that the loop can make.
+        lr: The starting learning rate.
+        rate_power: The power of k by which a step's rate is multiplied, or None if steps are not rescaled.
+        forecast: A function that foresees the user's rates. The trade needs it.
+        past: A checkpoint's state. What it has run keeps the batch sizes that it had.
 
     >>> baseline = Timeline.fixed(16, 640, 640)
     >>> plan_course(IGOConfig(batch_schedule="0:8 50%:32"), baseline, Limits(), lr=1).headline
@@ -182,7 +192,10 @@ def _timeline_after(past: ResumeState | None, baseline: Timeline, batches: Batch
 def user_stage(
     config: IGOConfig, rate_power: float | None, index: int, lr: float, batch_size: float
 ) -> Stage:
-    """A stage under the user's scheduler. Its δ is the noise that a rescaling keeps, or else the paper's."""
+    """Build a stage of a run under the user's scheduler.
+
+    Its δ is the noise that the rescaling keeps, or the paper's δ if steps are not rescaled.
+    """
     momentum = config.momentum or 0.0
     if rate_power is None:
         delta = choose_noise(config, momentum)[0](lr, momentum, batch_size)
@@ -192,7 +205,10 @@ def user_stage(
 
 
 def _as_run(timeline: Timeline) -> Timeline:
-    """The same updates, under a schedule that lists only the sizes that run, each from its first update."""
+    """Return the same updates, under a schedule that lists only the batch sizes that really run.
+
+    Each size then starts at its first update, and not at the sample from which it was allowed.
+    """
     if not timeline.kinds():
         return timeline
     ahead = BatchSchedule.of((update.start, update.batch_size) for update in timeline.kinds())

@@ -15,7 +15,7 @@ Shape = Sequence[float] | str
 
 
 def read_shape(name: str, value: Any, *, growing: bool) -> Shape:
-    """A shape's name, or its factors as a tuple. Factors come as a sequence or as text: "1,0.5"."""
+    """Check a shape setting, and return its name or its factors. Factors may come as text, like "1,0.5"."""
     names = BATCH_SHAPES if growing else TARGET_SHAPES
     if isinstance(value, str) and value in names:
         return value
@@ -34,7 +34,10 @@ def read_shape(name: str, value: Any, *, growing: bool) -> Shape:
 
 
 def target_factor(shape: Shape, stage: int, stages: int, *, power: float, hold: float) -> float:
-    """δ_s/δ_0. The cosine takes no power, so that it is the schedule that people know."""
+    """Return a stage's target noise over the first stage's.
+
+    The cosine takes no power, so that it is the schedule that people know.
+    """
     if not isinstance(shape, str):
         return shape[stage * len(shape) // stages]
     return _remaining(shape, stage, stages, hold) ** (1 if shape == "cosine" else power)
@@ -43,7 +46,7 @@ def target_factor(shape: Shape, stage: int, stages: int, *, power: float, hold: 
 def batch_factor(
     shape: Shape, stage: int, stages: int, *, power: float, hold: float, ramp: float, largest: float
 ) -> float:
-    """b_s/b_0 before rounding, and at most `largest`."""
+    """Return a stage's batch size over the first stage's, before rounding, and at most `largest`."""
     if not isinstance(shape, str):
         return min(shape[stage * len(shape) // stages], largest)
     if shape == "ramp":
@@ -53,6 +56,7 @@ def batch_factor(
 
 
 def _remaining(shape: str, stage: int, stages: int, hold: float) -> float:
+    """Return the shape's curve at a stage, which falls from 1 towards 0 over the run."""
     if shape == "cosine":
         return math.cos(math.pi / 2 * stage / stages) ** 2
     left = (stages - stage) / stages
@@ -62,5 +66,8 @@ def _remaining(shape: str, stage: int, stages: int, hold: float) -> float:
 
 
 def holds_throughout(hold: float, stages: int) -> bool:
-    """A fall starts from 1, so within a single stage it would never show. It is given two instead."""
+    """Say whether the shape `hold` leaves one stage or less in which to fall.
+
+    A fall starts from 1, so within a single stage it would never show. It is then given two.
+    """
     return (1 - hold) * stages < 1 + 1e-9

@@ -14,14 +14,14 @@ MAX_EPOCHS = 1_000_000
 
 @dataclass(frozen=True)
 class BatchSchedule:
-    """The batch size from each of some samples on, the first of which is 0."""
+    """A run's batch size as a step function: `sizes[i]` holds from sample `starts[i]` on."""
 
     starts: tuple[int, ...]
     sizes: tuple[int, ...]
 
     @classmethod
     def of(cls, entries: Iterable[tuple[int, int]]) -> Self:
-        """From (first sample, size) in order. Of two at one sample the later holds.
+        """Build a schedule from (first sample, size) pairs in order. Of two at one sample, the later holds.
 
         >>> BatchSchedule.of([(0, 4), (0, 8), (10, 8), (20, 16)]).entries
         [(0, 8), (20, 16)]
@@ -34,16 +34,17 @@ class BatchSchedule:
         return list(zip(self.starts, self.sizes, strict=True))
 
     def at(self, position: int) -> int:
+        """Return the batch size that holds after `position` samples."""
         return self.sizes[bisect.bisect_right(self.starts, max(position, 0)) - 1]
 
     def then(self, later: "BatchSchedule", position: int) -> "BatchSchedule":
-        """This schedule up to `position`, and `later` from there."""
+        """Join this schedule up to `position` with `later` from there on."""
         before = [entry for entry in self.entries if entry[0] < position]
         return self.of(before + [(max(start, position), size) for start, size in later.entries])
 
 
 class Update(NamedTuple):
-    """Update `number` of the run, from 0: `size` samples, after the run's first `start`.
+    """Optimizer step `number` of a run, from 0, which trains on the `size` samples after the first `start`.
 
     `batch_size` is what the schedule asks for. Only an epoch's last update may have another size.
     """
@@ -92,7 +93,10 @@ class Timeline:
 
     @classmethod
     def fixed(cls, batch_size: int, epoch_samples: int, total_samples: int, *, joins: bool = False) -> Self:
-        """A run at one batch size, such as the baseline. If it `joins`, no update is under half of that."""
+        """Build the timeline of a run at one batch size, such as the baseline.
+
+        If it `joins`, an epoch's last samples join the update before them when they are under half a batch.
+        """
         batches = BatchSchedule((0,), (batch_size,))
         return cls(batches, epoch_samples, total_samples, (batch_size - 1) // 2 if joins else 0)
 
@@ -105,7 +109,7 @@ class Timeline:
         return self._stretches[-1].number
 
     def updates(self, start: int | None = None, stop: int | None = None) -> Iterator[Update]:
-        """The updates that start from sample `start` on, and before `stop` or the run's end."""
+        """Yield the updates that start from sample `start` on, and before `stop` or the run's end."""
         start = max(start or 0, self.origin[1])
         stop = self.total_samples if stop is None else min(stop, self.total_samples)
         numbers = itertools.count(self.count_before(start))
@@ -116,35 +120,35 @@ class Timeline:
             start += count * size
 
     def epoch(self, epoch: int) -> Iterator[Update]:
-        """One epoch's updates. An update's place in the epoch's order is `start % epoch_samples`."""
+        """Yield one epoch's updates. An update's place in the epoch's order is `start % epoch_samples`."""
         return self.updates(epoch * self.epoch_samples, (epoch + 1) * self.epoch_samples)
 
     def kinds(self) -> list[Update]:
-        """The first of each series of equal updates."""
+        """List the first update of each series of equal ones. Together they have every size that runs."""
         return self._stretches[:-1]
 
     def count_before(self, position: int) -> int:
-        """The number of updates that start before sample `position`."""
+        """Count the updates that start before sample `position`."""
         first = self._stretches[bisect.bisect_right(self._stretches, position, 1, key=lambda s: s.start) - 1]
         return min(first.number - min(first.start - position, 0) // first.size, self.total_updates)
 
     def number_at(self, position: int) -> int:
-        """The number of the update that holds this sample. At the run's end, the count of all."""
+        """Return the number of the update that holds this sample, or at the run's end the count of all."""
         return self.count_before(position + 1) - (position < self.total_samples)
 
     def start_of(self, number: int) -> int:
-        """The samples seen after `number` updates."""
+        """Return the samples that the run has seen after `number` updates."""
         first = self._stretches[bisect.bisect_right(self._stretches, number, 1, key=lambda s: s.number) - 1]
         return min(first.start + max(number - first.number, 0) * first.size, self.total_samples)
 
     def updates_by(self, position: int) -> float:
-        """The updates after `position` samples, with the part done of the one under way."""
+        """Count the updates done after `position` samples, with the one under way as a fraction."""
         done = self.number_at(position)
         first, end = self.start_of(done), self.start_of(done + 1)
         return done + (position - first) / max(end - first, 1)
 
     def _cut(self, position: int) -> tuple[int, int]:
-        """The size of the update at `position`, and how many such updates come in a row."""
+        """Return the size of the update at `position`, and how many such updates come in a row."""
         size, starts = self.batches.at(position), self.batches.starts
         left = min(self.epoch_samples - position % self.epoch_samples, self.total_samples - position)
         count = (left - min(self.longest_tail, (size - 1) // 2) - 1) // size
@@ -156,7 +160,10 @@ class Timeline:
 
     @functools.cached_property
     def _stretches(self) -> list[Update]:
-        """A few for each batch size and epoch, however many updates those hold. The last marks the end."""
+        """The first update of each series of equal ones, and then a marker for the run's end.
+
+        There are only a few for each batch size and epoch, so even a very long run is searched quickly.
+        """
         stretches, (number, position) = [], self.origin
         while position < self.total_samples:
             size, count = self._cut(position)
@@ -170,9 +177,9 @@ class Limits(NamedTuple):
 
     Attributes:
         multiple: The default `batch_multiple`.
-        finest: The least one that it could follow, if that is smaller.
-        whole_epochs: Whether it can change the batch only between epochs.
-        impossible: Multiples of `multiple` that it cannot make. With `whole_epochs`, it makes no other sizes.
+        finest: The least `batch_multiple` that it could follow, if that is smaller.
+        whole_epochs: Whether it can change the batch only between epochs, and only by `multiple`.
+        impossible: A test for further sizes that it cannot make.
     """
 
     multiple: int = 1
@@ -181,9 +188,10 @@ class Limits(NamedTuple):
     impossible: Callable[[int], bool] | None = None
 
     def can_make(self, size: int) -> bool:
+        """Say whether the loop can run an update of this many samples."""
         uneven = self.whole_epochs and size % self.multiple
         return not uneven and not (self.impossible and self.impossible(size))
 
     def first_chance(self, position: int, epoch_samples: int) -> int:
-        """The first sample from `position` on at which the batch can change."""
+        """Return the first sample from `position` on at which the loop can change the batch size."""
         return -(-position // epoch_samples) * epoch_samples if self.whole_epochs else position

@@ -33,17 +33,21 @@ class Forecast:
     rates: np.ndarray
 
     def lr_at(self, position: int) -> float:
-        """The rate of the fastest group."""
+        """Return the fastest parameter group's learning rate after `position` samples."""
         return float(
             self.rates[np.searchsorted(self.steps, self.clock.number_at(position), "right") - 1].max()
         )
 
     @property
     def peak_position(self) -> int:
+        """The sample at which the learning rate first reaches its highest value."""
         return self.clock.start_of(int(self.steps[self.rates.max(axis=1).argmax()]))
 
     def sketch(self, *positions: int) -> "Forecast":
-        """Enough of it for a figure, denser at the start for a short warm-up, and exact at `positions`."""
+        """Thin the forecast out to the steps that a figure needs, and those at `positions`.
+
+        The steps are denser at the start, so that a short warm-up still shows.
+        """
         count = len(self.steps)
         asked = [self.clock.number_at(each) for each in (*positions, self.peak_position)]
         spread = (np.linspace(0, count - 1, _DRAWN_STEPS), np.geomspace(1, count, 200) - 1)
@@ -56,7 +60,10 @@ class Forecast:
 def traded_batches(
     forecast: Forecast, baseline: Timeline, cap: int, multiple: int, limits: Limits, boost: float = 1.0
 ) -> BatchSchedule:
-    """Each batch size that the forecast allows, from the first sample at which it does.
+    """Compute the trade's batch sizes from a forecast of the learning rates.
+
+    The batch is the baseline's times `boost`, over the largest fraction of its peak that the rate will still
+    reach. That is capped at `cap`, and rounded down to a `multiple` that the loop can make.
 
     >>> epochs = Timeline.fixed(8000, 8000, 24_000)
     >>> forecast = Forecast(epochs, np.arange(3), np.array([[0.4], [0.2], [0.01]]))
@@ -89,7 +96,7 @@ def traded_batches(
 def trade_notes(
     timeline: Timeline, forecast: Forecast, baseline: Timeline, cap: int, limits: Limits, boost: float
 ) -> Iterator[str]:
-    """What keeps the trade from saving more."""
+    """Yield a sentence on each thing that keeps the trade from saving more, and warn of a very short run."""
     updates, first = timeline.total_updates, baseline.first_batch
     if updates < min(SAFE_UPDATES, baseline.total_updates):
         warnings.warn(

@@ -24,6 +24,11 @@ _RAMP_STEPS = 1000
 
 
 class Entry(NamedTuple):
+    """One entry of a written schedule: from the position `amount` in `unit`, the batch is `size`.
+
+    If it `ramps`, the batch moves there in a straight line from the entry before. `text` is for messages.
+    """
+
     text: str
     amount: Fraction
     unit: str
@@ -32,7 +37,7 @@ class Entry(NamedTuple):
 
 
 def schedule_text(value: Any) -> str:
-    """One spelling of a schedule that came as text, as a mapping, or as a list of either.
+    """Check a schedule that came as text, a mapping or a list of either, and return it as uniform text.
 
     >>> schedule_text("0: 64, 10 %:128,"), schedule_text({0: 64, 1e9: "..256"})
     ('0:64 10%:128', '0:64 1000000000:..256')
@@ -45,6 +50,7 @@ def schedule_text(value: Any) -> str:
 
 
 def _pieces(value: Any) -> Iterator[str]:
+    """Yield the text of each entry, from any of the forms that Python or YAML can give a schedule."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping):
@@ -67,6 +73,7 @@ def _pieces(value: Any) -> Iterator[str]:
 
 
 def read_entries(text: str) -> list[Entry]:
+    """Parse a schedule's text, and refuse whatever is wrong in a run of any length."""
     entries = []
     for word in text.split():
         match = len(word) <= _LONGEST_ENTRY and _ENTRY.fullmatch(word)
@@ -99,7 +106,7 @@ def is_relative(text: str) -> bool:
 def written_batches(
     text: str, baseline: Timeline, limits: Limits, batch_multiple: int | None, tokens_per_sample: float | None
 ) -> tuple[BatchSchedule, list[str]]:
-    """The schedule in samples, and notes on where the run departs from it. A ramp moves by `batch_multiple`.
+    """Convert a written schedule to samples, and return it with notes on where the run departs from it.
 
     >>> batches, _ = written_batches("0:2 50%:..8 3ep:4", Timeline.fixed(4, 30, 120), Limits(), 2, None)
     >>> batches.entries
@@ -171,6 +178,7 @@ def _ramp_sizes(
 
 
 def _check_size(entry: Entry, size: int, limits: Limits, epoch_samples: int) -> None:
+    """Refuse a batch size that the loop cannot make, and name the nearest that it can."""
     step = limits.multiple
     if not limits.can_make(size):
         below = range(size // step * step, 0, -step)

@@ -1,4 +1,4 @@
-"""A run's course as a table and as a figure, for a log, a preview or a model card."""
+"""A run's schedule as a table and as a figure, for a log, a preview or a model card."""
 
 import math
 from pathlib import Path
@@ -14,7 +14,10 @@ _DRAWN_UPDATES = 1500  # More than a panel has pixels across.
 
 
 def course_text(course: RunSchedule, most: int = 12) -> str:
-    """The headline; a table of up to `most` stages, the peak rate and the last update; and the notes."""
+    """Describe a run's schedule as text: its headline, a table, and its notes.
+
+    The table has up to `most` stages, and also the updates at the peak rate and at the end.
+    """
     plan, timeline, forecast = course.plan, course.timeline, course.forecast
     ahead = [index for index, start in enumerate(plan.starts) if start >= timeline.origin[1]]
     shown = {ahead[place] for place in _spaced(len(ahead), most)} | {plan.lr_takes_over} - {None}
@@ -32,13 +35,13 @@ def course_text(course: RunSchedule, most: int = 12) -> str:
 
 
 def plan_excerpt(rows: Rows) -> Rows:
-    """A dozen of a plan's stages, evenly spaced."""
+    """Pick a dozen evenly spaced rows of a plan's table, with its main columns."""
     columns = ("stage", "lr", "momentum", "batch_size", "delta")
     return [{name: rows[index][name] for name in columns} for index in sorted(_spaced(len(rows), 12))]
 
 
 def plan_summary(plan: Plan) -> str:
-    """Such as `12 stages: lr 0.1 to 0.01, momentum 0.9, batch 256 to 1,638`."""
+    """Sum a plan up in one line, such as `12 stages: lr 0.1 to 0.01, momentum 0.9, batch 256 to 1,638`."""
     parts = []
     for words, name, style in (
         ("lr", "lr", ".3g"),
@@ -51,6 +54,7 @@ def plan_summary(plan: Plan) -> str:
 
 
 def _row(course: RunSchedule, position: int) -> dict[str, Any]:
+    """Build the table's row for the update at `position`, with None for what does not apply to this run."""
     timeline, plan, lr = course.timeline, course.plan, course.lr_at(position)
     stage, epochs = plan.stage_at(position), timeline.total_samples / timeline.epoch_samples
     own = (
@@ -71,13 +75,14 @@ def _row(course: RunSchedule, position: int) -> dict[str, Any]:
 
 
 def plot_course(course: RunSchedule, path: str | Path) -> None:
+    """Draw a run's schedule, and save the figure at `path`."""
     from igo_timm.report._figures import plot_panels
 
     plot_panels(course_panels(course), path, title=course.headline, columns=2)
 
 
 def course_panels(course: RunSchedule) -> list[Panel]:
-    """What changes in the run, by samples, beside the baseline's where that is known."""
+    """Build a panel for each setting that the run changes, against samples and beside the baseline's."""
     plan, forecast = course.plan, course.forecast
 
     def line(label: str, timeline: Timeline, value_at: Any, style: Style = "steps") -> Series:
@@ -104,7 +109,10 @@ def course_panels(course: RunSchedule) -> list[Panel]:
 
 
 def _drawn_starts(timeline: Timeline) -> list[int]:
-    """Evenly spaced, with the first of each batch size, and denser at the start for a short warm-up."""
+    """Choose the samples at which to draw a curve.
+
+    They are evenly spaced, with each change of the batch size, and more at the start for a short warm-up.
+    """
     total, changes = timeline.total_updates, timeline.batches.starts
     numbers = _spaced(total, _DRAWN_UPDATES) | {int(total ** (step / 200)) - 1 for step in range(200)}
     return sorted(
@@ -113,5 +121,5 @@ def _drawn_starts(timeline: Timeline) -> list[int]:
 
 
 def _spaced(count: int, most: int) -> set[int]:
-    """Up to `most` of `count` places, the first and last among them."""
+    """Return up to `most` evenly spaced indices under `count`, the first and the last among them."""
     return {round(step * (count - 1) / (most - 1)) for step in range(most if count else 0)}

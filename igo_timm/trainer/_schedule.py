@@ -1,4 +1,4 @@
-"""A run's optimizer and scheduler, and the driver that takes them through its course."""
+"""Creating a run's optimizer and scheduler, and the driver that follows its schedule."""
 
 import os
 import warnings
@@ -28,6 +28,7 @@ _REMEDIES = {"": "give {name}={value}, as in its config.json", "anew": "give its
 
 
 def create_optimizer(model: nn.Module, run: RunSettings) -> Optimizer:
+    """Create the run's optimizer by timm's factory, and report its failures as a user's mistakes."""
     settings = run.train
     arguments: dict[str, Any] = {
         "lr": settings.lr,
@@ -54,13 +55,14 @@ def create_optimizer(model: nn.Module, run: RunSettings) -> Optimizer:
 
 
 def toy_optimizer(run: RunSettings) -> Optimizer:
+    """Create the run's optimizer for a tiny stand-in model, so that it can be tried before the real one."""
     opt_kwargs = {name: value for name, value in run.train.opt_kwargs.items() if name != "layer_decay"}
     toy = replace(run, train=replace(run.train, opt_kwargs=opt_kwargs, layer_decay=None))  # It has no layers.
     return create_optimizer(nn.Linear(2, 2), toy)
 
 
 def try_schedule(run: RunSettings) -> None:
-    """Find a wrong optimizer or schedule before any data."""
+    """Build the optimizer and the schedule on a stand-in, to find wrong settings before any data is read."""
     with warnings.catch_warnings(action="ignore"):
         optimizer, samples = toy_optimizer(run), run.train.batch_size
         if run.plan.sets_rates:
@@ -71,7 +73,7 @@ def try_schedule(run: RunSettings) -> None:
 
 
 def first_batch(run: RunSettings, num_samples: int) -> int:
-    """The baseline's, once it is fitted to the data."""
+    """Return the baseline's batch size, once it is fitted to the data's size and to the plan's limits."""
     if not run.plan.sets_rates:
         return min(run.train.batch_size, num_samples)
     sizes = {name: getattr(run.plan, name) for name in ("batch_multiple", "max_batch_size")}
@@ -87,6 +89,7 @@ def create_driver(
     measured: dict[str, Any] | None = None,
     past: ResumeState | None = None,
 ) -> Driver:
+    """Create the run's scheduler and its driver. `measured` holds the constants of `variance=auto`."""
     settings, config = run.train, with_constants(run.plan, measured)
     total = settings.epochs * num_samples
     if settings.follows_plan:
@@ -117,12 +120,13 @@ def create_driver(
 
 
 def report_epochs(driver: Driver, rows: Sequence[Mapping[str, Any]]) -> None:
-    """Tell a plateau schedule the scores. A resumed run replays all: timm stores too little."""
+    """Give a plateau scheduler these epochs' scores. A resumed run gives all, as timm stores too little."""
     for row in rows if watches_metric(driver.scheduler) else ():
         driver.scheduler.step(row["epoch"] + 1, row["eval_top1"])
 
 
 def _create_scheduler(optimizer: Optimizer, settings: TrainSettings, baseline: Timeline) -> Any:
+    """Create timm's scheduler, or for a run without one a function that only warms the rate up."""
     if not settings.follows_timm_schedule:
         warmup = settings.warmup_epochs / settings.epochs
         return lambda done: 1.0 if done >= warmup else done / warmup

@@ -28,12 +28,15 @@ _STATIC_LIBRARIES = ("torch", "torchvision", "timm", "igo_timm")
 
 
 def is_library_code(model: nn.Module) -> bool:
-    """Whether its passes can be trusted to use the same parameters each time."""
+    """Say whether all of a model's modules are from libraries whose passes always use the same parameters."""
     return all(type(module).__module__.partition(".")[0] in _STATIC_LIBRARIES for module in model.modules())
 
 
 class UpdateOutcome(NamedTuple):
-    """The tensors stay on the device. `grad_norm` is there only if a setting needs it."""
+    """An update's mean loss, its gradient's norm if a setting needs it, and whether its step was skipped.
+
+    The tensors stay on the device, so that nothing waits for them.
+    """
 
     loss: Tensor
     grad_norm: Tensor | None
@@ -41,10 +44,11 @@ class UpdateOutcome(NamedTuple):
 
 
 class Stepper:
-    """Where it `overlaps`, the last backward pass of an update carries the gradients' exchange.
+    """Runs one update at a time: accumulates its micro-batches, exchanges the gradients, clips and steps.
 
-    That needs every pass to reach every parameter. Otherwise a blank pass follows, and carries it. DDP's own
-    search for unused parameters fails on re-entrant checkpoints, and after a backward pass that is not ours.
+    If it `overlaps`, the gradients are exchanged during the update's last backward pass, which needs every
+    pass to reach every parameter. Otherwise a blank pass follows for the exchange. DDP's own search for
+    unused parameters fails on re-entrant checkpoints, and after a backward pass that is not ours.
     """
 
     def __init__(
@@ -131,7 +135,10 @@ class Stepper:
         return self._processes.sum(loss)
 
     def _exchange_on_a_blank_pass(self) -> None:
-        """A parameter that no process used keeps no gradient, so that the optimizer leaves it alone."""
+        """Exchange the gradients by a backward pass that adds 0 to each.
+
+        A parameter that no process used keeps no gradient, so that the optimizer leaves it alone.
+        """
         used = self._processes.largest([parameter.grad is not None for parameter in self._parameters])
         self._processes.accelerator.backward(self._passes(None))
         for parameter, is_used in zip(self._parameters, used, strict=True):
@@ -139,6 +146,7 @@ class Stepper:
                 parameter.grad = None
 
     def _seed_randomness(self, number: int) -> None:
+        """Seed the generators from the update's number, so that a resumed run draws the same."""
         counters = (self._settings.seed, number, self._processes.rank)
         seed = reseed(*counters, device=self._processes.device, torch_first=True)
         if self._second_order:  # Adahessian draws from a generator that its state leaves out.
@@ -146,7 +154,10 @@ class Stepper:
 
 
 class _Passes(nn.Module):
-    """What DDP wraps. It has no buffers, whose broadcast would need as many passes on each process."""
+    """The module that DDP wraps in place of the model: it maps a micro-batch to its summed loss.
+
+    It has no buffers, since broadcasting those would need as many passes on each process.
+    """
 
     def __init__(self, loss: PassLoss, parameters: Sequence[nn.Parameter]) -> None:
         super().__init__()
@@ -154,14 +165,14 @@ class _Passes(nn.Module):
         self.trained = nn.ParameterList(parameters)
 
     def forward(self, batch: Batch | None) -> Tensor:
-        """With no batch, the pass is blank: it adds 0 to every gradient."""
+        """Return a micro-batch's summed loss, or without one a blank loss that adds 0 to every gradient."""
         if batch is None:
             return 0 * torch.stack([parameter.sum().float() for parameter in self.trained]).sum()
         return self._loss(*batch)
 
 
 def mixer(settings: TrainSettings, num_classes: int, epoch: int) -> Callable[[Batch], Batch]:
-    """What mixes the micro-batches of `epoch`, or leaves them alone."""
+    """Return the function that applies Mixup and CutMix in `epoch`, or one that changes nothing."""
     if not settings.mixes or 0 < settings.mixup_off_epoch <= epoch:
         return lambda batch: batch
     return Mixer(
@@ -176,7 +187,7 @@ def mixer(settings: TrainSettings, num_classes: int, epoch: int) -> Callable[[Ba
 
 
 class SummedLoss:
-    """The sum over a micro-batch, whose labels are class numbers or, once mixed, probabilities."""
+    """Computes the loss summed over a micro-batch, whose labels are class numbers or mixed probabilities."""
 
     def __init__(
         self, model: nn.Module, numerics: Numerics, smoothing: float = 0.0, loss: Loss | None = None
@@ -207,7 +218,7 @@ class SummedLoss:
 
 
 class CompiledLoss:
-    """Two compilations serve any plan: one for the starting micro-batch, and one for every other size.
+    """A `SummedLoss` that is compiled twice: for the starting micro-batch's size, and for all others.
 
     Neither lr, momentum nor the update's size enters the graph, so no stage compiles again. A CUDA graph is
     recorded for each size, so under `cuda_graphs` a third compilation takes the few sizes that a micro-batch
@@ -258,5 +269,6 @@ class WeightAverage:
 
     @torch.no_grad()
     def follow(self, update: Update) -> None:
+        """Average in the weights after an update, with the decay of the k updates that it stands for."""
         decay = self._ema.get_decay(self._course.baseline.count_before(update.end))
         self._ema.apply_update_(self._model, decay ** self._course.growth(update))
