@@ -54,10 +54,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--world-size", type=int, metavar="N", help="The number of processes. [1]")
     for name in _SCRIPT_ONLY[1:]:
         kind, _ = SCRIPT_FLAGS[name]
-        reading: dict[str, Any] = {"type": kind, "metavar": "VALUE" if kind is str else "N"}
-        if isinstance(kind, list):
-            reading |= {"type": kind[0], "nargs": "+"}
-        group.add_argument(flag_of(name), **{"action": "store_true"} if kind is bool else reading)
+        if kind is bool:
+            group.add_argument(flag_of(name), action="store_true")
+        elif isinstance(kind, list):
+            group.add_argument(flag_of(name), type=kind[0], nargs="+", metavar="N")
+        else:
+            group.add_argument(flag_of(name), type=kind, metavar="VALUE" if kind is str else "N")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -42,17 +42,18 @@ class Draws:
         if not with_replacement:
             self.population = len(indices)
         if self._distributed:
+            # Draws with replacement may well be from the same samples, so they have nothing to compare.
+            lowest = [] if with_replacement else sorted(indices)[:16]
             with own_randomness(torch.device("cpu"), [0]):
-                lowest = sorted(indices)[: 0 if with_replacement else 16]
                 first = [loader.collate_fn([loader.dataset[index] for index in lowest])] if lowest else []
             _check_shares_differ(first)
         order = [indices[place] for place in np.random.permutation(len(indices))]
         cuts = micro_batches(range(len(order)), size)[: self._max_batches]
-        tasks = [
-            (order[cut.start : cut.stop], again)
-            for number, cut in enumerate(cuts)
-            for again in ((False, True) if is_repeated(number) else (False,))
-        ]
+        tasks = []  # Each batch's indices, and whether it repeats the batch before it.
+        for number, cut in enumerate(cuts):
+            tasks.append((order[cut.start : cut.stop], False))
+            if is_repeated(number):
+                tasks.append((order[cut.start : cut.stop], True))
         batches = DataLoader(
             loader.dataset,
             batch_sampler=[samples for samples, _ in tasks],

@@ -107,7 +107,8 @@ def run_probe(
     mean = torch.zeros(sum(sizes), dtype=dtype, device=parameters[0].device)
     sketch, contrasts, repeats = Sketcher(mean), Spread([], []), Spread([], [])
     most_sketches = max(2, _SKETCHES // (dist.get_world_size() if distributed else 1))
-    samples, previous, scale = 0, mean, _FP16_SCALE if fp16 else 1.0
+    samples, previous = 0, mean
+    scale = _FP16_SCALE if fp16 else 1.0  # The loss scale, which halves until the gradient is finite.
     with training_mode(model) as undo:
         for batch, size, again in draws:
             while True:
@@ -126,13 +127,8 @@ def run_probe(
                 contrasts.add(deviation, sizes, sketch, most_sketches)
             samples += size
 
-    counts, *spreads = zip(*gather((samples, contrasts, repeats), distributed), strict=True)
-    contrasts, repeats = (
-        Spread(
-            [row for part in parts for row in part.squares], [row for part in parts for row in part.sketches]
-        )
-        for parts in spreads
-    )
+    counts, all_contrasts, all_repeats = zip(*gather((samples, contrasts, repeats), distributed), strict=True)
+    contrasts, repeats = _joined(all_contrasts), _joined(all_repeats)
     if distributed:
         dist.all_reduce(mean.mul_(samples / max(sum(counts), 1)))
     # These come after the exchange, so that every process raises them and none is left waiting.
@@ -141,6 +137,13 @@ def run_probe(
     if not (mean.isfinite().all() and np.isfinite(contrasts.squares + repeats.squares).all()):
         raise IGOError("the gradients are not finite at these weights, so their noise cannot be measured")
     return Probe(parameters, mean, sum(counts), contrasts, repeats, sketch)
+
+
+def _joined(spreads: Sequence[Spread]) -> Spread:
+    """Put the spreads of all processes into one."""
+    squares = [row for spread in spreads for row in spread.squares]
+    sketches = [row for spread in spreads for row in spread.sketches]
+    return Spread(squares, sketches)
 
 
 def _flat_gradient(loss: Tensor, parameters: Sequence[nn.Parameter], like: Tensor) -> Tensor:

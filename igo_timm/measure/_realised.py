@@ -35,7 +35,8 @@ def realised_delta(probe: Probe, population: float, optimizer: Optimizer, batch_
     for parameter in probe.parameters:
         offset = torch.zeros_like(parameter, dtype=probe.mean.dtype)
         group = groups.get(parameter)
-        lr, gain = 0.0 if group is None else float(group["lr"]), 1.0
+        lr = 0.0 if group is None else float(group["lr"])
+        gain = 1.0
         buffer = optimizer.state.get(parameter, {}).get("momentum_buffer")
         if group is not None and buffer is not None:
             gain, memory = _direction(optimizer, group)

@@ -39,7 +39,9 @@ def check_new_settings(run: RunSettings, loss: Loss | None) -> None:
         (data, ("remode", "recount"), data.reprob, "without --reprob"),
         (settings, ("momentum",), takes_momentum, f"on {settings.opt}, which takes --opt-kwargs betas=…"),
     ):
-        for name in () if is_on else names:
+        if is_on:
+            continue
+        for name in names:
             if getattr(group, name) != getattr(type(group), name):
                 warnings.warn(f"{flag_of(name)} has no effect {switch}.", stacklevel=3)
 
@@ -58,8 +60,8 @@ def check_new_run(settings: TrainSettings, course: RunSchedule, micro_batch_size
             f"the average that is scored and saved would end as {stale:.0%} the starting weights; lower "
             f"--model-ema-decay, or add --model-ema-warmup"
         )
-    has_been_told = bool(course.peaks) and updates < baseline_updates
-    if updates < _FEW_UPDATES and not has_been_told:
+    trade_warns_itself = bool(course.peaks) and updates < baseline_updates
+    if updates < _FEW_UPDATES and not trade_warns_itself:
         growth = ", cap the batch with --max-batch-size" if updates < baseline_updates else ""
         warnings.warn(
             f"This run makes only {updates} update{'s' * (updates > 1)}, and few models learn much in under "

@@ -99,7 +99,7 @@ def _decode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
             return {key: _decode(item, tensors) for key, item in items}
         case {"tuple": items}:
             return tuple(_decode(item, tensors) for item in items)
-        case {"plan": stored}:
+        case {"plan": stored}:  # Earlier releases stored a plan, which `upgrade_checkpoint` reads.
             return stored
         case {"dtype": name}:
             return getattr(torch, name)

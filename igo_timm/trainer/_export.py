@@ -102,9 +102,8 @@ def _usage(architecture: str | None) -> str:
             "timm cannot rebuild this model: build it yourself, and load `model.safetensors` as its state "
             "dict. `preprocessing.json` has its classes and input."
         )
-    ours = timm.is_model(architecture) and timm.models.model_entrypoint(architecture).__module__.startswith(
-        "igo_timm."
-    )
+    module = timm.models.model_entrypoint(architecture).__module__ if timm.is_model(architecture) else ""
+    ours = module.startswith("igo_timm.")
     needs = "This architecture is not part of timm: it needs the igo_timm package.\n\n" if ours else ""
     imports = "import igo_timm\nimport timm" if ours else "import timm"
     return (

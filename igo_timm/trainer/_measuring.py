@@ -1,6 +1,7 @@
 """Measuring the gradient noise: for `variance="auto"`, `--measure-every` and `igo-timm measure`."""
 
 import logging
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -105,7 +106,7 @@ class Prober:
         """At most `samples` samples, in the micro-batches of an update of `batch_size`."""
         processes, samples = self.processes, min(samples, len(self.split))
         self._check_size(samples)
-        size = min(self.micro_batch_size, -(-batch_size // processes.count))
+        size = min(self.micro_batch_size, math.ceil(batch_size / processes.count))
         if size > (fitting := samples // (_LEAST_BATCHES * processes.count)):
             _logger.info(
                 "With only %d samples, measuring takes %d at a time, not %d.", samples, fitting, size
@@ -168,9 +169,11 @@ def describe(row: Mapping[str, Any]) -> str:
         ("noise_scale", "grad_norm_is_bound", "at least"),
         ("realised_delta", "realised_delta_is_bound", "at most"),
     ):
+        if name not in row:
+            continue
         if row.get(flag):
-            parts += [f"{name} {side} {row[name]:.4g}"] if name in row else []
-        elif name in row:
+            parts.append(f"{name} {side} {row[name]:.4g}")
+        else:
             parts.append(f"{name} {row[name]:.4g} ± {row[f'{name}_se']:.2g}")
     return ", ".join(parts)
 
@@ -215,7 +218,7 @@ def measure_model(name: str, dataset: str | None, max_samples: int | None, **fla
     )
     model = build_model(name, model_cfg, data.info, settings, settings.pretrained)
     numerics = place_model(model, data.info, settings.precision, True, processes)
-    size = flags.get("micro_batch_size") or -(-settings.batch_size // processes.count)
+    size = flags.get("micro_batch_size") or math.ceil(settings.batch_size / processes.count)
     return _measure(Prober(model, data.train, settings, numerics, processes, size), max_samples)
 
 

@@ -94,7 +94,9 @@ def load_weights(model: nn.Module, weights: dict[str, torch.Tensor]) -> None:
 def start_training(model: nn.Module, settings: TrainSettings) -> None:
     """Training mode, in which a frozen backbone keeps its normalisation statistics too."""
     model.train()
-    for module in model.modules() if settings.freeze_backbone else ():
+    if not settings.freeze_backbone:
+        return
+    for module in model.modules():
         frozen = not any(parameter.requires_grad for parameter in module.parameters())
         if frozen and getattr(module, "track_running_stats", False):
             module.eval()

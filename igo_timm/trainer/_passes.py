@@ -1,5 +1,6 @@
 """How many samples go through the model at a time: choosing the sizes, and cutting a share into them."""
 
+import math
 import os
 import warnings
 from collections.abc import Mapping
@@ -54,9 +55,10 @@ def few_shapes_multiple(
     asked = settings.few_shapes or ("auto" if run.trades else "never")
     if asked == "never" or (asked == "auto" and device_type == "cpu"):
         return None
-    # Half a batch more needs no pass of its own only where the micro-batch may grow.
-    halves = first_batch % 2 == 0 and _asked_limit(settings, few_shapes=True) is not None
-    return run.plan.batch_multiple or (first_batch // 2 if halves else first_batch)
+    # Steps of half a batch would each cost a small pass, unless the micro-batch may grow to take them in.
+    may_grow = _asked_limit(settings, few_shapes=True) is not None
+    default = first_batch // 2 if may_grow and first_batch % 2 == 0 else first_batch
+    return run.plan.batch_multiple or default
 
 
 def with_multiple(run: RunSettings, multiple: int | None) -> RunSettings:
@@ -78,7 +80,7 @@ class PassChooser:
 
     def size(self, first_batch: int) -> int:
         asked, limit = self._settings.micro_batch_size, self._settings.max_micro_batch_size
-        share = -(-first_batch // self._processes.count)
+        share = math.ceil(first_batch / self._processes.count)
         if limit is not None and limit != "auto":
             share = min(share, int(limit))
         if asked != "auto":
@@ -90,7 +92,8 @@ class PassChooser:
         if asked != "auto":
             return Passes(size, int(asked or size))
         # A tail that joins an update makes it up to half as large again.
-        wanted = max(2 * size, -(-3 * max(stage.batch_size for stage in plan) // (2 * self._processes.count)))
+        largest_update = 1.5 * max(stage.batch_size for stage in plan)
+        wanted = max(2 * size, math.ceil(largest_update / self._processes.count))
         if few_shapes and self._settings.max_micro_batch_size is None:
             wanted = min(wanted, FEW_SHAPES_GROWTH * size)
         wanted = self._chosen_before("max_micro_batch_size") or wanted
@@ -117,7 +120,8 @@ class PassChooser:
 
     def _largest_fitting(self, size: int) -> int:
         here = self._trial.largest_micro_batch(size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        return -self._processes.largest([-here])[0]
+        (negated,) = self._processes.largest([-here])  # The least of all processes. Each must make this call.
+        return -negated
 
     def _fitting(self, name: str, size: int) -> int:
         fitting = self._largest_fitting(size)

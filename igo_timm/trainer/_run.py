@@ -292,7 +292,7 @@ class TrainingRun:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restore a checkpoint, apart from its entry `igo`, which the driver got when it was created."""
+        """Restore a checkpoint. The driver got its entry `igo` when it was created, to plan from."""
         self.history, self.unfinished_epoch = state["history"], state["unfinished_epoch"]
         self.held = state["held"] if self.processes.is_main else {}
         load_weights(self.model, state["model"])
@@ -302,6 +302,7 @@ class TrainingRun:
         self.stepper.scaler.load_state_dict(state["scaler"])
         self.stepper.optimizer.load_state_dict(state["optimizer"])
         _restore_memory_layout(self.stepper.optimizer)
+        self.driver.restore()
 
 
 def _restore_memory_layout(optimizer: Optimizer) -> None:

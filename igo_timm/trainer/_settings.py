@@ -10,7 +10,7 @@ from typing import Any
 
 from igo_timm._checks import check_choice, check_names, check_number, check_whole, setting
 from igo_timm._errors import IGOError, quoted
-from igo_timm.plan._config import MAX_STAGES, PLAN_SETTING_NAMES, IGOConfig, with_settings
+from igo_timm.plan._config import MAX_STAGES, PLAN_SETTING_NAMES, IGOConfig, RunKind, with_settings
 from igo_timm.plan._make_plan import make_plan
 from igo_timm.plan._noise import PLAN_SCHEDULERS, split_optimizer_name, trades_by_default
 from igo_timm.trainer._defaults import default_rate, names_weights
@@ -32,6 +32,7 @@ _NEED_A_PLAN = (
     "target_shape",
     "batch_shape",
 )
+# Settings, the types that they take, and how an error names those types.
 _KINDS: tuple[tuple[tuple[str, ...], Any, str], ...] = (
     (("opt",), str, "a timm name"),
     (("sched",), str | None, "a timm name"),
@@ -42,6 +43,7 @@ _KINDS: tuple[tuple[tuple[str, ...], Any, str], ...] = (
     (("init_from",), str | os.PathLike | None, "a run folder"),
 )
 _SHARE = {"at_least": 0, "below": 1}
+# A check, its bounds, and the settings that must pass it.
 _BOUNDS: tuple[tuple[Any, dict[str, int], tuple[str, ...]], ...] = (
     (check_number, {"above": 0}, ("lr", "clip_grad", "stop_grad_norm", "checkpoint_minutes")),
     (check_number, {"above": 0, "at_most": 1}, ("layer_decay",)),
@@ -156,7 +158,8 @@ class TrainSettings:
             object.__setattr__(self, "lr", default_rate(vars(self)))
         for check, bounds, names in _BOUNDS:
             for name in names:
-                if not (getattr(self, name) is None and getattr(TrainSettings, name) is None):
+                is_optional = getattr(TrainSettings, name) is None
+                if getattr(self, name) is not None or not is_optional:
                     check(name, getattr(self, name), **bounds)
         check_number("warmup_epochs", self.warmup_epochs, at_least=0, at_most=self.epochs)
         check_choice("precision", self.precision, PRECISIONS)
@@ -235,7 +238,7 @@ class RunSettings:
 
     @property
     def trades(self) -> bool:
-        return self.plan.method == "trade"
+        return self.plan.kind is RunKind.TRADE
 
     def flat(self) -> dict[str, Any]:
         """Every setting under its flag's name, as JSON gives it back."""
@@ -277,10 +280,9 @@ def check_run(model: object = DEFAULT_MODEL, **settings: Any) -> RunSettings:
     """Sort `train`'s keywords into their groups, and refuse what cannot work with any data."""
     check_names(settings, SETTING_NAMES)
     settings = gather_settings(settings)
-    train, data, plan = (
-        {name: settings[name] for name in names if name in settings}
-        for names in (_TRAIN_NAMES, _DATA_NAMES, PLAN_SETTING_NAMES)
-    )
+    train = {name: settings[name] for name in _TRAIN_NAMES if name in settings}
+    data = {name: settings[name] for name in _DATA_NAMES if name in settings}
+    plan = {name: settings[name] for name in PLAN_SETTING_NAMES if name in settings}
     name = model if isinstance(model, str) else f"module:{type(model).__name__}"
     train.setdefault("pretrained", names_weights(train | {"model": name}))
     train.setdefault("model_ema_warmup", bool(train.get("model_ema")) and "model_ema_decay" not in train)
@@ -297,13 +299,19 @@ def check_run(model: object = DEFAULT_MODEL, **settings: Any) -> RunSettings:
         plan["method"] = "constant"
     run = RunSettings(name, train_settings, DataSettings(**data), IGOConfig(**plan).resolved())
     if run.plan.sets_rates:
-        config = with_settings(
-            run.plan, optimizer=run.train.opt, momentum=run.train.momentum, batch_size=run.train.batch_size
-        )
-        with warnings.catch_warnings(action="ignore"):  # The real plan warns, once the data's size is known.
-            make_plan(with_constants(config), lr=run.train.lr, epochs=run.train.epochs)
-    run.flat()
+        _try_plan(run)
+    run.flat()  # This refuses a setting that JSON cannot hold.
     return run
+
+
+def _try_plan(run: RunSettings) -> None:
+    """Make the run's plan without its data, to refuse early the settings that can give none."""
+    train = run.train
+    config = with_settings(
+        run.plan, optimizer=train.opt, momentum=train.momentum, batch_size=train.batch_size
+    )
+    with warnings.catch_warnings(action="ignore"):  # The real plan warns, once the data's size is known.
+        make_plan(with_constants(config), lr=train.lr, epochs=train.epochs)
 
 
 def keeps_schedule(settings: Mapping[str, Any]) -> bool:
@@ -355,4 +363,6 @@ def with_constants(config: IGOConfig, measured: Mapping[str, Any] | None = None)
             f"variance=auto measures constants that noise_model={config.noise_model} does not use; "
             f"leave it out, or watch the noise with --measure-every"
         )
-    return with_settings(config, **{name: measured and measured[name] for name in ("variance", "grad_norm")})
+    if not measured:
+        return with_settings(config, variance=None, grad_norm=None)
+    return with_settings(config, variance=measured["variance"], grad_norm=measured["grad_norm"])

@@ -1,5 +1,6 @@
 """Trial passes before a run: whether the model fits the data, and what fits in memory."""
 
+import math
 import re
 from contextlib import ExitStack
 from dataclasses import replace
@@ -90,7 +91,7 @@ class Trial:
             room = psutil.virtual_memory().available / processes_here
             per_sample = _PEAK_OVER_SAVED * (self._saved_bytes(4) - self._saved_bytes(2)) / 2
             while size > 1 and size * per_sample > room:
-                size = -(-size // 2)
+                size = math.ceil(size / 2)
         while True:
             try:
                 self._pass_beside_optimizer(size)
@@ -100,7 +101,7 @@ class Trial:
                     raise
                 if size == 1:
                     raise IGOError("out of memory even with --micro-batch-size 1") from error
-            size = -(-size // 2)
+            size = math.ceil(size / 2)
 
     def _pass_beside_optimizer(self, size: int) -> None:
         reserved = [torch.empty_like(p) for p in self._model.parameters() for _ in range(_OPTIMIZER_COPIES)]

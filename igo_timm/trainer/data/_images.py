@@ -245,7 +245,11 @@ def _on_ground(image: Image.Image, mode: str) -> Image.Image:
     least, most = cast(tuple[int, int], alpha.getextrema())
     if least == 255 or most == 0:  # Some programs write an alpha channel and leave it empty.
         return colours
+    # The grey levels of the pixels that are more opaque than not.
     counts = colours.convert("L").histogram(alpha.point(lambda level: 255 * (2 * level > most)))
-    is_dark, is_light = (4 * sum(end) >= sum(counts) for end in (counts[:_FAINT], counts[-_FAINT:]))
-    ground = "white" if not is_light else "gray" if is_dark else "black"
+    has_dark = sum(counts[:_FAINT]) >= sum(counts) / 4
+    has_light = sum(counts[-_FAINT:]) >= sum(counts) / 4
+    ground = "white"
+    if has_light:
+        ground = "gray" if has_dark else "black"
     return Image.composite(colours, Image.new(mode, image.size, ground), alpha)

@@ -80,11 +80,13 @@ def open_data(
         count = max(min(_MEASURED_SAMPLES, _MEASURED_BYTES // size), 1)
         measured = decode_all(train if info.data_path == "memory" else train.spread(count), info)
         info = replace(info, mean=measured["mean"].tolist(), std=measured["std"].tolist())
-        # A border was black just now, and is to have the mean's colour.
-        train_arrays = measured if info.data_path == "memory" and info.crop_mode != "border" else None
+        # These pixels can serve for training, unless their border is black: it is to have the mean's colour.
+        if info.data_path == "memory" and info.crop_mode != "border":
+            train_arrays = measured
 
     # Both paths score alike, so data that is only scored need not fit where the run's own did.
-    in_memory = info.data_path == "memory" and not (eval_only and len(evaluation) * size > MEMORY_PATH_BYTES)
+    too_large_to_score = eval_only and len(evaluation) * size > MEMORY_PATH_BYTES
+    in_memory = info.data_path == "memory" and not too_large_to_score
 
     def make_split(samples: Samples, arrays: dict[str, np.ndarray] | None = None) -> Split:
         if arrays is None and in_memory and samples:

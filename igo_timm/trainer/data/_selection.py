@@ -61,9 +61,11 @@ def select_for_training(
     if limit >= train.keys.max():
         raise IGOError(f"Holding out leaves nothing of the split {name!r}; add images or lower --holdout.")
     if source is not None and _may_have_trained_on(source, train, limit):
-        theirs = _hold_out(train, settings, None)  # Safe if it is the very part that the source held out.
-        if source.held_out and theirs.eval.fingerprint() == source.eval_fingerprint:
-            return theirs
+        sources_own = _hold_out(
+            train, settings, None
+        )  # Safe if it is the very part that the source held out.
+        if source.held_out and sources_own.eval.fingerprint() == source.eval_fingerprint:
+            return sources_own
         raise IGOError(
             "The starting weights may have trained on images that this run would hold out, which would "
             "inflate the score. Keep their run's data and --holdout, or put images that they never saw in "
@@ -91,8 +93,8 @@ def select_for_scoring(
         name = None
     reader = _Reader(splits, settings, name or next(iter(splits)), stored)
     train = None if name is None else reader.read(name)
-    lost_holdout = stored.held_out and settings.val_split is None
-    if lost_holdout and train is not None and len(train) > 1:
+    scores_own_holdout = stored.held_out and settings.val_split is None
+    if scores_own_holdout and train is not None and len(train) > 1:
         selection = _hold_out(train, settings, stored.holdout_limit)
         if selection.eval and selection.train.fingerprint() == stored.fingerprint:
             return selection
@@ -142,14 +144,14 @@ class _Reader:
         self,
         splits: Mapping[str, datasets.Dataset],
         settings: DataSettings,
-        model_split: str,
+        columns_from: str,
         stored: DataInfo | None,
     ) -> None:
         self._splits = splits
         self._reading = reading_version(stored)
         self._val_split = settings.val_split
-        self._input_key = image_column(splits[model_split], settings.input_key)
-        self._target_key = label_column(splits[model_split], settings.target_key)
+        self._input_key = image_column(splits[columns_from], settings.input_key)
+        self._target_key = label_column(splits[columns_from], settings.target_key)
 
     def read(self, name: str) -> Samples:
         split = self._splits[name]

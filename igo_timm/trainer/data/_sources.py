@@ -178,15 +178,22 @@ def _read_hub(name: str, config: str | None, revision: str | None) -> datasets.D
         return datasets.load_dataset(name, config, revision=revision, cache_dir=cache_dir)
     except Exception as error:  # The Hub's client, its HTTP library and each builder have their own classes.
         reason = " ".join(str(error).split()).rstrip(".")
-        cause: BaseException | None = error
-        while cause := cause and (cause.__cause__ or cause.__context__):
-            if isinstance(cause, HfHubHTTPError) and cause.response is not None:  # `datasets` leaves it out.
-                reason += f" (HTTP {cause.response.status_code})"
-                break
+        if status := _http_status(error):  # `datasets` leaves it out.
+            reason += f" (HTTP {status})"
         raise IGOError(
             f"{name!r} is not a local path, and loading it from the Hugging Face Hub failed: {reason}. "
             "Point --dataset at a local copy, or check the name and any --dataset-config."
         ) from error
+
+
+def _http_status(error: BaseException) -> int | None:
+    """Return the status code of the Hub's answer that led to an error, if one did."""
+    cause = error.__cause__ or error.__context__
+    while cause is not None:
+        if isinstance(cause, HfHubHTTPError) and cause.response is not None:
+            return cause.response.status_code
+        cause = cause.__cause__ or cause.__context__
+    return None
 
 
 # Parquet files, sorted into splits by their names
@@ -326,14 +333,18 @@ def _unwrap(tree: _Tree) -> _Tree:
     if len(children) == 1 and _is_nested(tree):
         (child,) = children.values()
         if _is_nested(child):
-            return _unwrap({**child, (): [*child.get((), []), *tree[()]]} if () in tree else child)
+            if () in tree:  # Stray images beside that folder stay strays.
+                child[()] = [*child.get((), []), *tree[()]]
+            return _unwrap(child)
     return tree
 
 
 def _split_trees(tree: _Tree) -> dict[str, _Tree]:
     children = _children(tree)
     if children and all(len(folder) > 1 and split_role(folder[1]) for folder in tree if folder):
-        children = _children({(f[1], f[0], *f[2:]): files for f, files in tree.items() if f})  # cat/train/…
+        # The splits lie inside the classes, so read cat/train/… as train/cat/….
+        swapped = {(path[1], path[0], *path[2:]): files for path, files in tree.items() if path}
+        children = _children(swapped)
     named = [child for name, child in children.items() if split_role(name)]
     # A folder `train` of images beside `tulip` and `turtle` is a class, as in CIFAR-100.
     if not named or not (len(named) == len(children) or any(map(_is_nested, named))):
