@@ -66,6 +66,7 @@ def check_whole(name: str, value: Any, *, at_least: int = 1, at_most: int | None
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    """Require one of the given names."""
     if not isinstance(value, str) or value not in choices:
         raise IGOError(f"{name} must be one of {', '.join(choices)}, not {quoted(value)}")
 

@@ -9,7 +9,7 @@ from igo_timm._errors import IGOError
 
 
 def logits_of(output: Any) -> Tensor:
-    """The output itself, its field or key `logits`, or the first item of a plain tuple or list."""
+    """Return the logits in a model's output: itself, its field or key `logits`, or its first item."""
     if isinstance(output, Mapping):
         logits = output.get("logits")
     elif isinstance(output, tuple | list) and output and not hasattr(output, "logits"):
@@ -25,7 +25,10 @@ def logits_of(output: Any) -> Tensor:
 
 
 def auxiliary_logits(output: Any) -> list[Tensor]:
-    """The other heads' logits: of the same shape, and either named `aux…` or later in a plain tuple."""
+    """Return the logits of a model's auxiliary heads.
+
+    They have the shape of the main logits, and are named `aux…` or follow them in a plain tuple.
+    """
     named = output._asdict() if hasattr(output, "_asdict") else output
     if isinstance(named, Mapping):
         others = [value for name, value in named.items() if str(name).startswith("aux")]

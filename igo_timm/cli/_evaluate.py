@@ -12,7 +12,7 @@ from igo_timm.trainer.data._settings import DataSettings
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    """The arguments that choose a run's model and say how to run it."""
+    """Add the arguments that choose a run's model and say how to run it."""
     parser.add_argument("run", metavar="RUN", help="The run folder.")
     parser.add_argument("--best", action="store_true", help="Use the best epoch's weights, not the last.")
     parser.add_argument("--precision", choices=PRECISIONS, default="auto", help="auto is the run's.")

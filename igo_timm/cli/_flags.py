@@ -22,6 +22,7 @@ def add_flags(
 
 
 def _reading(field: Field[Any]) -> dict[str, Any]:
+    """Return the options of `add_argument` that parse a value of the field's type."""
     container = typing.get_origin(field.type)
     if container is dict:
         return {"nargs": "+", "action": _Keywords, "metavar": "KEY=VALUE"}
@@ -37,7 +38,7 @@ def _reading(field: Field[Any]) -> dict[str, Any]:
 
 
 def _literal(text: str) -> Any:
-    """As timm's script reads a keyword's value: a Python literal, or else text."""
+    """Read a value as timm's script reads a keyword's: as a Python literal, or else as text."""
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):
@@ -45,6 +46,8 @@ def _literal(text: str) -> Any:
 
 
 class _Keywords(argparse.Action):
+    """An argparse action that collects KEY=VALUE words into a dictionary."""
+
     def __call__(
         self, parser: argparse.ArgumentParser, namespace: Any, values: Any, flag: Any = None
     ) -> None:

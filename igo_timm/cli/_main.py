@@ -18,6 +18,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the subcommand that the arguments name, and return its exit code."""
     parser = Parser(prog="igo-timm", description="Implicit graduated optimization for image models.")
     parser.add_argument("--version", action="version", version=igo_timm.__version__)
     commands = parser.add_subparsers(dest="command", required=True)

@@ -81,6 +81,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _preview_script(args: argparse.Namespace, typed: dict[str, Any]) -> RunSchedule:
+    """Work out the batch sizes that timm's train.py would use, from the YAML and the typed flags."""
     if "sched_kwargs" in typed:
         raise IGOError("train.py has no --sched-kwargs; give its own flags, such as --min-lr")
     settings = read_yaml(args.config) | typed
@@ -95,6 +96,7 @@ def _preview_script(args: argparse.Namespace, typed: dict[str, Any]) -> RunSched
 
 
 def _preview_trainer(args: argparse.Namespace, typed: dict[str, Any]) -> tuple[RunSchedule, list[str]]:
+    """Work out the batch sizes that `igo-timm train` would use, and any notes to print with them."""
     num_samples = _DEFAULT_SAMPLES if args.num_samples is None else args.num_samples
     check_whole("num_samples", num_samples)
     check_optimizer(typed.get("opt", TrainSettings.opt))
@@ -116,6 +118,7 @@ def _preview_trainer(args: argparse.Namespace, typed: dict[str, Any]) -> tuple[R
 
 
 def _show(args: argparse.Namespace, course: RunSchedule, notes: Sequence[str] = ()) -> None:
+    """Print the schedule as a table or as JSON, and draw it if `--plot` asks."""
     if args.plot:
         try:
             plot_course(course, args.plot)

@@ -1,4 +1,4 @@
-"""`run_recipe`: a script's settings, with every one open to a flag."""
+"""`run_recipe`, which makes a command of a script's settings, so that flags can override any of them."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -30,13 +30,22 @@ def run_recipe(
     paper_model: str | None = None,
     argv: Sequence[str] | None = None,
 ) -> int:
-    """Train from a script's command line, and return the exit code.
+    """Train one run from a script's settings and its command line, whose flags override them.
 
     Args:
         description: The text of `--help`.
         scales: For each value of `--scale`, keywords of `train`. The first is the default.
         paper_model: `"resnet18"` or `"wrn28_10"`, to take the paper's C² and K for that model.
         argv: The flags; by default the process's own.
+
+    Returns:
+        The exit code: 0 for success, 2 for a mistake, which is printed, and 130 if a signal stopped the run.
+
+    Example:
+        ```python
+        scales = {"full": {"model": "resnet18_cifar", "epochs": 200}, "quick": {"epochs": 2}}
+        raise SystemExit(igo_timm.run_recipe("ResNet18 on CIFAR-100.", scales))
+        ```
     """
     parser = Parser(description=description, epilog=_DEPARTURES if paper_model else None)
     parser.add_argument("--scale", choices=list(scales), default=next(iter(scales)), help="[%(default)s]")
@@ -66,6 +75,7 @@ def run_recipe(
 
 
 def _print_hours(settings: dict[str, Any]) -> None:
+    """Print how many hours the run would take on this machine, for `--dry-run`."""
     from igo_timm.trainer.experiments._timing import hours_text
 
     check_flags(settings)
@@ -73,7 +83,7 @@ def _print_hours(settings: dict[str, Any]) -> None:
 
 
 def _constants(paper_model: str, settings: Mapping[str, Any]) -> dict[str, float]:
-    """The constants depend on the optimizer, which a flag may have changed."""
+    """Return the paper's C² and K for this model and the run's optimizer, or {} if the run needs none."""
     opt, momentum = (settings.get(name, getattr(TrainSettings, name)) for name in ("opt", "momentum"))
     formula = formula_of(opt, momentum, settings.get("variant", "paper"))
     if formula == UNCOVERED or settings.get("variance") == "auto" or keeps_schedule(settings):

@@ -48,11 +48,12 @@ def train_by_flags(flags: dict[str, Any]) -> None:
 
 
 def check_flags(flags: Mapping[str, Any]) -> None:
+    """Refuse flags that cannot work with any data, without loading torch."""
     check_run(**{name: value for name, value in flags.items() if name not in _NOT_SETTINGS})
 
 
 def with_config_file(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags, laid over the settings of the file that `-c` names."""
+    """Return the flags, laid over the settings of the file that `-c` names, if there is one."""
     flags = gather_settings(flags)
     if "config" not in flags:
         return flags
@@ -79,11 +80,13 @@ def with_config_file(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def names_a_run(config: str | Path) -> bool:
+    """Tell whether the value of `-c` is a run folder or its `config.json`, and not a YAML file."""
     path = Path(config).expanduser()
     return path.is_dir() or path.suffix == ".json"
 
 
 def _by_name(settings: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """Respell a file's keys as the names of settings: `--batch-size` becomes `batch_size`."""
     named = {key.removeprefix("--").replace("-", "_"): value for key, value in settings.items()}
     if len(named) < len(settings):
         raise IGOError(f"{path} gives one setting twice, with hyphens and with underscores")
@@ -91,7 +94,7 @@ def _by_name(settings: Mapping[str, Any], path: Path) -> dict[str, Any]:
 
 
 def _unquoted(name: str, value: Any) -> Any:
-    """A number in quotes is a number, as it is to timm's script."""
+    """Turn a number in quotes into a number if the setting takes one, as timm's script does."""
     if isinstance(value, dict):
         return with_exponents(value)
     kinds = {

@@ -18,7 +18,19 @@ from igo_timm.measure._probe import Probe
 
 @dataclass(frozen=True)
 class NoiseMeasurement:
-    """C², K and C²/K² at one set of weights, with their standard errors. docs/measuring.md defines each."""
+    """The gradient noise at one set of weights, as `measure_noise` returns it.
+
+    Attributes:
+        variance: C², the variance of one sample's gradient.
+        variance_se: Its standard error.
+        grad_norm: K, the norm of the full gradient.
+        grad_norm_se: Its standard error.
+        noise_scale: C²/K², the batch size at which a gradient's noise is as large as the full gradient.
+        noise_scale_se: Its standard error.
+        grad_norm_is_bound: True if K cannot be told from zero. `grad_norm` is then an upper bound, and
+            `noise_scale` a lower one.
+        measured_samples: The number of samples whose gradients were taken.
+    """
 
     variance: float
     variance_se: float
@@ -31,18 +43,25 @@ class NoiseMeasurement:
 
 
 class Estimate(NamedTuple):
+    """A value and its standard error."""
+
     value: float
     se: float
 
 
 class Root(NamedTuple):
+    """A square root and its standard error. If `is_bound`, the value is only an upper bound."""
+
     value: float
     se: float
     is_bound: bool
 
 
 def summarise(probe: Probe, population: float) -> NoiseMeasurement:
-    """`population` is N, and infinite for draws with replacement."""
+    """Estimate C², K and their ratio from a probe's sums.
+
+    `population` is the number of samples that the probe drew from, or infinity if it drew with replacement.
+    """
     ones = np.ones(len(probe.parameters))
     variance = batch_variance(probe, population, 1, ones)
     squared = squared_norm(probe, population, probe.mean, ones)
@@ -56,14 +75,14 @@ def summarise(probe: Probe, population: float) -> NoiseMeasurement:
 
 
 def root(square: Estimate) -> Root:
-    """The square root, or an upper bound on it where the square cannot be told from zero."""
+    """Take an estimate's square root, or an upper bound on it if the square cannot be told from zero."""
     is_bound = square.value <= 2 * square.se
     value = math.sqrt(max(square.value, 0) + 2 * square.se if is_bound else square.value)
     return Root(value, square.se / (2 * value) if value else 0.0, is_bound)
 
 
 def batch_variance(probe: Probe, population: float, size: int, factors: np.ndarray) -> Estimate:
-    """The variance of the mean gradient of `size` samples, with each parameter's part times its factor."""
+    """Estimate the variance of the mean gradient of `size` samples, scaled by one factor per parameter."""
     value = error = 0.0
     for spread, weight in zip((probe.contrasts, probe.repeats), _mix(population, size), strict=True):
         squares = np.array(spread.squares) @ factors**2
@@ -73,7 +92,10 @@ def batch_variance(probe: Probe, population: float, size: int, factors: np.ndarr
 
 
 def squared_norm(probe: Probe, population: float, vector: Tensor, factors: np.ndarray) -> Estimate:
-    """The squared norm of offset + factors·(full gradient), given `vector`, offset + factors·probe.mean."""
+    """Estimate the squared norm of offset + factors·(full gradient), without the probe's own noise.
+
+    `vector` is the same sum with the probe's mean gradient in place of the full one.
+    """
     noise = batch_variance(probe, population, probe.samples, factors)
     value = float(vector.square().sum()) - noise.value
     if noise.value == 0:
@@ -96,17 +118,17 @@ def squared_norm(probe: Probe, population: float, vector: Tensor, factors: np.nd
 
 
 def expand(probe: Probe, factors: np.ndarray) -> Tensor:
-    """One factor per parameter, repeated for each of its elements."""
+    """Repeat each parameter's factor for all its elements, in one flat tensor."""
     pairs = zip(factors.tolist(), probe.parameters, strict=True)
     return torch.cat([probe.mean.new_full((parameter.numel(),), factor) for factor, parameter in pairs])
 
 
 def _mix(population: float, size: int) -> tuple[float, float]:
-    """The weights of S² + A and of A in the variance of the mean of `size` samples."""
+    """Return the weights of S² + A and of A in the variance of the mean of `size` samples."""
     fraction = min(size / population, 1.0)
     return (1 - fraction) / size, fraction / size
 
 
 def _root_trace(rows: np.ndarray) -> float:
-    """The root of tr(Σ²), from uncorrelated vectors whose covariance is Σ."""
+    """Estimate the root of tr(Σ²) from rows that are uncorrelated vectors with the covariance Σ."""
     return math.sqrt(np.mean((rows @ rows.T)[np.triu_indices(len(rows), 1)] ** 2))

@@ -20,7 +20,10 @@ from igo_timm.plan._cutting import micro_batches
 
 
 class Draws:
-    """One process's draws. `population` is its share of N, and is final once they have been read."""
+    """Iterates over random batches of a user's loader on one process, and yields some of them twice.
+
+    Once it has been read, `population` is the number of samples that this process's loader draws from.
+    """
 
     def __init__(self, loader: Iterable[Any], max_batches: int | None, distributed: bool) -> None:
         self.population = math.inf
@@ -67,7 +70,10 @@ class Draws:
             yield Draw(batch, len(samples), again)
 
     def _as_they_come(self) -> Iterator[Draw]:
-        """Samples cannot be asked for again here, so a repeat renews only the model's own randomness."""
+        """Yield the batches of any iterable in its own order.
+
+        Samples cannot be asked for again here, so a repeat renews only the model's own randomness.
+        """
         batches = itertools.islice(self._loader, self._max_batches)
         first = list(itertools.islice(batches, 1))
         if self._distributed:
@@ -89,6 +95,7 @@ class Draws:
 
 
 def tensors_in(batch: Any) -> Iterator[Tensor]:
+    """Yield every tensor in a batch of nested dictionaries, lists and tuples."""
     if isinstance(batch, Tensor):
         yield batch
     elif isinstance(batch, Mapping | list | tuple):
@@ -97,6 +104,7 @@ def tensors_in(batch: Any) -> Iterator[Tensor]:
 
 
 def _count_samples(batch: Any) -> int:
+    """Return a batch's size: the length of its first tensor that has one."""
     for tensor in tensors_in(batch):
         if tensor.ndim and len(tensor):
             return len(tensor)
@@ -106,7 +114,7 @@ def _count_samples(batch: Any) -> int:
 
 
 def _epoch_indices(loader: DataLoader[Any]) -> tuple[list[Any], int, bool]:
-    """An epoch's indices, the batch size, and whether the indices are drawn with replacement."""
+    """Return an epoch's indices, the batch size, and whether the indices are drawn with replacement."""
     # A copy, since a sampler may own a generator or count its epochs. The data itself is not copied.
     batcher: Any = copy.deepcopy(loader.batch_sampler, {id(loader.dataset): loader.dataset})
     sampler = getattr(getattr(batcher, "batch_sampler", batcher), "sampler", None)
@@ -118,7 +126,10 @@ def _epoch_indices(loader: DataLoader[Any]) -> tuple[list[Any], int, bool]:
 
 
 def _check_shares_differ(first: list[Any]) -> None:
-    """Each sample would count twice, and the sampling noise be taken out only in part."""
+    """Refuse to measure if two processes have the same first batch. Every process must call this.
+
+    Each sample would count twice, and the sampling noise would be taken out only in part.
+    """
     digest = hashlib.sha256()
     tensors = list(tensors_in(first))
     for tensor in tensors:

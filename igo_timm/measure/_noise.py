@@ -26,14 +26,14 @@ def measure_noise(
     seed: int = 0,
     distributed: bool = True,
 ) -> NoiseMeasurement:
-    """Measure C² (`variance`), K (`grad_norm`) and C²/K² (`noise_scale`) at the model's present weights.
+    """Measure the variance of one sample's gradient, and the full gradient's norm, at the model's weights.
 
     The model runs in training mode, one of the loader's batches at a time. Its weights, gradients, buffers
     and mode, and the random state, are left as they were.
 
     Args:
         model: Any module, perhaps wrapped in `DistributedDataParallel`.
-        loader: A `DataLoader`, or any iterable of shuffled batches. docs/measuring.md has the difference.
+        loader: A `DataLoader`, whose samples are shuffled here, or any iterable of shuffled batches.
         loss_fn: `loss_fn(model, batch)` gives the mean loss of a batch, which is on the model's device.
             The default is cross-entropy, for batches of `(inputs, targets)`.
         max_batches: Stop after this many batches on each process. The default is one epoch.
@@ -41,12 +41,16 @@ def measure_noise(
         distributed: Where `torch.distributed` is initialised, all processes call this, each with its own
             share of the data, and all get the result. False measures on the calling process alone.
 
-    >>> from torch.utils.data import DataLoader, TensorDataset
-    >>> model = nn.Linear(1, 1, bias=False)
-    >>> data = TensorDataset(torch.tensor([[1.0], [3.0]]).repeat(8, 1))  # The gradients are 1 and 3.
-    >>> noise = measure_noise(model, DataLoader(data), loss_fn=lambda model, batch: model(*batch).mean())
-    >>> round(noise.variance, 4), round(noise.grad_norm, 4), round(noise.noise_scale, 4)
-    (1.0, 2.0, 0.25)
+    Returns:
+        The paper's C² as `variance`, its K as `grad_norm` and C²/K² as `noise_scale`, with standard errors.
+
+    Example:
+        >>> from torch.utils.data import DataLoader, TensorDataset
+        >>> model = nn.Linear(1, 1, bias=False)
+        >>> data = TensorDataset(torch.tensor([[1.0], [3.0]]).repeat(8, 1))  # The gradients are 1 and 3.
+        >>> noise = measure_noise(model, DataLoader(data), loss_fn=lambda model, batch: model(*batch).mean())
+        >>> round(noise.variance, 4), round(noise.grad_norm, 4), round(noise.noise_scale, 4)
+        (1.0, 2.0, 0.25)
     """
     if max_batches is not None:
         check_whole("max_batches", max_batches, at_least=3)
@@ -69,7 +73,10 @@ def measure_noise(
 
 
 def _unwrapped(model: Any) -> nn.Module:
-    """DDP would exchange buffers in each pass, and wait for a process that has fewer batches."""
+    """Take a model out of the wrappers of `torch.compile` and DDP, and refuse a sharded one.
+
+    DDP would exchange buffers in each pass, and wait for a process that has fewer batches.
+    """
     model = getattr(model, "_orig_mod", model)  # Inside torch.compile's wrapper.
     if isinstance(model, DistributedDataParallel):
         return _unwrapped(model.module)
@@ -87,7 +94,7 @@ def _cross_entropy(model: nn.Module, batch: Any) -> Tensor:
 
 
 def _on_device(batch: Any, device: torch.device) -> Any:
-    """A copy, since a batch may be used twice and a model may write to its input."""
+    """Copy a batch to the device. It may be used twice, and a model may write to its input."""
     if isinstance(batch, Tensor):
         return batch.to(device, copy=True)
     if isinstance(batch, Mapping):

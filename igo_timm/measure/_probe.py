@@ -24,7 +24,7 @@ _FP16_SCALE = 2.0**16
 
 
 class Draw(NamedTuple):
-    """A batch of `size` samples. `again` marks those of the draw before, augmented anew."""
+    """A batch of `size` samples. If `again`, they are those of the draw before, augmented anew."""
 
     batch: Any
     size: int
@@ -32,12 +32,15 @@ class Draw(NamedTuple):
 
 
 def is_repeated(index: int) -> bool:
-    """Whether a process draws its batch number `index` twice."""
+    """Tell whether a process draws its batch number `index` twice, to measure the augmentation's noise."""
     return index < 4 or index % 8 == 0
 
 
 class Sketcher:
-    """Shortens vectors and about keeps their inner products. Only standard errors rest on it."""
+    """Projects long vectors to short random sketches that have about the same inner products.
+
+    Only the standard errors rest on it.
+    """
 
     def __init__(self, like: Tensor) -> None:
         signs = torch.randint(2, like.shape, dtype=torch.int8, generator=torch.Generator().manual_seed(0))
@@ -54,7 +57,7 @@ class Sketcher:
 
 @dataclass
 class Spread:
-    """Contrasts or repeats: each one's squared norm in every parameter, and sketches of the first few."""
+    """A record of contrasts or of repeats: the squared norms of each, by parameter, and a few sketches."""
 
     squares: list[np.ndarray]
     sketches: list[np.ndarray]
@@ -67,7 +70,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Probe:
-    """The sums of all processes. `mean` is the flat mean gradient of `samples` samples."""
+    """What one pass over the batches found, on all processes. `mean` is the gradient of all `samples`."""
 
     parameters: list[nn.Parameter]
     mean: Tensor
@@ -85,6 +88,7 @@ def trainable(model: nn.Module) -> list[nn.Parameter]:
 
 
 def gather(value: Any, distributed: bool) -> list[Any]:
+    """Return each process's `value`, by rank. If `distributed`, every process must call this."""
     if not distributed:
         return [value]
     values = [None] * dist.get_world_size()
@@ -100,7 +104,10 @@ def run_probe(
     fp16: bool,
     distributed: bool,
 ) -> Probe:
-    """`draws` is this process's share, which may be empty."""
+    """Take the gradient of each batch at fixed weights, and sum up their mean and spread.
+
+    `draws` is this process's share, which may be empty. If `distributed`, every process must call this.
+    """
     parameters = trainable(model)
     sizes = [parameter.numel() for parameter in parameters]
     dtype = torch.promote_types(parameters[0].dtype, torch.float32)
@@ -147,14 +154,20 @@ def _joined(spreads: Sequence[Spread]) -> Spread:
 
 
 def _flat_gradient(loss: Tensor, parameters: Sequence[nn.Parameter], like: Tensor) -> Tensor:
-    """Unlike `backward`, this leaves `.grad` alone and runs no hook that might step an optimizer."""
+    """Return the loss's gradient as one vector, with the type and device of `like`.
+
+    Unlike `backward`, this leaves `.grad` alone and runs no hook that might step an optimizer.
+    """
     gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
     return torch.cat([gradient.to_dense().reshape(-1).to(like) for gradient in gradients])
 
 
 @contextmanager
 def training_mode(model: nn.Module) -> Iterator[Callable[[], None]]:
-    """Yield a function that undoes what a forward pass writes, such as BatchNorm's statistics."""
+    """Put a model in training mode for a block, and restore its modes and buffers afterwards.
+
+    It yields a function that undoes at once what a forward pass wrote, such as BatchNorm's statistics.
+    """
     modes = [(module, module.training) for module in model.modules()]
     owned = [(module, *named) for module in model.modules() for named in module.named_buffers(recurse=False)]
     written = [buffer for _, _, buffer in owned]

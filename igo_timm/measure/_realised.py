@@ -21,7 +21,7 @@ from igo_timm.optim._momentum import MomentumOptimizer
 
 
 def has_realised_delta(optimizer: Optimizer) -> bool:
-    """An adaptive optimizer's direction is not linear in the gradient, nor in its units."""
+    """Tell whether the optimizer's step is a fixed mix of gradient and momentum, as the realised δ needs."""
     return isinstance(optimizer, MomentumOptimizer) or (
         type(optimizer) is torch.optim.SGD and not any(group["maximize"] for group in optimizer.param_groups)
     )
@@ -29,7 +29,10 @@ def has_realised_delta(optimizer: Optimizer) -> bool:
 
 @torch.no_grad()
 def realised_delta(probe: Probe, population: float, optimizer: Optimizer, batch_size: int) -> Root:
-    """For an optimizer that has taken a step. Each parameter group counts with its own lr."""
+    """Estimate how far the optimizer's next step will lie from that of gradient descent.
+
+    The optimizer must have taken a step. Each parameter group counts with its own learning rate.
+    """
     groups = {parameter: group for group in optimizer.param_groups for parameter in group["params"]}
     offsets, on_batch, on_full = [], [], []
     for parameter in probe.parameters:
@@ -53,7 +56,7 @@ def realised_delta(probe: Probe, population: float, optimizer: Optimizer, batch_
 
 
 def _direction(optimizer: Optimizer, group: dict[str, Any]) -> tuple[float, float]:
-    """(a, c) in d = a·g + c·m, where m is the buffer before the step."""
+    """Return the weights (a, c) of the gradient g and the buffer m in the next direction, a·g + c·m."""
     if isinstance(optimizer, MomentumOptimizer):
         decay, gain, bypass = optimizer._coefficients(group)
         return bypass + (1 - bypass) * gain, (1 - bypass) * decay

@@ -51,7 +51,7 @@ class Setup:
 
 
 def convergence_bound(setup: Setup, *, steps: float, batch_size: float) -> float:
-    """The bound on the mean of E⟨x_t − x, ∇f(x_t)⟩ over T steps: theorems A.1, 3.1 and 3.2.
+    """Bound the mean of E⟨x_t − x, ∇f(x_t)⟩ over T steps, by theorems A.1, 3.1 and 3.2.
 
     With G² = C²/b + K², and R = ‖x_0 − x‖:
 
@@ -59,9 +59,18 @@ def convergence_bound(setup: Setup, *, steps: float, batch_size: float) -> float
     - SHB: R²/(2ηT) + βDG/(1 − β) + η(β² − β + 1)G²/(2β(1 − β)²), or SGD's at β = 0
     - QHM: (R²/(2ηT) + νβDG + ηG²/2)/(1 − νβ), and NSHB has ν = 1
 
-    >>> setup = Setup("sgd", lr=0.1, variance=4, grad_norm=1, start_distance=1)
-    >>> round(convergence_bound(setup, steps=100, batch_size=4), 6)
-    0.15
+    Args:
+        setup: The optimizer and the constants of its problem.
+        steps: T.
+        batch_size: b, which need not be whole.
+
+    Returns:
+        The bound.
+
+    Example:
+        >>> setup = Setup("sgd", lr=0.1, variance=4, grad_norm=1, start_distance=1)
+        >>> round(convergence_bound(setup, steps=100, batch_size=4), 6)
+        0.15
     """
     check_number("steps", steps, at_least=1)
     check_number("batch_size", batch_size, at_least=1)
@@ -70,14 +79,23 @@ def convergence_bound(setup: Setup, *, steps: float, batch_size: float) -> float
 
 
 def steps_needed(setup: Setup, *, epsilon: float, batch_size: float) -> float:
-    """T(b) = Xb/((ε² − Z)b − Y), the steps after which the bound is ε²: theorem B.1.
+    """Compute the number of steps after which the convergence bound is ε², by theorem B.1.
 
     X/T + Y/b + Z is `convergence_bound` with b = 1 in the term that holds D, so with momentum T(b) is
     more than enough. It is an error if no number of steps is: where Z ≥ ε², or b ≤ Y/(ε² − Z).
 
-    >>> setup = Setup("sgd", lr=0.1, variance=4, grad_norm=1, start_distance=1)
-    >>> round(steps_needed(setup, epsilon=0.5, batch_size=2), 6)
-    50.0
+    Args:
+        setup: The optimizer and the constants of its problem.
+        epsilon: ε. The bound is to fall to ε².
+        batch_size: b, which need not be whole.
+
+    Returns:
+        T(b) = Xb/((ε² − Z)b − Y), not rounded.
+
+    Example:
+        >>> setup = Setup("sgd", lr=0.1, variance=4, grad_norm=1, start_distance=1)
+        >>> round(steps_needed(setup, epsilon=0.5, batch_size=2), 6)
+        50.0
     """
     check_number("batch_size", batch_size, at_least=1)
     x, y, room = _terms_with_room(setup, epsilon)
@@ -89,21 +107,38 @@ def steps_needed(setup: Setup, *, epsilon: float, batch_size: float) -> float:
 
 
 def sfo_complexity(setup: Setup, *, epsilon: float, batch_size: float) -> float:
-    """T(b)·b, the number of single-sample gradients: equation 15.
+    """Count the single-sample gradients after which the convergence bound is ε², by equation 15.
 
-    >>> setup = Setup("sgd", lr=0.1, variance=4, grad_norm=1, start_distance=1)
-    >>> [round(sfo_complexity(setup, epsilon=0.5, batch_size=b), 1) for b in (1.5, 2, 4)]
-    [112.5, 100.0, 133.3]
+    Args:
+        setup: The optimizer and the constants of its problem.
+        epsilon: ε. The bound is to fall to ε².
+        batch_size: b, which need not be whole.
+
+    Returns:
+        T(b)·b, where T(b) is `steps_needed`.
+
+    Example:
+        >>> setup = Setup("sgd", lr=0.1, variance=4, grad_norm=1, start_distance=1)
+        >>> [round(sfo_complexity(setup, epsilon=0.5, batch_size=b), 1) for b in (1.5, 2, 4)]
+        [112.5, 100.0, 133.3]
     """
     return steps_needed(setup, epsilon=epsilon, batch_size=batch_size) * batch_size
 
 
 def critical_batch_size(setup: Setup, *, epsilon: float) -> float:
-    """b* = 2Y/(ε² − Z), the real number that minimises `sfo_complexity`: theorem B.2.
+    """Compute the batch size that needs the fewest single-sample gradients, by theorem B.2.
 
-    >>> setup = Setup("sgd", lr=0.1, variance=4, grad_norm=1, start_distance=1)
-    >>> round(critical_batch_size(setup, epsilon=0.5), 6)
-    2.0
+    Args:
+        setup: The optimizer and the constants of its problem.
+        epsilon: ε. The bound is to fall to ε².
+
+    Returns:
+        b* = 2Y/(ε² − Z), the real number that minimises `sfo_complexity`.
+
+    Example:
+        >>> setup = Setup("sgd", lr=0.1, variance=4, grad_norm=1, start_distance=1)
+        >>> round(critical_batch_size(setup, epsilon=0.5), 6)
+        2.0
     """
     _, y, room = _terms_with_room(setup, epsilon)
     return 2 * y / room
@@ -118,12 +153,22 @@ def critical_batch_bound(
     momentum: float | None = None,
     nu: float = DEFAULT_NU,
 ) -> float:
-    """2Y/ε², which the critical batch size exceeds: proposition 3.1.
+    """Compute a lower bound on the critical batch size, by proposition 3.1.
 
-    It is ηC²/ε² for SGD, times (β² − β + 1)/(β(1 − β)²) for SHB, or over 1 − νβ for QHM.
+    Args:
+        optimizer: `"sgd"`, `"shb"`, `"qhm"` or `"nshb"`.
+        variance: C², the variance of one sample's gradient.
+        epsilon: ε. The bound is to fall to ε².
+        lr: η.
+        momentum: β. SGD ignores it, and the others need it.
+        nu: QHM's ν.
 
-    >>> round(critical_batch_bound("sgd", variance=1280, epsilon=0.5, lr=0.1))
-    512
+    Returns:
+        2Y/ε². That is ηC²/ε² for SGD, times (β² − β + 1)/(β(1 − β)²) for SHB, or over 1 − νβ for QHM.
+
+    Example:
+        >>> round(critical_batch_bound("sgd", variance=1280, epsilon=0.5, lr=0.1))
+        512
     """
     check_number("variance", variance, at_least=0, at_most=_LARGEST)
     _check_positive("epsilon", epsilon)
@@ -139,11 +184,25 @@ def variance_from_critical_batch(
     momentum: float | None = None,
     nu: float = DEFAULT_NU,
 ) -> float:
-    """The C² at which `critical_batch_bound` equals a measured critical batch size: appendix B.5.
+    """Estimate the variance of one sample's gradient from a critical batch size, as in appendix B.5.
 
-    >>> variance = variance_from_critical_batch("shb", critical_batch=1024, epsilon=0.5, lr=0.1, momentum=0.9)
-    >>> round(variance, 2)
-    25.32
+    Args:
+        optimizer: `"sgd"`, `"shb"`, `"qhm"` or `"nshb"`.
+        critical_batch: The batch size that was measured to need the fewest single-sample gradients.
+        epsilon: ε. The bound is to fall to ε².
+        lr: η.
+        momentum: β. SGD ignores it, and the others need it.
+        nu: QHM's ν.
+
+    Returns:
+        The C² at which `critical_batch_bound` equals `critical_batch`.
+
+    Example:
+        >>> variance = variance_from_critical_batch(
+        ...     "shb", critical_batch=1024, epsilon=0.5, lr=0.1, momentum=0.9
+        ... )
+        >>> round(variance, 2)
+        25.32
     """
     _check_positive("critical_batch", critical_batch)
     per_variance = critical_batch_bound(
@@ -153,7 +212,7 @@ def variance_from_critical_batch(
 
 
 class _Weights(NamedTuple):
-    """Every bound is start·R²/T + drift·D·G + noise·G²."""
+    """The three coefficients of an optimizer's bound, which is start·R²/T + drift·D·G + noise·G²."""
 
     start: float
     drift: float
@@ -161,6 +220,7 @@ class _Weights(NamedTuple):
 
 
 def _weights(optimizer: str, lr: float, momentum: float | None, nu: float) -> _Weights:
+    """Check an optimizer's settings, and return the coefficients of its bound."""
     check_choice("optimizer", optimizer, ("sgd", *OWN_OPTIMIZERS))
     _check_positive("lr", lr)
     momentum = needed_beyond_sgd(optimizer, "momentum", momentum)
@@ -174,7 +234,7 @@ def _weights(optimizer: str, lr: float, momentum: float | None, nu: float) -> _W
 
 
 def _terms(setup: Setup, batch_under_root: float) -> tuple[float, float, float]:
-    """X, Y and Z of equations 9 to 11, less the stray C² that equation 11 prints in Z."""
+    """Return X, Y and Z of equations 9 to 11, without the stray C² that equation 11 prints in Z."""
     weights = _weights(setup.optimizer, setup.lr, setup.momentum, setup.nu)
     root = math.sqrt(setup.variance / batch_under_root + setup.grad_norm**2)
     return (
@@ -185,7 +245,7 @@ def _terms(setup: Setup, batch_under_root: float) -> tuple[float, float, float]:
 
 
 def _terms_with_room(setup: Setup, epsilon: float) -> tuple[float, float, float]:
-    """X, Y and ε² − Z."""
+    """Return X, Y and ε² − Z, and refuse an ε that the bound never reaches."""
     _check_positive("epsilon", epsilon)
     x, y, z = _terms(setup, batch_under_root=1)
     if z >= epsilon**2:

@@ -10,12 +10,18 @@ from igo_timm.plan._plan import Stage
 
 
 def decay_rate_bound(stage: int, stages: int) -> float:
-    """The least γ_m = δ_m/δ_(m−1) that inequality 18 allows: (sqrt(a² − 1) − 1)/a, with a = M − m + √2.
+    """Compute how far the noise may fall in one stage, by inequality 18.
 
-    Stages count from 0, as in a plan, so `stage` is the paper's m and runs from 1 to M − 1.
+    Args:
+        stage: The paper's m, from 1 to M − 1. Stages count from 0, as in a plan.
+        stages: M, the number of stages.
 
-    >>> round(decay_rate_bound(199, 200), 4)
-    0.496
+    Returns:
+        The least allowed γ_m = δ_m/δ_(m−1), which is (sqrt(a² − 1) − 1)/a with a = M − m + √2.
+
+    Example:
+        >>> round(decay_rate_bound(199, 200), 4)
+        0.496
     """
     check_whole("stages", stages, at_least=2)
     check_whole("stage", stage, at_most=stages - 1)
@@ -24,14 +30,19 @@ def decay_rate_bound(stage: int, stages: int) -> float:
 
 
 def first_decay_violation(schedule: Iterable[float | Stage]) -> int | None:
-    """The first stage, from 0, that breaks `decay_rate_bound(m, M)` ≤ γ_m < 1; None if none does.
+    """Find the first stage at which a schedule's noise does not fall, or falls faster than the paper allows.
 
-    `schedule` is a plan, or one number per stage that δ is proportional to, such as the learning rate.
+    Args:
+        schedule: A plan, or one number per stage that δ is proportional to, such as the learning rate.
 
-    >>> first_decay_violation([(200 - m) ** 0.9 for m in range(200)]) is None
-    True
-    >>> first_decay_violation([0.9**m for m in range(200)])
-    1
+    Returns:
+        The first stage m, from 0, that breaks `decay_rate_bound(m, M)` ≤ γ_m < 1, or None if none does.
+
+    Example:
+        >>> first_decay_violation([(200 - m) ** 0.9 for m in range(200)]) is None
+        True
+        >>> first_decay_violation([0.9**m for m in range(200)])
+        1
     """
     values = [value.delta if isinstance(value, Stage) else value for value in schedule]
     if len(values) < 2:

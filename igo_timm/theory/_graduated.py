@@ -19,7 +19,12 @@ from igo_timm.theory._smoothed import MAX_STEPS, Smoothed, gradient_descent
 
 @dataclass(frozen=True)
 class GraduatedStage(Stage):
-    """A plan's stage, with the accuracy ε_m to solve it to (`tolerance`) and the T_F `steps` that takes."""
+    """A plan's stage, with how long gradient descent runs in it.
+
+    Attributes:
+        tolerance: ε_m, the accuracy to which the stage is solved.
+        steps: T_F, the number of steps that this takes.
+    """
 
     tolerance: float
     steps: int
@@ -42,7 +47,7 @@ def graduated_stages(
     method: str = "lr",
     power: float = 0.9,
 ) -> tuple[GraduatedStage, ...]:
-    """The M stages of algorithm 3 (`"shb"`) or algorithm 5 (`"nshb"`).
+    """Work out the stages of the paper's algorithm 3 (`"shb"`) or algorithm 5 (`"nshb"`).
 
     With α_0 = min(1/(4·L_f·δ_1·(1 + d̄)), 1/(√2·σ·δ_1)), M = ⌈(α_0·ε)^(−1/p)⌉. Stage m has ε_m = σ²δ_m² and
     T_F = ⌈H_4/(ε_m − H_3·η_m)⌉; it is an error if ε_m ≤ H_3·η_m. The paper's stage M + 1 is left out:
@@ -56,13 +61,23 @@ def graduated_stages(
         d_bar: d̄, the largest ratio of that neighbourhood's radius to δ.
         h3: H_3 in gradient descent's error, H_4/T + H_3·η (theorem D.1).
         h4: H_4 in the same.
-        variance: C². This and the rest are as for `make_plan`.
+        variance: C², the variance of one sample's gradient.
+        grad_norm: K, the norm of the full gradient.
+        lr: The starting learning rate.
+        momentum: The starting momentum.
+        batch_size: The starting batch size.
+        method: What lowers δ, as for `make_plan`.
+        power: p in the decay of δ, up to 1.
 
-    >>> stages = graduated_stages(
-    ...     "shb", epsilon=1, sigma=1, lipschitz=1, d_bar=2, h3=0, h4=1, variance=25.318, grad_norm=1.77
-    ... )
-    >>> len(stages), stages[0].steps, stages[-1].steps
-    (28, 1, 153)
+    Returns:
+        The M stages, for `graduated_descent`.
+
+    Example:
+        >>> stages = graduated_stages(
+        ...     "shb", epsilon=1, sigma=1, lipschitz=1, d_bar=2, h3=0, h4=1, variance=25.318, grad_norm=1.77
+        ... )
+        >>> len(stages), stages[0].steps, stages[-1].steps
+        (28, 1, 153)
     """
     check_choice("optimizer", optimizer, ("shb", "nshb"))
     if method == "constant":
@@ -96,17 +111,28 @@ def graduated_descent(
     samples: int = 256,
     seed: int = 0,
 ) -> np.ndarray:
-    """Algorithms 3 and 5: x_(m+1) = GD(T_F, x_m, f̂_(δ_m), η_m). `samples` and `seed` go to `Smoothed`.
+    """Minimise a function by gradient descent on ever less smoothed versions of it: algorithms 3 and 5.
 
-    Returns one row for the start and one for each stage's end, so the last row is the answer.
+    Each stage is x_(m+1) = GD(T_F, x_m, f̂_(δ_m), η_m).
 
-    >>> import math
-    >>> stages = graduated_stages(
-    ...     "shb", epsilon=1, sigma=1, lipschitz=6, d_bar=1, h3=0, h4=1, variance=25.318, grad_norm=1.77
-    ... )
-    >>> path = graduated_descent(lambda x: x[0] ** 2 / 2 - math.cos(9 * x[0]) / 3, [2.7], stages)
-    >>> abs(path[-1].item()) < 1e-6
-    True
+    Args:
+        function: f. It takes a vector and returns one number.
+        start: The starting point.
+        stages: The result of `graduated_stages`.
+        samples: The number of points over which `Smoothed` averages.
+        seed: Chooses those points.
+
+    Returns:
+        One row for the start and one for each stage's end, so the last row is the answer.
+
+    Example:
+        >>> import math
+        >>> stages = graduated_stages(
+        ...     "shb", epsilon=1, sigma=1, lipschitz=6, d_bar=1, h3=0, h4=1, variance=25.318, grad_norm=1.77
+        ... )
+        >>> path = graduated_descent(lambda x: x[0] ** 2 / 2 - math.cos(9 * x[0]) / 3, [2.7], stages)
+        >>> abs(path[-1].item()) < 1e-6
+        True
     """
     path = [np.array(start, dtype=float, ndmin=1)]
     for stage in stages:
@@ -116,6 +142,7 @@ def graduated_descent(
 
 
 def _with_steps(stage: Stage, sigma: float, h3: float, h4: float) -> GraduatedStage:
+    """Add to a plan's stage its tolerance, and the number of steps that reach it."""
     tolerance = (sigma * stage.delta) ** 2
     if tolerance <= h3 * stage.lr:
         raise IGOError(

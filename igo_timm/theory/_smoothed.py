@@ -20,7 +20,7 @@ _DIFFERENCE_STEP = 1e-6
 
 @dataclass(frozen=True)
 class Smoothed:
-    """f̂_δ(x) = E f(x − δu), with u uniform on the unit ball: definition 4.1.
+    """A function averaged over a ball of radius δ: the f̂_δ(x) = E f(x − δu) of definition 4.1.
 
     The mean is taken over a fixed set of points, so equal calls give equal results. In one dimension
     the value is the midpoint rule and the gradient is exact.
@@ -31,9 +31,10 @@ class Smoothed:
         samples: How many points to take, rounded up to a multiple of twice the dimension.
         seed: Chooses the points.
 
-    >>> smoothed = Smoothed(lambda x: abs(x[0]), delta=2)
-    >>> round(smoothed([0.0]), 6), smoothed.gradient([1.0]).tolist()
-    (1.0, [0.5])
+    Example:
+        >>> smoothed = Smoothed(lambda x: abs(x[0]), delta=2)
+        >>> round(smoothed([0.0]), 6), smoothed.gradient([1.0]).tolist()
+        (1.0, [0.5])
     """
 
     function: Callable[[Any], Any]
@@ -48,6 +49,7 @@ class Smoothed:
         check_whole("seed", self.seed, at_least=0)
 
     def __call__(self, x: ArrayLike) -> float:
+        """Return the smoothed function's value at the point `x`."""
         point = _as_point(x)
         directions = _directions(point.size, self.samples, self.seed)
         radii = ((np.arange(len(directions)) + 0.5) / len(directions)) ** (1 / point.size)
@@ -55,7 +57,14 @@ class Smoothed:
         return float((self._values(point + offsets) + self._values(point - offsets)).mean() / 2)
 
     def gradient(self, x: ArrayLike) -> np.ndarray:
-        """∇f̂_δ(x) = (d/δ)·E[f(x + δv)·v], with v uniform on the unit sphere. It needs no ∇f."""
+        """Compute the smoothed function's gradient, from values of f alone.
+
+        Args:
+            x: The point.
+
+        Returns:
+            ∇f̂_δ(x) = (d/δ)·E[f(x + δv)·v], with v uniform on the unit sphere in d dimensions.
+        """
         point = _as_point(x)
         directions = _directions(point.size, self.samples if point.size > 1 else 1, self.seed)
         radius = max(self.delta, _DIFFERENCE_STEP * max(1.0, abs(point).max()))
@@ -72,10 +81,20 @@ class Smoothed:
 def gradient_descent(
     gradient: Callable[[Any], Any], start: ArrayLike, *, lr: float, steps: int
 ) -> np.ndarray:
-    """Algorithm 4: x −= η·∇F(x), `steps` times. Returns the last point.
+    """Run plain gradient descent, x −= η·∇F(x), which is algorithm 4.
 
-    >>> gradient_descent(lambda x: 2 * x, [8.0], lr=0.25, steps=3).tolist()
-    [1.0]
+    Args:
+        gradient: A function from a point to the gradient there.
+        start: The starting point.
+        lr: η.
+        steps: The number of steps.
+
+    Returns:
+        The last point.
+
+    Example:
+        >>> gradient_descent(lambda x: 2 * x, [8.0], lr=0.25, steps=3).tolist()
+        [1.0]
     """
     check_number("lr", lr, above=0)
     check_whole("steps", steps, at_least=0, at_most=MAX_STEPS)
@@ -99,7 +118,10 @@ def _as_point(x: ArrayLike) -> np.ndarray:
 
 @functools.lru_cache(maxsize=4)
 def _directions(dimensions: int, samples: int, seed: int) -> np.ndarray:
-    """Unit vectors, each to be used with both signs. Whole random bases make a quadratic's gradient exact."""
+    """Return random unit vectors, each to be used with both signs.
+
+    They form whole orthonormal bases, which makes a quadratic's gradient exact.
+    """
     shape = (math.ceil(samples / (2 * dimensions)), dimensions, dimensions)
     bases = np.linalg.qr(np.random.default_rng(seed).standard_normal(shape)).Q
     return bases.swapaxes(1, 2).reshape(-1, dimensions)

@@ -1,6 +1,6 @@
-"""Settings under which a run would finish, but hardly as its user meant it to.
+"""Refusing, or warning of, settings under which a run would finish but not do what its user meant.
 
-Only a new run is refused. A stored one goes on as it began.
+Only a new run is checked. A stored one goes on as it began.
 """
 
 import warnings
@@ -20,6 +20,7 @@ _STALE_AVERAGE = 0.1
 
 
 def check_new_settings(run: RunSettings, loss: Loss | None) -> None:
+    """Refuse settings that would be misread, and warn of those that have no effect in this run."""
     settings, data = run.train, run.data
     for keywords in (settings.model_kwargs, settings.opt_kwargs, settings.sched_kwargs):
         for name, value in keywords.items():
@@ -47,7 +48,7 @@ def check_new_settings(run: RunSettings, loss: Loss | None) -> None:
 
 
 def check_new_run(settings: TrainSettings, course: RunSchedule, micro_batch_size: int) -> None:
-    """What shows only once the data's size and the processes are known."""
+    """Check what shows only once the batches are known: too few updates, or too small a micro-batch."""
     if settings.mixes and min(micro_batch_size, max(course.timeline.batches.sizes)) < 2:
         raise IGOError(
             "--mixup and --cutmix cannot mix micro-batches of one image; raise --micro-batch-size or "

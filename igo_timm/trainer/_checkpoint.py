@@ -17,7 +17,10 @@ _KEPT = 2  # One to fall back on.
 
 
 def save_checkpoint(folder: Path, updates: int, state: dict[str, Any]) -> None:
-    """The JSON file is written last and holds the checksums: a checkpoint exists once it does."""
+    """Save a state as the checkpoint after `updates` updates, and delete all but the last two.
+
+    The JSON file is written last and holds the checksum, so a checkpoint exists once that file does.
+    """
     tensors: dict[str, torch.Tensor] = {}
     tree = _encode(state, "", tensors)
     content = safetensors.torch.save(tensors)
@@ -33,7 +36,7 @@ def save_checkpoint(folder: Path, updates: int, state: dict[str, Any]) -> None:
 
 
 def load_checkpoint(folder: Path) -> dict[str, Any] | None:
-    """The newest whole checkpoint's state, or None if the run never saved one."""
+    """Return the state of the newest undamaged checkpoint, or None if the run never saved one."""
     paths = _listed(folder)
     for path in paths:
         try:
@@ -48,11 +51,12 @@ def load_checkpoint(folder: Path) -> dict[str, Any] | None:
 
 
 def storable(tensor: torch.Tensor) -> torch.Tensor:
-    """safetensors takes only contiguous tensors that share no memory."""
+    """Copy a tensor to the CPU in the form that safetensors needs: contiguous, and sharing no memory."""
     return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
 def _listed(folder: Path) -> list[Path]:
+    """Return the JSON files of a run's checkpoints, the newest first."""
     return sorted((folder / "checkpoints").glob("[0-9]*.json"), reverse=True)
 
 
@@ -70,7 +74,10 @@ def _checksum(tree: Any, content: bytes) -> int:
 
 
 def _encode(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
-    """Optimizer state has integer keys and tuples, which JSON alone would lose."""
+    """Turn a state into a tree that JSON can hold, and move its tensors into `tensors`.
+
+    Containers are tagged, since JSON alone would lose an optimizer's integer keys and tuples.
+    """
     if isinstance(value, torch.Tensor):
         tensors[name] = storable(value)
         return {"tensor": name}
@@ -92,6 +99,7 @@ def _encode(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
 
 
 def _decode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """Rebuild the state that `_encode` turned into this tree and these tensors."""
     match value:
         case {"tensor": name}:
             return tensors[name].clone()

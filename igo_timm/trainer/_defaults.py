@@ -18,7 +18,10 @@ _USUAL_OPTIMIZERS = (*OWN_OPTIMIZERS, "sgd", "momentum", "adam", "adamw")  # Kno
 
 
 def names_weights(settings: Mapping[str, Any]) -> bool:
-    """Whether the model is a folder, a repository or a tag of trained weights, or has a file of them."""
+    """Tell whether the settings name trained weights, and so imply `pretrained`.
+
+    The model may be a folder, a repository or a tag such as `resnet18.a1_in1k`, or have a file of weights.
+    """
     match settings.get("model_kwargs"):
         case {"pretrained_cfg_overlay": {"file": file}} if file:
             return True
@@ -31,7 +34,7 @@ def names_weights(settings: Mapping[str, Any]) -> bool:
 
 
 def default_rate(settings: Mapping[str, Any]) -> float:
-    """The rate that suits the optimizer and the starting weights.
+    """Return the learning rate that suits the optimizer and the starting weights.
 
     >>> default_rate({"opt": "igo_shb"}), default_rate({"opt": "adamw", "pretrained": True})
     (0.1, 0.0001)
@@ -43,11 +46,15 @@ def default_rate(settings: Mapping[str, Any]) -> float:
 
 
 def has_default_rate(settings: Mapping[str, Any]) -> bool:
+    """Tell whether a run's learning rate is the one that it would have got by default."""
     return _usual_rate(settings["opt"]) is not None and settings["lr"] == default_rate(settings)
 
 
 def check_borrowed_rate(source: Mapping[str, Any], run: Mapping[str, Any]) -> None:
-    """Refuse the rate of a file, a recipe or an earlier run where `run` is not what it was chosen for."""
+    """Refuse a learning rate that `run` takes from a `source` with another kind of optimizer or weights.
+
+    The source is the settings of a file, a recipe or an earlier run.
+    """
     if "opt" not in source:
         return
     old, new = _usual_rate(source["opt"]), _usual_rate(run["opt"])
@@ -64,6 +71,7 @@ def check_borrowed_rate(source: Mapping[str, Any], run: Mapping[str, Any]) -> No
 
 
 def check_optimizer(name: str) -> None:
+    """Refuse an unknown optimizer, and suggest a near name. Only an unusual name makes this load timm."""
     if split_optimizer_name(name)[0] not in _USUAL_OPTIMIZERS:
         from timm.optim import list_optimizers
 
@@ -71,6 +79,7 @@ def check_optimizer(name: str) -> None:
 
 
 def _usual_rate(optimizer: object) -> float | None:
+    """Return the optimizer's usual learning rate from random weights, or None if we know of none."""
     rule, _ = split_optimizer_name(str(optimizer))
     for pattern, rate in _USUAL_RATES.items():
         if re.fullmatch(pattern, rule):
@@ -80,7 +89,7 @@ def _usual_rate(optimizer: object) -> float | None:
 
 
 def _fine_tunes(settings: Mapping[str, Any]) -> bool:
-    """Whether trained weights will move. Under a frozen backbone only the classifier does."""
+    """Tell whether the run will change trained weights. Under a frozen backbone it will not."""
     keywords = settings.get("model_kwargs")
     from_file = isinstance(keywords, dict) and keywords.get("checkpoint_path")
     trained = settings.get("pretrained", names_weights(settings)) or settings.get("init_from") or from_file

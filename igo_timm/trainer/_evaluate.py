@@ -39,10 +39,32 @@ def evaluate(
     confusion: str | os.PathLike[str] | None = None,
     **data_settings: Any,
 ) -> dict[str, Any]:
-    """Score a run's stored model, and return `eval_top1`, `eval_top5`, `eval_loss` and `eval_samples`.
+    """Score a run's stored model on its own evaluation data, or on other data.
 
-    The keywords are the flags of `igo-timm evaluate`. `model` is a module to load the weights into, for a
-    run whose model timm cannot rebuild.
+    Args:
+        run: The run folder.
+        dataset: A Hub name, a local path, or a loaded `datasets` object. Default: the run's.
+        model: A module to load the weights into, for a run whose model timm cannot rebuild.
+        best: Use the best epoch's weights, and not the last.
+        precision: `fp32`, `bf16`, `fp16`, or `auto` for the run's.
+        device: A name such as `cpu` or `cuda:1`. Default: the accelerator, if there is one.
+        micro_batch_size: The number of images to score at a time. Default: the run's.
+        per_class: Also return each class's accuracy.
+        confusion: A file to draw the confusion matrix in, such as `matrix.png`.
+        **data_settings: `dataset_config`, `dataset_revision`, `input_key`, `target_key`, `val_split`,
+            `val_num_samples` and `workers`, as for `train`. Default: the run's.
+
+    Returns:
+        A dictionary of `eval_top1` and `eval_top5` in percent, `eval_loss` and `eval_samples`. With
+        `per_class`, that key holds a row of `label`, `samples`, `correct` and `top1` for each class.
+
+    Raises:
+        IGOError: The folder holds no trained model, or the data cannot be used with it.
+
+    Example:
+        ```python
+        print(igo_timm.evaluate("runs/photos", "more_photos", best=True)["eval_top1"])
+        ```
     """
     check_names(data_settings, SCORING_DATA_SETTINGS)
     if confusion is not None:
@@ -78,7 +100,10 @@ def stored_model(
     device: torch.device,
     instead: str,
 ) -> tuple[nn.Module, Numerics]:
-    """The run's weights on `device`, in `model` or else in the one that timm rebuilds."""
+    """Load a run's weights on `device`, into `model` or else into the one that timm rebuilds.
+
+    `instead` is the call that an error recommends where timm cannot rebuild the model.
+    """
     check_choice("precision", precision, PRECISIONS)
     config, folder = read_config(run), Path(run, "best" if best else "model")
     weights = read_weights(folder)
@@ -94,6 +119,7 @@ def stored_model(
 
 
 def stored_batch_size(config: dict[str, Any], asked: int | None) -> int:
+    """Return the number of images to score at a time: `asked`, or else the run's micro-batch size."""
     size = config["micro_batch_size"] if asked is None else asked
     check_whole("micro_batch_size", size)
     return size
@@ -102,7 +128,7 @@ def stored_batch_size(config: dict[str, Any], asked: int | None) -> int:
 def stored_data(
     run: object, config: dict[str, Any], dataset: DatasetSource | None, settings: DataSettings, **options: Any
 ) -> ImageData:
-    """The run's data, or `dataset`, with the run's classes and preprocessing."""
+    """Open the run's data, or `dataset`, with the run's classes and preprocessing."""
     if dataset is None and not config["dataset"]:
         raise IGOError(f"{run} was given its data as an object; name the data with --dataset")
     source = config["dataset"] if dataset is None else dataset
@@ -112,7 +138,7 @@ def stored_data(
 def batch_logits(
     model: nn.Module, split: Split, rows: range, numerics: Numerics, batch_size: int
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """The logits and labels of those rows, batch by batch, as evaluation sees them."""
+    """Yield the logits and labels of a split's rows, batch by batch, in evaluation mode."""
     index_batches = [np.arange(start, min(start + batch_size, rows.stop)) for start in rows[::batch_size]]
     model.eval()
     for images, labels in split.batches(index_batches, epoch=None, **numerics.batch_format(model)):
@@ -122,14 +148,17 @@ def batch_logits(
 
 
 def ranked(logits: Tensor, count: int) -> Tensor:
-    """The likeliest classes. Ties, which are common in bf16, go to the first, as `argmax` has it."""
+    """Return each row's `count` likeliest classes. Ties, common in bf16, go to the first, as in `argmax`."""
     return logits.sort(dim=1, descending=True, stable=True).indices[:, :count]
 
 
 def score(
     model: nn.Module, split: Split, numerics: Numerics, processes: Processes, batch_size: int
 ) -> tuple[dict[str, Any], np.ndarray, np.ndarray]:
-    """The scores, and each sample's label and predicted class."""
+    """Score a model on a split, and return the metrics, each sample's label and its predicted class.
+
+    Every process must call this, and scores its own share.
+    """
     share = process_share(0, len(split), processes.rank, processes.count)
     outcomes = torch.zeros((3, len(split)), dtype=torch.int64, device=numerics.device)
     loss = torch.zeros((), device=numerics.device)
@@ -153,6 +182,7 @@ def score(
 
 
 def _class_rows(names: list[str], truth: np.ndarray, predicted: np.ndarray) -> list[dict[str, Any]]:
+    """Return a row for each class, with its number of samples and its accuracy."""
     samples = np.bincount(truth, minlength=len(names)).tolist()
     correct = np.bincount(truth[truth == predicted], minlength=len(names)).tolist()
     return [

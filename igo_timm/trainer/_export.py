@@ -34,6 +34,7 @@ _SHOWN = (
 
 
 def copy_weights(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Copy a model's state to the CPU, ready to be saved."""
     return {name: storable(tensor) for name, tensor in model.state_dict().items()}
 
 
@@ -44,7 +45,10 @@ def model_files(
     config: Mapping[str, Any],
     row: Mapping[str, Any],
 ) -> dict[str, bytes]:
-    """The folder's files by name. `row` is the line of metrics that these weights earned."""
+    """Return the content of each file of `model/` or `best/`, by its name.
+
+    `row` is the line of metrics that these weights earned.
+    """
     architecture = config["architecture"]
     if architecture:
         file, description = "config.json", timm_config(model, info)
@@ -58,6 +62,7 @@ def model_files(
 
 
 def read_weights(folder: Path) -> dict[str, torch.Tensor]:
+    """Read the state dict in a run's `model/` or `best/` folder."""
     try:
         return safetensors.torch.load_file(folder / "model.safetensors")
     except FileNotFoundError:
@@ -67,6 +72,7 @@ def read_weights(folder: Path) -> dict[str, torch.Tensor]:
 
 
 def _model_card(architecture: str | None, config: Mapping[str, Any], row: Mapping[str, Any]) -> str:
+    """Write the text of the model's README.md: its score, how to load it, and how it was trained."""
     settings, data = config["settings"], config["data"]
     shown = {name: settings[name] for name in _SHOWN if settings[name] is not None}
     # The folder is meant for upload, and a local path is no one else's business.
@@ -97,6 +103,7 @@ def _model_card(architecture: str | None, config: Mapping[str, Any], row: Mappin
 
 
 def _usage(architecture: str | None) -> str:
+    """Write the part of the model card that shows how to load the model."""
     if not architecture:
         return (
             "timm cannot rebuild this model: build it yourself, and load `model.safetensors` as its state "

@@ -97,6 +97,7 @@ def read_config(folder: str | os.PathLike[str], name: str = "config.json") -> di
 
 
 def check_format(version: Any, path: Path) -> None:
+    """Refuse a file whose format this release does not know."""
     if version != FORMAT_VERSION:
         raise IGOError(f"{path} has format {version}, and this igo_timm reads {FORMAT_VERSION}; upgrade it")
 
@@ -173,6 +174,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Write a file so that a kill leaves either the old content or the new."""
     with replacing(path) as scratch:
         scratch.write_bytes(content)
 

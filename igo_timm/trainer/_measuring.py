@@ -41,7 +41,7 @@ _PROBE_EPOCHS = 2**31  # Probes take the order and augmentation of epochs that n
 
 @dataclass(frozen=True)
 class Prober:
-    """Draws probe batches from a training split, and takes their gradients as the trainer would."""
+    """Measures gradient noise on batches of a training split, taking their gradients as the trainer does."""
 
     model: nn.Module
     split: Split
@@ -52,7 +52,10 @@ class Prober:
     loss: Loss | None = None
 
     def starting_constants(self, batch_size: int, earlier: Mapping[str, Any] | None) -> dict[str, Any]:
-        """For `variance="auto"`. A resumed run takes them from its config, `earlier`."""
+        """Measure C² and K at the starting weights, for `variance="auto"`.
+
+        A resumed run takes them from its config, `earlier`.
+        """
         if earlier:
             stored = earlier["measured"]
             if not isinstance(stored, dict) or not stored.keys() >= {"variance", "grad_norm"}:
@@ -80,14 +83,17 @@ class Prober:
         return self.processes.on_main(lambda: asdict(noise))
 
     def check_watching(self, optimizer: Optimizer) -> None:
-        """Say before the run what `--measure-every` cannot do in it."""
+        """Refuse `--measure-every` on too little data, and log what it cannot measure in this run."""
         if self.settings.measure_every:
             self._check_size(len(self.split))
             if cause := self._why_no_delta(optimizer):
                 _logger.info("realised_delta is not defined %s, and is left out.", cause)
 
     def after_epoch(self, epoch: int, optimizer: Optimizer, batch_size: int) -> dict[str, Any]:
-        """What `--measure-every` adds to the epoch's row. A failed measurement does not end the run."""
+        """Measure the noise if `--measure-every` is due, and return what to add to the epoch's row.
+
+        A failed measurement gives a warning, and does not end the run.
+        """
         if not self.settings.measure_every or (epoch + 1) % self.settings.measure_every:
             return {}
         try:
@@ -103,7 +109,7 @@ class Prober:
         return row
 
     def probe(self, samples: int, batch_size: int, epochs_done: int = 0) -> Probe:
-        """At most `samples` samples, in the micro-batches of an update of `batch_size`."""
+        """Take the gradients of up to `samples` samples, in micro-batches as for a batch of `batch_size`."""
         processes, samples = self.processes, min(samples, len(self.split))
         self._check_size(samples)
         size = min(self.micro_batch_size, math.ceil(batch_size / processes.count))
@@ -134,6 +140,7 @@ class Prober:
             )
 
     def _draws(self, index_batches: Sequence[np.ndarray], epoch: int) -> Iterator[Draw]:
+        """Yield the batches of these indices, and some of them again with other augmentation."""
         repeated = [indices for number, indices in enumerate(index_batches) if is_repeated(number)]
         batch_format = self.numerics.batch_format(self.model)
         with (
@@ -151,13 +158,14 @@ class Prober:
             raise IGOError(f"measuring needs at least {least} training samples, not {samples}")
 
     def _why_no_delta(self, optimizer: Optimizer) -> str | None:
+        """Return the reason why this run has no realised δ, or None if it has one."""
         if not has_realised_delta(optimizer):
             return f"for {self.settings.opt}, whose step is not a fixed mix of gradient and momentum"
         return None if self.settings.clip_grad is None else "where gradients are clipped"
 
 
 def describe(row: Mapping[str, Any]) -> str:
-    """A measurement in words.
+    """Put a measurement into words.
 
     >>> describe({"variance": 12.0, "variance_se": 0.5, "grad_norm": 0.1, "grad_norm_is_bound": True})
     'variance 12 ± 0.5, grad_norm at most 0.1'
@@ -179,11 +187,12 @@ def describe(row: Mapping[str, Any]) -> str:
 
 
 def _probe_samples(batch_size: int) -> int:
+    """Return the number of samples to measure on, in a run with this batch size."""
     return max(_PROBE_SAMPLES, _PROBE_UPDATES * batch_size)
 
 
 def measure_run(run: str, dataset: str | None, max_samples: int | None, **flags: Any) -> dict[str, Any]:
-    """The last weights, on the run's training data. `flags` replace the run's settings."""
+    """Measure the noise at a run's last weights, on its training data. `flags` replace its settings."""
     config = read_config(run)
     if config["loss"]:
         raise IGOError(f"{run} trained with a loss of its own; call igo_timm.measure_noise with a loss_fn")
@@ -204,7 +213,7 @@ def measure_run(run: str, dataset: str | None, max_samples: int | None, **flags:
 
 
 def measure_model(name: str, dataset: str | None, max_samples: int | None, **flags: Any) -> dict[str, Any]:
-    """The weights with which `train` would start, given the same flags."""
+    """Measure the noise at the weights with which `train` would start, given the same flags."""
     run = check_run(name, **flags)
     settings, processes = run.train, Processes(device=run.train.device)
     model_cfg = model_config(name, settings)

@@ -20,7 +20,7 @@ _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def model_config(model: str | nn.Module, settings: TrainSettings) -> dict[str, Any] | None:
-    """timm's `pretrained_cfg` for the model, which is known before any data is loaded."""
+    """Check the model against the settings, and return timm's `pretrained_cfg` for it, without any data."""
     if isinstance(model, nn.Module):
         if settings.model_arguments:
             raise IGOError(
@@ -45,6 +45,7 @@ def model_config(model: str | nn.Module, settings: TrainSettings) -> dict[str, A
 
 
 def _named_config(model: str, settings: TrainSettings) -> dict[str, Any] | None:
+    """Return the `pretrained_cfg` of a timm name, and refuse an unknown name or keyword."""
     if ":" in model or (settings.model_arguments and timm.is_model(model)):
         # This finds a wrong keyword before the data is loaded. A checkpoint needs the data's classes.
         built = _create(model, **settings.model_arguments | {"checkpoint_path": None})
@@ -68,6 +69,7 @@ def _named_config(model: str, settings: TrainSettings) -> dict[str, Any] | None:
 def build_model(
     name: str, config: dict[str, Any] | None, info: DataInfo, settings: TrainSettings, pretrained: bool
 ) -> nn.Module:
+    """Create a timm model for the data's classes, channels and size, with weights drawn from the seed."""
     arguments: dict[str, Any] = {"num_classes": len(info.class_names), "in_chans": info.in_chans}
     if config and config.get("fixed_input_size"):
         arguments["img_size"] = tuple(info.input_size)
@@ -92,7 +94,7 @@ def load_weights(model: nn.Module, weights: dict[str, torch.Tensor]) -> None:
 
 
 def start_training(model: nn.Module, settings: TrainSettings) -> None:
-    """Training mode, in which a frozen backbone keeps its normalisation statistics too."""
+    """Put the model in training mode, except that a frozen backbone keeps its normalisation statistics."""
     model.train()
     if not settings.freeze_backbone:
         return
@@ -103,6 +105,7 @@ def start_training(model: nn.Module, settings: TrainSettings) -> None:
 
 
 def choose_precision(asked: str, model: nn.Module, device: torch.device) -> str:
+    """Return the precision that was asked for, or for `auto` the launcher's, or else bf16 if it is fast."""
     if asked != "auto":
         return asked
     launched = os.environ.get("ACCELERATE_MIXED_PRECISION")  # From `accelerate launch --mixed_precision`.
@@ -112,7 +115,7 @@ def choose_precision(asked: str, model: nn.Module, device: torch.device) -> str:
 
 
 def has_fast_bf16(device: torch.device) -> bool:
-    """Emulated bf16 runs almost anywhere, and is slower than fp32."""
+    """Tell whether the device has instructions for bf16. Emulated, it is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     capabilities = torch.cpu.get_capabilities()
@@ -121,11 +124,14 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 @dataclass(frozen=True)
 class Numerics:
+    """The device, number format and memory layout in which a model runs."""
+
     device: torch.device
     precision: str
     channels_last: bool
 
     def place(self, model: nn.Module) -> None:
+        """Move the model to the device, in the memory layout."""
         model.to(self.device)
         if self.channels_last:
             model.to(memory_format=torch.channels_last)
@@ -134,6 +140,6 @@ class Numerics:
         return torch.autocast(self.device.type, _HALF_TYPES.get(self.precision), self.precision != "fp32")
 
     def batch_format(self, model: nn.Module) -> dict[str, Any]:
-        """The keywords with which a split yields batches that the model takes without a copy."""
+        """Return the keywords of `Split.batches` for batches that the model takes without a copy."""
         dtype = _HALF_TYPES.get(self.precision, next(model.parameters()).dtype)
         return {"dtype": dtype, "channels_last": self.channels_last}

@@ -17,13 +17,16 @@ from igo_timm.trainer._trial import Trial
 
 
 class Passes(NamedTuple):
-    """The micro-batch starts at `size`, and may grow to `limit`."""
+    """The sizes of one process's micro-batches, which start at `size` and may grow to `limit`."""
 
     size: int
     limit: int
 
     def cut(self, share: range) -> list[range]:
-        """Doublings of `size`, and a last pass of under twice that. Only a small share gives a smaller one.
+        """Cut a process's share of an update into micro-batches.
+
+        Each is `size` doubled some number of times, so that they have few shapes, and the last takes what is
+        left. Where they can grow, none is smaller than `size` unless the whole share is.
 
         >>> [len(places) for places in Passes(256, 1024).cut(range(1920))]
         [1024, 512, 384]
@@ -41,14 +44,17 @@ class Passes(NamedTuple):
 
 
 def _doubled(size: int, limit: int) -> int:
-    """`size`, doubled as often as stays within `limit`."""
+    """Double `size` as often as stays within `limit`."""
     return size << (max(limit // size, 1).bit_length() - 1)
 
 
 def few_shapes_multiple(
     run: RunSettings, first_batch: int, device_type: str, earlier: Mapping[str, Any] | None
 ) -> int | None:
-    """What a run with few shapes rounds its batches to; None for another run. A resumed run keeps it."""
+    """Return the number that `--few-shapes` rounds the batches to multiples of, or None if it is off.
+
+    A resumed run keeps the one in its config, `earlier`.
+    """
     if earlier:
         return earlier["few_shapes_multiple"]
     settings = run.train
@@ -62,16 +68,21 @@ def few_shapes_multiple(
 
 
 def with_multiple(run: RunSettings, multiple: int | None) -> RunSettings:
+    """Return the settings with `batch_multiple` set, unless `multiple` is None."""
     return replace(run, plan=with_settings(run.plan, batch_multiple=multiple)) if multiple else run
 
 
 def _asked_limit(settings: TrainSettings, few_shapes: bool) -> int | str | None:
+    """Return the largest micro-batch that the settings ask for: a size, `auto`, or None for no growth."""
     implied = few_shapes and settings.micro_batch_size in (None, "auto")
     return settings.max_micro_batch_size or ("auto" if implied else None)
 
 
 class PassChooser:
-    """What `auto` chose for the `earlier` part of a run stays, unless it no longer fits."""
+    """Chooses the micro-batch sizes from the settings, and for `auto` by trying what fits in memory.
+
+    What `auto` chose for the `earlier` part of a run stays, unless it no longer fits.
+    """
 
     def __init__(
         self, settings: TrainSettings, trial: Trial, processes: Processes, earlier: Mapping[str, Any] | None
@@ -79,6 +90,7 @@ class PassChooser:
         self._settings, self._trial, self._processes, self._earlier = settings, trial, processes, earlier
 
     def size(self, first_batch: int) -> int:
+        """Return the starting micro-batch size: by default, one process's share of the first batch."""
         asked, limit = self._settings.micro_batch_size, self._settings.max_micro_batch_size
         share = math.ceil(first_batch / self._processes.count)
         if limit is not None and limit != "auto":
@@ -88,6 +100,7 @@ class PassChooser:
         return self._fitting("micro_batch_size", self._chosen_before("micro_batch_size") or share)
 
     def passes(self, size: int, plan: Plan, few_shapes: bool) -> Passes:
+        """Choose how far micro-batches that start at `size` may grow under this plan."""
         asked = _asked_limit(self._settings, few_shapes)
         if asked != "auto":
             return Passes(size, int(asked or size))
@@ -100,7 +113,7 @@ class PassChooser:
         return Passes(size, max(size, self._fitting("max_micro_batch_size", _doubled(size, wanted))))
 
     def check_growth(self, passes: Passes, plan: Plan) -> None:
-        """Try a given limit now, since the batch may reach it only in the last epochs."""
+        """Refuse a given limit that does not fit in memory, which the run might reach only near its end."""
         # What fits on a CPU is only estimated, and an estimate must not refuse a run.
         if self._processes.device.type == "cpu" or self._settings.max_micro_batch_size in (None, "auto"):
             return
@@ -119,11 +132,13 @@ class PassChooser:
         return None
 
     def _largest_fitting(self, size: int) -> int:
+        """Halve `size` until it fits on every process."""
         here = self._trial.largest_micro_batch(size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         (negated,) = self._processes.largest([-here])  # The least of all processes. Each must make this call.
         return -negated
 
     def _fitting(self, name: str, size: int) -> int:
+        """Halve `size` until it fits, and warn if that changes what a resumed run had for the setting."""
         fitting = self._largest_fitting(size)
         if fitting < size and (before := self._chosen_before(name)):
             warnings.warn(

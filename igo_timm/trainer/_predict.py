@@ -40,10 +40,31 @@ def predict(
     micro_batch_size: int | None = None,
     workers: int = DataSettings.workers,
 ) -> list[dict[str, Any]]:
-    """Return rows of `image`, `rank` (from 1), `label` and `probability`: `topk` for each image, in order.
+    """Name the likeliest classes of new images, with a run's stored model.
 
-    `images` are files, folders or Pillow images. The keywords are the flags of `igo-timm predict`, and
-    `model` is as in `evaluate`.
+    Args:
+        run: The run folder.
+        images: A file, a folder or a Pillow image, or several of them.
+        topk: The number of classes to give for each image.
+        model: A module to load the weights into, for a run whose model timm cannot rebuild.
+        best: Use the best epoch's weights, and not the last.
+        precision: `fp32`, `bf16`, `fp16`, or `auto` for the run's.
+        device: A name such as `cpu` or `cuda:1`. Default: the accelerator, if there is one.
+        micro_batch_size: The number of images to classify at a time. Default: the run's.
+        workers: The number of processes that read the images.
+
+    Returns:
+        `topk` rows for each image, in order. Each is a dictionary of `image`, `rank` (from 1), `label` and
+        `probability`.
+
+    Raises:
+        IGOError: The folder holds no trained model, or an image cannot be read.
+
+    Example:
+        ```python
+        for row in igo_timm.predict("runs/photos", "new_photos", topk=2):
+            print(row["image"], row["label"], row["probability"])
+        ```
     """
     check_whole("topk", topk)
     check_whole("workers", workers, at_least=0)
@@ -74,7 +95,7 @@ def predict(
 
 
 def _find_images(images: _Input | Iterable[_Input], info: DataInfo) -> tuple[list[str], Samples]:
-    """What to call each image, and the samples that the run's own reader takes."""
+    """Return a name for each of the given images, and the images as samples that a `Split` can read."""
     names: list[str] = []
     cells: list[dict[str, Any]] = []
     is_many = isinstance(images, Iterable) and not isinstance(images, str | bytes)
@@ -99,7 +120,7 @@ def _find_images(images: _Input | Iterable[_Input], info: DataInfo) -> tuple[lis
 
 
 def _image_files(given: str | os.PathLike[str]) -> Iterator[str]:
-    """A file that is named is tried whatever its suffix."""
+    """Yield the image files in a folder, or the one file that is named, whatever its suffix."""
     path = Path(given).expanduser()
     try:
         if not os.fspath(given) or not path.exists():
@@ -116,7 +137,10 @@ def _image_files(given: str | os.PathLike[str]) -> Iterator[str]:
 
 
 def _losslessly_encoded(image: Image.Image) -> bytes:
-    """`datasets` would read the file that the image came from, whatever was done to it since."""
+    """Encode a Pillow image as PNG or TIFF, with its orientation.
+
+    `datasets` would read the file that the image came from, whatever was done to it since.
+    """
     image.load()
     buffer, orientation = io.BytesIO(), Image.Exif()
     orientation[ExifTags.Base.Orientation] = image.getexif().get(ExifTags.Base.Orientation, 1)

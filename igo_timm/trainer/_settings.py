@@ -59,6 +59,8 @@ _BOUNDS: tuple[tuple[Any, dict[str, int], tuple[str, ...]], ...] = (
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings:
+    """The settings of a run other than those of its data and its plan. Each field is also a flag."""
+
     pretrained: bool = setting(
         False,
         "Start from the model's trained weights and preprocessing. Default: on if --model names weights.",
@@ -202,20 +204,23 @@ class TrainSettings:
 
     @property
     def mixes(self) -> bool:
+        """Whether mixup or CutMix is on."""
         return bool(self.mixup or self.cutmix or self.cutmix_minmax)
 
     @property
     def model_arguments(self) -> dict[str, Any]:
-        """For `timm.create_model`."""
+        """The keywords for `timm.create_model`: `model_kwargs` and the dropout rates."""
         rates = {"drop_rate": self.drop or None, "drop_path_rate": self.drop_path}
         return {name: rate for name, rate in rates.items() if rate is not None} | self.model_kwargs
 
     @property
     def follows_plan(self) -> bool:
+        """Whether one of the paper's plans sets the learning rate, by `sched` or by the optimizer's name."""
         return self.sched in PLAN_SCHEDULERS or (self.sched is None and split_optimizer_name(self.opt)[1])
 
     @property
     def follows_timm_schedule(self) -> bool:
+        """Whether `sched` names one of timm's own schedules."""
         return self.sched not in (None, "none", *PLAN_SCHEDULERS)
 
 
@@ -231,6 +236,8 @@ FREE_SETTINGS = frozenset(
 
 @dataclass(frozen=True)
 class RunSettings:
+    """All the checked settings of a run, in their groups. `model` is a timm name, or `module:CLASS`."""
+
     model: str
     train: TrainSettings
     data: DataSettings
@@ -238,17 +245,21 @@ class RunSettings:
 
     @property
     def trades(self) -> bool:
+        """Whether the run trades the decay of its learning rate for a growing batch."""
         return self.plan.kind is RunKind.TRADE
 
     def flat(self) -> dict[str, Any]:
-        """Every setting under its flag's name, as JSON gives it back."""
+        """Return every setting in one dictionary, with the values that JSON would give back."""
         plan = {name: getattr(self.plan, name) for name in PLAN_SETTING_NAMES}
         settings = {"model": self.model, **asdict(self.train), **asdict(self.data), **plan}
         return _as_json(settings)
 
 
 def gather_settings(settings: Mapping[str, Any], igo: IGOConfig | None = None) -> dict[str, Any]:
-    """`train`'s keywords, with the plan's settings of `opt_kwargs` and `igo` among them."""
+    """Return `train`'s keywords, with any plan settings in `opt_kwargs` or `igo` moved up among them.
+
+    A setting that is given twice with different values is an error.
+    """
     gathered = dict(settings)
 
     def add(name: str, value: Any, source: str) -> None:
@@ -277,7 +288,7 @@ def gather_settings(settings: Mapping[str, Any], igo: IGOConfig | None = None) -
 
 
 def check_run(model: object = DEFAULT_MODEL, **settings: Any) -> RunSettings:
-    """Sort `train`'s keywords into their groups, and refuse what cannot work with any data."""
+    """Sort `train`'s keywords into groups, fill in defaults, and refuse what cannot work with any data."""
     check_names(settings, SETTING_NAMES)
     settings = gather_settings(settings)
     train = {name: settings[name] for name in _TRAIN_NAMES if name in settings}
@@ -315,12 +326,13 @@ def _try_plan(run: RunSettings) -> None:
 
 
 def keeps_schedule(settings: Mapping[str, Any]) -> bool:
-    """Whether the batch changes beside one of timm's schedules: by the trade, or as the user wrote it."""
+    """Tell whether the batch changes beside one of timm's schedules: by the trade, or as written."""
     method = settings.get("method") or ("trade" if trades_by_default(str(settings.get("opt"))) else None)
     return method == "trade" or settings.get("batch_schedule") is not None
 
 
 def _check_own_schedule(settings: TrainSettings, plan: Mapping[str, Any]) -> None:
+    """Refuse the trade or a written batch schedule where `sched` gives it no schedule to follow."""
     if settings.follows_plan or (plan.get("method") == "trade" and not settings.follows_timm_schedule):
         raise IGOError(
             f"{'a batch_schedule' if plan.get('batch_schedule') else 'the trade'} follows one of timm's "
@@ -330,6 +342,7 @@ def _check_own_schedule(settings: TrainSettings, plan: Mapping[str, Any]) -> Non
 
 
 def _check_unplanned(settings: TrainSettings, plan: Mapping[str, Any]) -> None:
+    """Refuse, in a run at a fixed batch size, the settings that only a plan would follow."""
     if split_optimizer_name(settings.opt)[1]:
         raise IGOError(
             f"{settings.opt} brings its own schedule and cannot follow --sched {settings.sched}; give "
@@ -355,7 +368,10 @@ def _to_json(value: Any) -> Any:
 
 
 def with_constants(config: IGOConfig, measured: Mapping[str, Any] | None = None) -> IGOConfig:
-    """Replace `auto` by what was measured. Until then the paper's constants stand in, to check the rest."""
+    """Replace `variance="auto"` by the measured C² and K.
+
+    Until they are measured, the paper's constants stand in, so that the other settings can be checked.
+    """
     if config.variance != "auto":
         return config
     if config.noise_model not in (None, "paper"):

@@ -18,11 +18,12 @@ _logger = logging.getLogger(__name__)
 
 
 def source_info(path: str) -> DataInfo:
+    """Return the classes and preprocessing of the run at `path`, which may name its weights' folder."""
     return DataInfo(**read_config(source_folders(path)[0])["data"])
 
 
 def starting_info(model: str, settings: TrainSettings) -> DataInfo | None:
-    """That of the run whose weights a new one starts from, however they are named."""
+    """Return the `DataInfo` of the run whose weights a new one starts from, or None if they are no run's."""
     if settings.init_from:
         return source_info(settings.init_from)
     if file := settings.model_kwargs.get("checkpoint_path"):
@@ -36,7 +37,10 @@ def starting_info(model: str, settings: TrainSettings) -> DataInfo | None:
 
 
 def load_source(model: nn.Module, path: str, info: DataInfo) -> None:
-    """Load all weights. A class keeps its row of the classifier by name, and a new class gets a new row."""
+    """Load the weights of the run at `path` into a new run's model.
+
+    A class keeps its row of the classifier by name, and a new class keeps the model's fresh row.
+    """
     _, folder = source_folders(path)
     weights = read_weights(folder)
     known, classes = source_info(path).class_names, info.class_names
@@ -51,6 +55,10 @@ def load_source(model: nn.Module, path: str, info: DataInfo) -> None:
 def _class_rows(
     model: nn.Module, weights: Mapping[str, Any], kept: Mapping[int, int], before: int, now: int
 ) -> dict[str, Any]:
+    """Return the classifier's weights for `now` classes, from saved `weights` for `before` classes.
+
+    `kept` maps a class's new row to its saved one. The other rows are the model's own.
+    """
     head = {id(parameter) for parameter in _head_parameters(model, now)}
     changed = {}
     for name, own in model.named_parameters():
@@ -64,6 +72,7 @@ def _class_rows(
 
 
 def freeze_backbone(model: nn.Module, classes: int) -> None:
+    """Freeze every parameter but the classifier's."""
     head = _head_parameters(model, classes)
     model.requires_grad_(False)
     for parameter in head:
@@ -71,7 +80,7 @@ def freeze_backbone(model: nn.Module, classes: int) -> None:
 
 
 def _head_parameters(model: nn.Module, classes: int) -> list[nn.Parameter]:
-    """timm's classifier; in another module, the last layer with an output for each class."""
+    """Return the parameters of timm's classifier, or else of the last layer with one output per class."""
     if callable(get_classifier := getattr(model, "get_classifier", None)):
         found = get_classifier()
         heads = found if isinstance(found, tuple | list) else [found]  # A distilled model has two.

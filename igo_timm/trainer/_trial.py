@@ -25,6 +25,7 @@ _NO_MEMORY = re.compile(r"can't allocate memory|out of memory|_STATUS_\w*ALLOC(A
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Tell whether an error means that the device or the host ran out of memory."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_NO_MEMORY.search(str(error)))
 
 
@@ -49,12 +50,13 @@ def place_model(
 
 
 class Trial:
-    """No trial changes the model."""
+    """Runs a model on blank images, to check it or to see what fits in memory, and leaves it unchanged."""
 
     def __init__(self, model: nn.Module, info: DataInfo, numerics: Numerics) -> None:
         self._model, self._info, self._numerics = model, info, numerics
 
     def _check_model(self) -> None:
+        """Refuse a model that cannot take the data's images, or gives too few logits for its classes."""
         shape = "×".join(map(str, (self._info.in_chans, *self._info.input_size)))
         self._model.eval()
         try:
@@ -71,7 +73,10 @@ class Trial:
             )
 
     def has_strided_conv_on_one_pixel(self) -> bool:
-        """In bf16 on a CPU, torch gives such a convolution wrong weight gradients, which may be finite."""
+        """Check the model, and tell whether a strided convolution in it gets a map one pixel high or wide.
+
+        In bf16 on a CPU, torch gives such a convolution wrong weight gradients, which may be finite.
+        """
         found = []
 
         def look(conv: nn.Conv2d, inputs: tuple[Tensor, ...]) -> None:
@@ -85,7 +90,7 @@ class Trial:
         return any(found)
 
     def largest_micro_batch(self, size: int, processes_here: int) -> int:
-        """Halve `size` until a pass fits."""
+        """Halve `size` until a training pass fits in memory, beside the machine's other processes."""
         if self._numerics.device.type == "cpu":
             # The system kills a process that outgrows its memory, so a trial alone would not come back.
             room = psutil.virtual_memory().available / processes_here
@@ -104,11 +109,13 @@ class Trial:
             size = math.ceil(size / 2)
 
     def _pass_beside_optimizer(self, size: int) -> None:
+        """Make training passes while holding as much memory as an optimizer's state would."""
         reserved = [torch.empty_like(p) for p in self._model.parameters() for _ in range(_OPTIMIZER_COPIES)]
         self.training_pass(size, repeats=2)  # The second finds gradients there, as in accumulation.
         del reserved
 
     def _saved_bytes(self, size: int) -> int:
+        """Return the bytes that a pass over `size` images saves for its backward pass."""
         sizes = []
 
         def count(tensor: Tensor) -> Tensor:
@@ -120,7 +127,7 @@ class Trial:
         return sum(sizes)
 
     def training_pass(self, size: int = 2, repeats: int = 1) -> bool:
-        """Return whether each trained parameter got a gradient."""
+        """Run forward and backward on blank images, and tell if each trained parameter got a gradient."""
         labels = torch.zeros(size, dtype=torch.int64, device=self._numerics.device)
         try:
             with training_mode(self._model):

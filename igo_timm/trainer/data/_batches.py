@@ -26,7 +26,10 @@ _SHIFTS = 2 * PADDING + 1
 
 
 class Split:
-    """Labelled images in any order: from `arrays` kept on the device, or else decoded when they are due."""
+    """The labelled images of one split, served as batches in any order.
+
+    They come from `arrays`, which it keeps on the device, or else are decoded when they are due.
+    """
 
     def __init__(
         self,
@@ -89,7 +92,7 @@ class Split:
                 yield images, columns[1].clone()
 
     def _normaliser(self, most: int, dtype: torch.dtype, channels_last: bool) -> Callable[[Tensor], Tensor]:
-        """A function from up to `most` packed images to a new NCHW tensor."""
+        """Return a function that turns up to `most` packed images into a new, normalised NCHW tensor."""
         layout = torch.channels_last if channels_last else torch.contiguous_format
         # One value per pixel in the batch's own layout, since a last dimension of 3 is not vectorised.
         per_pixel = self._scale_and_shift[..., None, None].expand(-1, -1, *self._info.input_size)
@@ -108,6 +111,7 @@ class Split:
     def _from_disk(
         self, index_batches: Sequence[np.ndarray], epoch: int | None
     ) -> Generator[Tensor, None, None]:
+        """Yield each batch's packed pixels on the device, decoded by the loader's workers."""
         draws, settings = None, self._settings
         if epoch is not None and self._info.augment == "imagenet":
             draws = self._draws(epoch)
@@ -131,10 +135,12 @@ class Split:
             )
 
     def _draws(self, epoch: int, purpose: Purpose = Purpose.AUGMENTATION) -> np.ndarray:
+        """Return one random word for each sample of the split, for this epoch and purpose."""
         return sample_draws(len(self), self._seed, epoch, purpose)
 
     @cached_property
     def _augmenter(self) -> "BatchAugmenter | None":
+        """The crop, flip and rotation that run on the device, or None if the run has none there."""
         (height, width), name = self._info.input_size, self._info.augment
         on_device = name in ("paper", "crop_flip")
         return BatchAugmenter(height, width, name == "paper", self._upload) if on_device else None
@@ -147,6 +153,7 @@ class Split:
 
 
 def _from_memory(pixels: Tensor, index_batches: Sequence[Tensor]) -> Generator[Tensor, None, None]:
+    """Yield each batch's packed pixels, in one buffer that the next batch overwrites."""
     buffer = pixels.new_empty((max(map(len, index_batches)), *pixels.shape[1:]))
     for indices in index_batches:
         yield torch.index_select(pixels, 0, indices, out=buffer[: len(indices)])
@@ -160,7 +167,11 @@ def _read_batch(
 
 
 class BatchAugmenter:
-    """torchvision's `RandomCrop(padding=4)`, `RandomHorizontalFlip` and `RandomRotation(15)`, in turn."""
+    """Crops, flips and rotates a whole batch on the device, by one look-up for each pixel.
+
+    It gives the pixels of torchvision's `RandomCrop(padding=4)`, `RandomHorizontalFlip` and
+    `RandomRotation(15)`, in that order.
+    """
 
     def __init__(self, height: int, width: int, rotate: bool, upload: Callable[[Tensor], Tensor]) -> None:
         steps = MAX_DEGREES * STEPS_PER_DEGREE if rotate else 0

@@ -22,7 +22,11 @@ _MIN_CACHED_SAMPLES = 2000  # Fewer decode in a moment, and would only litter th
 
 
 def decode_all(samples: Samples, info: DataInfo) -> dict[str, np.ndarray]:
-    """Return the `pixels` as evaluation sees them, which are `flat`, and each channel's `mean` and `std`."""
+    """Decode all samples as evaluation sees them, through the cache if they are many.
+
+    The result holds their packed `pixels`, which of them are one `flat` colour, and each channel's `mean`
+    and `std`.
+    """
     if len(samples) < _MIN_CACHED_SAMPLES:
         return _decode_all(samples, info)
     key = (
@@ -41,7 +45,7 @@ def _decode_all(samples: Samples, info: DataInfo) -> dict[str, np.ndarray]:
 
 
 def _moments(pixels: np.ndarray, in_chans: int) -> dict[str, np.ndarray]:
-    """Sum in integers, so that every machine finds the same statistics."""
+    """Return each channel's mean and std. The sums are of integers, so every machine finds the same."""
     values = pixels.reshape(-1, 1).view(np.uint8)[:, :in_chans]
     counts = np.zeros((in_chans, 256), dtype=np.int64)
     for start in range(0, len(values), 2**18):
@@ -53,7 +57,7 @@ def _moments(pixels: np.ndarray, in_chans: int) -> dict[str, np.ndarray]:
 
 
 def cache_entry(kind: str, key: object) -> Path:
-    """Return the place for the result that `key`, made of plain values, describes."""
+    """Return the path in the cache for the result that `key`, made of plain values, describes."""
     name = xxhash.xxh3_128_hexdigest(ascii(key).encode())
     return Path(datasets.config.HF_DATASETS_CACHE).expanduser() / "igo_timm" / kind / name
 
@@ -77,6 +81,7 @@ def cached_arrays(entry: Path, compute: Callable[[], dict[str, np.ndarray]]) -> 
 
 
 def _load(file: Path) -> dict[str, np.ndarray] | None:
+    """Return a cache file's arrays, or None if it is missing or damaged."""
     try:
         with file.open("rb") as stream, np.load(stream) as archive:
             return dict(archive)  # The archive's checksums catch a damaged file.

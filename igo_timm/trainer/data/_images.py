@@ -43,7 +43,10 @@ _TIFF_PIXEL_TAGS = frozenset(
 def read_pixels(
     samples: Samples, info: DataInfo, draws: np.ndarray | None, settings: DataSettings, progress: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the packed pixels, and which images are one flat colour. With a draw for each, it augments."""
+    """Decode and resize the samples, and return their packed pixels and which are one flat colour.
+
+    With `draws`, one random word for each sample, it also applies timm's training transform or policy.
+    """
     height, width = info.input_size
     mode = "L" if info.in_chans == 1 else "RGB"
     transform = functools.partial(
@@ -83,12 +86,15 @@ def read_pixels(
 
 
 def image_bytes(in_chans: int, input_size: list[int]) -> int:
-    """Return the size of one packed image."""
+    """Return the number of bytes of one packed image."""
     return (1 if in_chans == 1 else 4) * math.prod(input_size)
 
 
 def seed_global_generators(draw: int) -> None:
-    """Unlike `reseed`, whose draws would change stored runs. Equal seeds would tie the crop to the flip."""
+    """Seed `random`, NumPy and torch from one random word, each with another part of it.
+
+    Equal seeds would tie the crop to the flip. `reseed` would do as well, but would change stored runs.
+    """
     random.seed(draw)
     np.random.seed(draw >> 32)
     torch.default_generator.manual_seed(draw % 2**32)
@@ -104,13 +110,17 @@ def decoded(samples: Samples, ranges: _Ranges, blend_alpha: bool = True) -> Iter
 def decode_image(
     encoded: bytes, name: str, ranges: _Ranges | None = None, blend_alpha: bool = True
 ) -> Image.Image:
-    """Return the image in mode L or RGB. `name` is for errors, and `DataInfo` explains the rest."""
+    """Decode an image file to an upright image in mode L or RGB.
+
+    `name` is for errors. `ranges` and `blend_alpha` are `DataInfo`'s `pixel_ranges` and `blend_alpha`.
+    """
     with _errors_naming(name):
         return _as_8_bit(_upright(encoded), ranges or {}, blend_alpha)
 
 
 @contextlib.contextmanager
 def _errors_naming(name: str) -> Iterator[None]:
+    """Turn any error of decoding into an `IGOError` that names the image."""
     try:
         with warnings.catch_warnings(action="ignore"):  # Pillow's, of metadata and of size, name no file.
             yield
@@ -123,6 +133,7 @@ def _errors_naming(name: str) -> Iterator[None]:
 
 
 def _upright(encoded: bytes) -> Image.Image:
+    """Decode a file and turn it by its EXIF. If that fails, try again without its metadata."""
     try:
         return _load(encoded, None)
     except Exception:
@@ -130,6 +141,7 @@ def _upright(encoded: bytes) -> Image.Image:
 
 
 def _load(encoded: bytes, exif: bytes | None) -> Image.Image:
+    """Decode a file, unless it is too large or too thin, and turn it by `exif` or else by its own."""
     image = Image.open(io.BytesIO(encoded))  # Reads the header only.
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
@@ -144,7 +156,7 @@ def _load(encoded: bytes, exif: bytes | None) -> Image.Image:
 
 
 def _without_metadata(encoded: bytes) -> tuple[bytes, bytes | None]:
-    """Return what the pixels depend on, and the EXIF block apart.
+    """Strip an image file of what its pixels do not depend on, and return it and its EXIF block.
 
     No setting of Pillow's does this. LOAD_TRUNCATED_IMAGES passes over only some PNG chunks, and makes up
     the pixels of a file that was cut short; MAX_TEXT_CHUNK admits long PNG text, but no broken chunk.
@@ -185,7 +197,7 @@ def _without_metadata(encoded: bytes) -> tuple[bytes, bytes | None]:
 
 
 def pixel_ranges(samples: Samples) -> dict[str, list[float]]:
-    """For each mode of over 8 bits among the samples, the values that are to become black and white."""
+    """Choose, for each mode of over 8 bits among the samples, the values that become black and white."""
     extremes: dict[str, list[float]] = {}
     for encoded, name in samples.encoded():
         with _errors_naming(name):
@@ -204,7 +216,7 @@ def _extremes(values: np.ndarray) -> list[float]:
 
 
 def _range_for(values: Sequence[float]) -> list[float]:
-    """The usual range that the values lie in, unless they would fill too little of it.
+    """Return the smallest usual range that holds the values, or their own if they fill too little of it.
 
     >>> _range_for([3, 4000]), _range_for([0.1, 0.9]), _range_for([-1000, 400]), _range_for([270, 300])
     ([0, 4095], [0, 1], [-1000, 400], [270, 300])
@@ -228,7 +240,10 @@ def _as_8_bit(image: Image.Image, ranges: _Ranges, blend_alpha: bool) -> Image.I
 
 
 def _narrowed(image: Image.Image, wanted: Sequence[float] | None) -> Image.Image:
-    """Pillow's own conversion clips at 255. Here an image that passes the range widens it for itself."""
+    """Scale a grey image of over 8 bits to 8, with the range `wanted` running from black to white.
+
+    Pillow's own conversion clips at 255. Here an image that passes the range widens it for itself.
+    """
     values = np.asarray(image)
     extremes = _extremes(values)
     ends = [*(wanted or _range_for(extremes)), *extremes]
@@ -240,7 +255,7 @@ def _narrowed(image: Image.Image, wanted: Sequence[float] | None) -> Image.Image
 
 
 def _on_ground(image: Image.Image, mode: str) -> Image.Image:
-    """Lay the picture on white; on black if white would swallow it; on grey if both would."""
+    """Lay a transparent picture on white; on black if white would hide it; on grey if both would."""
     colours, alpha = image.convert(mode), image.getchannel("A")
     least, most = cast(tuple[int, int], alpha.getextrema())
     if least == 255 or most == 0:  # Some programs write an alpha channel and leave it empty.

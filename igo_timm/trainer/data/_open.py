@@ -54,9 +54,18 @@ def open_data(
 ) -> ImageData:
     """Find a data set's splits, columns and classes, and make its images ready to be batched.
 
-    `pretrained` takes the preprocessing from `model_cfg`, timm's `pretrained_cfg`. A `stored` run keeps its
-    classes, preprocessing and path, and gets the counts and fingerprints of the data as it is now; with
-    `eval_only` its `train` is empty. What `source`, the weights' own run, trained on is never held out.
+    Args:
+        dataset: What the user gave as the data.
+        settings: How to read it.
+        seed: Decides the augmentation.
+        device: Where the batches go.
+        model_cfg: timm's `pretrained_cfg` of the model.
+        pretrained: Take all preprocessing from `model_cfg`, and measure none on the data.
+        stored: The info of an existing run, whose classes and preprocessing to keep. The counts and
+            fingerprints in the result are those of the data as it is now.
+        eval_only: Open the data only to score the `stored` run, and leave `train` empty.
+        source: The info of the run whose weights a new one starts from. No image that it trained on is
+            held out.
     """
     splits = load_splits(dataset, settings, reading_version(stored))
     if eval_only and stored is not None:
@@ -150,6 +159,7 @@ def _describe(
 
 
 def _class_names(selection: Selection) -> list[str]:
+    """Return the run's classes, and refuse splits whose classes do not go together."""
     train, evaluation = selection.train.labels, selection.eval.labels
     if len(train.names) < 2:
         raise IGOError(f"Training needs at least two classes, but the data has only {train.names}.")
@@ -171,6 +181,7 @@ def _class_names(selection: Selection) -> list[str]:
 
 
 def _pretrained_statistics(model_cfg: Mapping[str, Any], in_chans: int) -> tuple[list[float], list[float]]:
+    """Return a pretrained model's mean and std, with one value for each channel."""
     mean, std = ([float(value) for value in model_cfg.get(key) or ()] for key in ("mean", "std"))
     if in_chans not in (1, 3) or {len(mean), len(std)} - {1, in_chans}:
         raise IGOError(
@@ -181,6 +192,7 @@ def _pretrained_statistics(model_cfg: Mapping[str, Any], in_chans: int) -> tuple
 
 
 def _augment(settings: DataSettings, side: int) -> str:
+    """Return the name of the augmentation: the one asked for, or the default for inputs of this side."""
     if settings.augment == "paper" and side > MAX_ROTATED_SIDE:
         raise IGOError(f"--augment paper takes inputs of up to {MAX_ROTATED_SIDE} pixels a side, not {side}.")
     for_large = "crop_flip" if settings.data_path == "memory" else "imagenet"
@@ -191,6 +203,7 @@ def _augment(settings: DataSettings, side: int) -> str:
 
 
 def _data_path(wanted: str, augment: str, num_bytes: int) -> str:
+    """Decide whether decoded images of this total size are kept in `memory`, or read from `disk`."""
     if wanted == "auto":
         return "memory" if augment != "imagenet" and num_bytes <= MEMORY_PATH_BYTES else "disk"
     if wanted == "memory" and num_bytes > psutil.virtual_memory().total:

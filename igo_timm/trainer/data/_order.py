@@ -6,7 +6,7 @@ import numpy as np
 
 
 class Purpose(IntEnum):
-    """Keeps the streams apart. Stored runs depend on these values."""
+    """What random words are drawn for. Each purpose has its own stream, and stored runs rely on these."""
 
     ORDER = 0
     AUGMENTATION = 1

@@ -17,6 +17,7 @@ from igo_timm.trainer.data._settings import DataSettings
 
 
 def check_auto_augment(policy: str | None) -> None:
+    """Refuse an `--aa` policy that timm cannot read, by trying it on a blank image."""
     if policy is None:
         return
     try:
@@ -49,7 +50,7 @@ def erase_(
 
 
 class Mixer:
-    """timm's `Mixup` on one micro-batch, in place. It draws from NumPy's global generator.
+    """Applies timm's `Mixup` to one micro-batch, in place, with NumPy's global generator.
 
     The targets are not smoothed: the loss does that.
     """

@@ -31,7 +31,7 @@ _FULL_HASH_BYTES = 2**29
 
 
 def stores_images(storage: pa.DataType) -> bool:
-    """Recognise an `Image` feature's storage, or plain encoded files as pandas and Spark write them."""
+    """Tell whether a column's type can hold images: an `Image` feature's, or bytes as pandas writes them."""
     if pa.types.is_struct(storage):
         return storage.get_field_index("bytes") >= 0
     return pa.types.is_binary(storage) or pa.types.is_large_binary(storage)
@@ -174,7 +174,7 @@ def _tidy(name: str) -> str:
 
 
 def _value_name(value: object, key: str) -> str:
-    """Return a value's class name, or "" for no label."""
+    """Return the class name that a label's value stands for, or "" for no label."""
     if isinstance(value, str | bool):
         return _tidy(str(value))
     if value is None or value != value or value == NO_LABEL:
@@ -188,7 +188,10 @@ def _value_name(value: object, key: str) -> str:
 
 @dataclass(frozen=True)
 class Samples:
-    """Sample `i` is row `rows[i]` of `images`, a one-column data set in Arrow format."""
+    """Some rows of a split, with their labels. Their image files are read only on demand.
+
+    Sample `i` is row `rows[i]` of `images`, a one-column data set in Arrow format.
+    """
 
     split: str
     images: datasets.Dataset
@@ -231,7 +234,10 @@ class Samples:
 
     @cached_property
     def keys(self) -> np.ndarray:
-        """For each sample, a number from 0 to 1 that follows from its file's bytes alone."""
+        """For each sample, a hash of its file's bytes, as a number from 0 to 1.
+
+        The samples with the lowest keys are held out, whatever other images the data has.
+        """
         return np.array([xxhash.xxh3_64_intdigest(encoded) / 2**64 for encoded, _ in self.encoded()])
 
     def fingerprint(self) -> str:
@@ -245,6 +251,7 @@ class Samples:
         return digest.hexdigest()
 
     def _file(self, row: int, cell: dict[str, bytes | str | None] | bytes | None) -> tuple[bytes, str]:
+        """Return the bytes of one row's image, and how to name it in an error."""
         content, path = (cell.get("bytes"), cell.get("path")) if isinstance(cell, dict) else (cell, None)
         place = f"in row {row} of the split {self.split!r}"
         if isinstance(content, bytes):

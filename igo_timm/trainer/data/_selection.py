@@ -1,4 +1,4 @@
-"""Which rows train and which evaluate."""
+"""Choosing the rows to train on and those to evaluate on, and holding some out where need be."""
 
 import logging
 import warnings
@@ -32,6 +32,11 @@ _SELECTION_SEED = 0  # Not the run's, so that runs of different seeds train and 
 
 
 class Selection(NamedTuple):
+    """The samples to train on and to evaluate on.
+
+    If the latter were `held_out` of the training split, they are those whose keys are up to `holdout_limit`.
+    """
+
     train: Samples
     eval: Samples
     held_out: bool = False
@@ -44,7 +49,7 @@ def select_for_training(
     stored: DataInfo | None = None,
     source: DataInfo | None = None,
 ) -> Selection:
-    """Choose both parts, holding one out where the data set has nothing to evaluate on."""
+    """Choose the training and evaluation samples. Without an evaluation split, hold some out."""
     name = _train_name(splits, settings)
     if name is None:
         raise IGOError(f"None of the splits {list(splits)} is named for training; give --train-split.")
@@ -75,7 +80,7 @@ def select_for_training(
 
 
 def _may_have_trained_on(run: DataInfo, samples: Samples, limit: float) -> bool:
-    """Whether `run` may have trained on those of the samples whose keys are up to `limit`."""
+    """Tell whether `run` may have trained on any of the samples whose keys are up to `limit`."""
     if np.isin([key for key in run.earlier_keys if key <= limit], samples.keys).any():
         return True
     if not run.trained_keys:  # An earlier release kept nothing to know its images by.
@@ -86,7 +91,7 @@ def _may_have_trained_on(run: DataInfo, samples: Samples, limit: float) -> bool:
 def select_for_scoring(
     splits: Mapping[str, datasets.Dataset], settings: DataSettings, stored: DataInfo
 ) -> Selection:
-    """Choose a finished run's own held-out part, or else the evaluation split, or else the only split."""
+    """Choose what to score a run on: its held-out part, or else the evaluation split, or the only split."""
     try:
         name = _train_name(splits, settings)
     except IGOError:  # Other data than the run's need not have its training split.
@@ -110,7 +115,7 @@ def select_for_scoring(
 
 
 def _never_trained_on(run: DataInfo, samples: Samples) -> Samples:
-    """What can be scored of a run's own data after images were added or removed."""
+    """Return the samples that the run would have held out, of its own data with images added or removed."""
     if not run.trained_keys:
         _logger.warning(
             "This is not the data that the run held a part out of, so all of the split %r is scored. "
@@ -129,6 +134,7 @@ def _never_trained_on(run: DataInfo, samples: Samples) -> Samples:
 
 
 def _train_name(splits: Mapping[str, datasets.Dataset], settings: DataSettings) -> str | None:
+    """Return the name of the split to train on, or None if no split is named for that."""
     if settings.train_split is not None:
         return named_split(splits, settings.train_split, "--train-split")
     first = next(iter(splits))
@@ -138,7 +144,7 @@ def _train_name(splits: Mapping[str, datasets.Dataset], settings: DataSettings) 
 
 
 class _Reader:
-    """Reads the labelled rows of any split, from the columns found in one of them."""
+    """Reads the labelled rows of any split, from the columns that it finds in the split `columns_from`."""
 
     def __init__(
         self,
@@ -154,6 +160,7 @@ class _Reader:
         self._target_key = label_column(splits[columns_from], settings.target_key)
 
     def read(self, name: str) -> Samples:
+        """Return a split's labelled rows, and warn of the others."""
         split = self._splits[name]
         if self._reading >= READS_AS_TYPED:
             refuse_minus_one(split, self._target_key, name)
@@ -172,12 +179,14 @@ class _Reader:
         return Samples(name, images, np.arange(len(split)), labels)[labelled]
 
     def require(self, name: str) -> Samples:
+        """Return a split's labelled rows, and refuse a split that has none."""
         samples = self.read(name)
         if not samples:
             raise IGOError(f"No row of the split {name!r} has a label in the column {self._target_key!r}.")
         return samples
 
     def evaluation(self, besides: str | None) -> Samples | None:
+        """Return the rows of `--val-split`, or else of a labelled validation or test split, or None."""
         if self._val_split is not None:
             name = named_split(self._splits, self._val_split, "--val-split")
             if name == besides:
@@ -192,7 +201,10 @@ class _Reader:
 
 
 def _hold_out(samples: Samples, settings: DataSettings, limit: float | None) -> Selection:
-    """Hold out the samples whose keys are up to `limit`. Earlier releases had none, and went by position."""
+    """Hold out for evaluation the samples whose keys are up to `limit`.
+
+    A run that was stored without a limit chose them by their positions, and still does.
+    """
     if limit is None:
         count = min(max(round(len(samples) * (settings.holdout or DEFAULT_HOLDOUT)), 1), len(samples) - 1)
         chosen = _stratified(samples, count)
@@ -202,6 +214,8 @@ def _hold_out(samples: Samples, settings: DataSettings, limit: float | None) -> 
 
 
 def _limited(train: Samples, evaluation: Samples, settings: DataSettings) -> Selection:
+    """Cut both parts down to `--train-num-samples` and `--val-num-samples`."""
+
     def limit(samples: Samples, count: int | None) -> Samples:
         return samples if count is None else samples[_stratified(samples, count)]
 

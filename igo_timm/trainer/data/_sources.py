@@ -69,6 +69,7 @@ def _doubt(message: str, reading: int) -> None:
 
 
 def _read(source: str | os.PathLike[str], settings: DataSettings, reading: int) -> _Loaded:
+    """Read the data at a local path: a folder, a parquet file, or a pattern of parquet files."""
     name = os.fspath(source).removeprefix("hfds/")
     if not name:
         raise IGOError(f"{_ALLOWED}, not an empty name.")
@@ -137,6 +138,7 @@ def _refuse_doubtful_classes(splits: Mapping[str, "_Tree"]) -> None:
 
 
 def _is_saved_split(folder: Path) -> bool:
+    """Tell whether `Dataset.save_to_disk` wrote this folder."""
     return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
 
 
@@ -148,7 +150,11 @@ def _read_saved(folder: Path) -> datasets.DatasetDict | datasets.Dataset:
 
 
 def visible_files(folder: Path, above: frozenset[Path]) -> Iterator[str]:
-    """Yield the visible files. Unlike timm's walk, it stops at link cycles and unreadable folders."""
+    """Yield the paths of all files under a folder, in order, except hidden and system files.
+
+    `above` holds the folders on the way here. Unlike timm's walk, this follows no cycle of links, and fails
+    on a folder that it cannot read.
+    """
     real = folder.resolve()
     if real in above:
         return
@@ -202,7 +208,7 @@ _SHARD_MARK = re.compile(r"[-_.]\d+-of-\d+.*|[-_.]?(part|shard)?[-_.]?\d+$")
 
 
 def _holds_images(file: Path) -> bool:
-    """Tell a data set's shard from a stray table."""
+    """Tell whether a parquet file has a column of images, and so is a shard and not a stray table."""
     try:
         return any(stores_images(column.type) for column in pq.read_schema(file))
     except pa.ArrowInvalid as error:
@@ -210,7 +216,7 @@ def _holds_images(file: Path) -> bool:
 
 
 def _read_parquet(files: list[Path], root: Path) -> dict[str, datasets.Dataset]:
-    """Read files under `root`. Where no name mentions a split, all are training data."""
+    """Read parquet files under `root` into splits by their names. If none names a split, all train."""
     files = [file for file in files if _holds_images(file)] or files
     shards = defaultdict(list)
     for file in files:
@@ -224,7 +230,7 @@ def _read_parquet(files: list[Path], root: Path) -> dict[str, datasets.Dataset]:
 
 
 def _split_name(file: Path) -> str:
-    """Return the name in a file's own name or its folder's.
+    """Return the name of the split that a parquet file belongs to, from its own name or its folder's.
 
     >>> [_split_name(Path(p)) for p in ("data/train-00001-of-00010.parquet", "val/0.parquet")]
     ['train', 'val']
@@ -237,6 +243,7 @@ def _split_name(file: Path) -> str:
 
 
 def _read_split(files: list[Path]) -> datasets.Dataset:
+    """Read parquet files as one split."""
     _require_same_classes(files)
     # `datasets` keys its copy by modification time, which copying tools preserve. They cannot set ctime.
     stats = [file.stat() for file in files]
@@ -251,7 +258,7 @@ def _read_split(files: list[Path]) -> datasets.Dataset:
 
 
 def _require_same_classes(files: list[Path]) -> None:
-    """`datasets` would read every file's label numbers by the first file's names."""
+    """Refuse shards that list different classes, since `datasets` would give all the first one's."""
 
     def classes(file: Path) -> dict[str, list[str]]:
         features = datasets.Features.from_arrow_schema(pq.read_schema(file))
@@ -264,7 +271,7 @@ def _require_same_classes(files: list[Path]) -> None:
 
 
 def _check_shards(files: list[Path], reading: int) -> None:
-    """A download that stopped half-way would otherwise be a smaller data set."""
+    """Refuse a split that lacks some of its numbered shards, as after a download that stopped half-way."""
     marks = (re.fullmatch(r"(.*)-\d+-of-(\d+)[^/\\]*", str(file)) for file in files)
     for (name, total), count in Counter(mark.groups() for mark in marks if mark).items():
         if count < int(total):
@@ -283,7 +290,10 @@ _Tree: TypeAlias = dict[tuple[str, ...], list[str]]  # From a folder's relative 
 
 
 def _tree(images: Sequence[str], root: Path) -> _Tree:
-    """`datasets`' own search takes `cat/test_1.jpg` for a test image, and a class `train` for a split."""
+    """Group images by their folders under `root`.
+
+    `datasets`' own search takes `cat/test_1.jpg` for a test image, and a class `train` for a split.
+    """
     by_folder = defaultdict(list)
     for image in images:
         by_folder[image.rpartition(os.sep)[0]].append(image)
@@ -315,6 +325,7 @@ def _read_listed(
 
 
 def _children(tree: _Tree) -> dict[str, _Tree]:
+    """Return the tree of each folder at the top of `tree`, by its name."""
     children: dict[str, _Tree] = defaultdict(dict)
     for folder, files in tree.items():
         if folder:
@@ -323,7 +334,7 @@ def _children(tree: _Tree) -> dict[str, _Tree]:
 
 
 def _is_nested(tree: _Tree) -> bool:
-    """Tell a folder of folders, perhaps with a stray picture, from a folder of images."""
+    """Tell whether most of a folder's images lie in its subfolders, and not in the folder itself."""
     return sum(len(files) for folder, files in tree.items() if folder) > len(tree.get((), ()))
 
 
@@ -340,6 +351,7 @@ def _unwrap(tree: _Tree) -> _Tree:
 
 
 def _split_trees(tree: _Tree) -> dict[str, _Tree]:
+    """Divide a tree of images into splits by its folders' names. Without split folders, all is `train`."""
     children = _children(tree)
     if children and all(len(folder) > 1 and split_role(folder[1]) for folder in tree if folder):
         # The splits lie inside the classes, so read cat/train/… as train/cat/….

@@ -23,7 +23,10 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 def load_in_workers(
     read: Callable[[Any], _Result], tasks: Any, workers: int, pin_memory: bool
 ) -> Generator[_Result, None, None]:
-    """Yield `read(task)` for each task in order."""
+    """Yield `read(task)` for each task in order, computed in a `DataLoader`'s workers.
+
+    The workers ignore SIGINT and SIGTERM, so that a run can finish its update, and end with their parent.
+    """
     dismissed = multiprocessing.RawValue(ctypes.c_bool, False)
     loader = DataLoader(
         tasks,
@@ -59,7 +62,7 @@ def _result_or_error(read: Callable[[Any], Any], task: Any) -> Any:
 
 @contextlib.contextmanager
 def _stop_signals_held() -> Iterator[None]:
-    """Workers inherit the mask, which shields them until `_start_worker` runs."""
+    """Block SIGINT and SIGTERM while workers start. They inherit that, until `_start_worker` runs."""
     if not hasattr(signal, "pthread_sigmask"):  # Windows
         yield
         return
@@ -77,6 +80,7 @@ def _start_worker(dismissed: ctypes.c_bool, worker_id: int) -> None:
 
 
 def _exit_with_parent(dismissed: ctypes.c_bool) -> None:
+    """End this worker once its parent has died or dismissed it."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     while parent.is_alive() and not dismissed.value:
