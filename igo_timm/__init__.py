@@ -5,7 +5,7 @@ Importing this package loads only the standard library, since Python's start-up 
 
 import importlib
 
-from igo_timm._autoload import register_with_timm
+from igo_timm._autoload import register
 
 __version__ = "0.1.0"
 
@@ -17,6 +17,9 @@ _HOMES = {
     "IGOLoader": "integrations.loop._loader",
     "IGOScheduler": "optim._scheduler",
     "IGOTrainer": "integrations.transformers._trainer",
+    "NoiseMeasurement": "measure._estimates",
+    "RunResult": "trainer._train",
+    "attach": "integrations.transformers._trainer",
     "evaluate": "trainer._evaluate",
     "make_plan": "plan._make_plan",
     "measure_noise": "measure._noise",
@@ -35,6 +38,8 @@ if TYPE_CHECKING:
     from igo_timm.cli._recipe import run_recipe as run_recipe
     from igo_timm.integrations.loop._loader import IGOLoader as IGOLoader
     from igo_timm.integrations.transformers._trainer import IGOTrainer as IGOTrainer
+    from igo_timm.integrations.transformers._trainer import attach as attach
+    from igo_timm.measure._estimates import NoiseMeasurement as NoiseMeasurement
     from igo_timm.measure._noise import measure_noise as measure_noise
     from igo_timm.optim._qhm import QHM as QHM
     from igo_timm.optim._scheduler import IGOScheduler as IGOScheduler
@@ -43,6 +48,7 @@ if TYPE_CHECKING:
     from igo_timm.plan._make_plan import make_plan as make_plan
     from igo_timm.trainer._evaluate import evaluate as evaluate
     from igo_timm.trainer._predict import predict as predict
+    from igo_timm.trainer._train import RunResult as RunResult
     from igo_timm.trainer._train import train as train
 
 
@@ -58,4 +64,4 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__", "theory"]
 
 
-register_with_timm()
+register()

@@ -1,9 +1,10 @@
-"""Registering with timm at once if it is loaded, and otherwise when it is imported.
+"""Registering with timm, and with Trainer if an IGO_TIMM_* variable asks for it, as soon as each is loaded.
 
 A copy of this file is the start-up hook (see `_build.py`), so at its top it imports nothing of ours and
 nothing slow.
 """
 
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -16,14 +17,16 @@ if TYPE_CHECKING:
 _SUPPORTED = "igo_timm supports timm 1.0.29 and later 1.0.x"
 
 
-def register_with_timm() -> None:
-    if sys.modules.get("timm") is not None:
-        _register()
-    elif not any(isinstance(finder, _TimmWatcher) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _TimmWatcher())
+def register() -> None:
+    """Register with the libraries that are loaded, and wait for the import of the others."""
+    for kind in (_TimmWatcher, _TrainerWatcher):
+        if sys.modules.get(kind.module) is not None:
+            kind().on_import()
+        elif not any(isinstance(finder, kind) for finder in sys.meta_path):
+            sys.meta_path.insert(0, kind())
 
 
-def _register() -> None:
+def _register_with_timm() -> None:
     timm = vars(sys.modules["timm"])
     if timm.get("_igo_timm_seen"):  # The hook and the package both come here.
         return
@@ -65,13 +68,21 @@ def _refuse_our_names(fault: str) -> None:
     registry.create_optimizer = refusing(registry.create_optimizer)
 
 
-class _TimmWatcher:
-    """Finds nothing itself: it lets the other finders find timm, and registers once timm has run."""
+class _Watcher:
+    """Finds nothing itself: the other finders find `module`, and `on_import` is called once it has run."""
+
+    module: str
+
+    def is_wanted(self) -> bool:
+        return True
+
+    def on_import(self) -> None:
+        raise NotImplementedError
 
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if name != "timm":
+        if name != self.module or not self.is_wanted():
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
@@ -81,8 +92,30 @@ class _TimmWatcher:
 
             def exec_module(module: "ModuleType") -> None:
                 run(module)
-                if module.__name__ == "timm":  # A zip file's loader serves other modules too.
-                    _register()
+                if module.__name__ == self.module:  # A zip file's loader serves other modules too.
+                    self.on_import()
 
             spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
+
+
+class _TimmWatcher(_Watcher):
+    module = "timm"
+
+    def on_import(self) -> None:
+        _register_with_timm()
+
+
+class _TrainerWatcher(_Watcher):
+    module = "transformers.trainer"
+
+    def is_wanted(self) -> bool:
+        return any(name.startswith("IGO_TIMM_") for name in os.environ)
+
+    def on_import(self) -> None:
+        """A fault is not caught here: the run must not go on without what the variables ask for."""
+        trainer_class = getattr(sys.modules[self.module], "Trainer", None)  # It may still be loading.
+        if trainer_class is not None and self.is_wanted():
+            from igo_timm.integrations.transformers._variables import attach_to_every_trainer
+
+            attach_to_every_trainer(trainer_class)

@@ -6,9 +6,7 @@ from pathlib import Path
 from setuptools.command.build_py import build_py
 
 _HOOK = "_igo_timm_hook"
-_PTH_LINE = (
-    f"import os; os.environ.get('IGO_TIMM_AUTOLOAD') == '0' or __import__('{_HOOK}').register_with_timm()\n"
-)
+_PTH_LINE = f"import os; os.environ.get('IGO_TIMM_AUTOLOAD') == '0' or __import__('{_HOOK}').register()\n"
 
 
 class BuildWithHook(build_py):

@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, default_collate, get_worker_info
 
@@ -15,27 +15,24 @@ Job = tuple[Sequence[Any], tuple[int, ...]]  # A micro-batch's indices, and the 
 
 
 class Reader:
-    """A DataLoader that is told each batch. Its other keywords are DataLoader's.
-
-    A caller that `reseeds` the global generators before it next draws spares it putting them back.
-    """
+    """A DataLoader that is told each batch. Its other keywords are DataLoader's."""
 
     def __init__(
         self,
         dataset: Any,
         collate_fn: Collator = default_collate,
         worker_init_fn: Callable[[int], None] | None = None,
-        reseeds: bool = False,
         **options: Any,
     ) -> None:
         self._jobs: list[Job] = []  # One list and one loader for all epochs, so that workers may persist.
+        self._generator = torch.Generator()  # Otherwise the loader draws from the global one.
         self._loader = DataLoader(
-            _Fetcher(dataset, collate_fn, reseeds),
+            _Fetcher(dataset, collate_fn),
             sampler=self._jobs,
             batch_size=None,
             collate_fn=unchanged,
             worker_init_fn=functools.partial(_start_worker, worker_init_fn),
-            generator=torch.Generator(),  # Otherwise the loader draws from the global one.
+            generator=self._generator,
             **options,
         )
 
@@ -43,18 +40,20 @@ class Reader:
         if not (self._loader.num_workers or self._loader.pin_memory):  # The loader would only add its cost.
             return map(self._loader.dataset.__getitem__, jobs)
         self._jobs[:] = jobs
+        if jobs:  # The workers' seeds come from this, so they follow the run's seed and the place in it.
+            self._generator.manual_seed(int(np.random.SeedSequence(jobs[0][1]).generate_state(1)[0]))
         return iter(self._loader)
 
 
 class _Fetcher(Dataset[Any]):
     """Augmentation and collating draw from the job's counters, so the number of workers changes nothing."""
 
-    def __init__(self, dataset: Any, collate: Collator, reseeds: bool) -> None:
-        self.dataset, self._collate, self._reseeds = dataset, collate, reseeds
+    def __init__(self, dataset: Any, collate: Collator) -> None:
+        self.dataset, self._collate = dataset, collate
 
     def __getitem__(self, job: Job) -> Any:
         indices, counters = job
-        with nullcontext() if self._reseeds else generators_kept(torch.device("cpu")):
+        with generators_kept(torch.device("cpu")):
             reseed(*counters)
             if getattr(self.dataset, "__getitems__", None):
                 return self._collate(self.dataset.__getitems__(indices))

@@ -54,7 +54,7 @@ def test_run_lengths(tmp_path, changes, total):
     trainer = kit.make_trainer(tmp_path, **changes)
     assert trainer.plan.total_samples == total
     assert_equals_plain_loop(trainer, kit.shuffled(POINTS, 3))
-    assert trainer.state.epoch == total / 103
+    assert trainer.state.epoch == pytest.approx(total / 103, abs=1 / 26)  # Trainer counts micro-batches.
 
 
 @pytest.mark.parametrize(("warmup_steps", "samples"), [(5, 40), (0.25, 56)])
@@ -104,8 +104,9 @@ def test_a_constant_plan_equals_stock_trainer_where_that_is_exact(tmp_path):
 
 @pytest.mark.parametrize("build", [kit.language_model, llama])
 def test_mean_over_tokens(tmp_path, build):
+    epochs = kit.shuffled(SENTENCES, 2)
     trainer = kit.make_trainer(tmp_path, build(), SENTENCES, given={"data_collator": kit.pad})
-    assert_equals_plain_loop(trainer, kit.shuffled(SENTENCES, 2), kit.by_batches(8), tolerance=1e-5)
+    assert_equals_plain_loop(trainer, epochs, kit.by_steps(epochs, 8), tolerance=1e-5)
 
 
 @pytest.mark.parametrize("micro_batch", [1, 4])
@@ -138,7 +139,8 @@ def test_micro_batches_without_a_labelled_token_add_nothing(tmp_path):
         per_device_train_batch_size=1,
         gradient_accumulation_steps=8,
     )
-    assert_equals_plain_loop(trainer, kit.shuffled(samples, 2), kit.by_batches(8), tolerance=1e-5)
+    epochs = kit.shuffled(samples, 2)
+    assert_equals_plain_loop(trainer, epochs, kit.by_steps(epochs, 8), tolerance=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -200,7 +202,7 @@ def test_a_subclass_may_choose_the_order(tmp_path):
     assert_equals_plain_loop(kit.make_trainer(tmp_path, cls=Backwards), [POINTS[80:0:-1]] * 2)
 
 
-def test_only_a_baseline_batch_or_two_is_held(tmp_path):
+def test_only_a_few_baseline_batches_are_held(tmp_path):
     made, held = [], []
 
     def collate(samples):
@@ -212,7 +214,7 @@ def test_only_a_baseline_batch_or_two_is_held(tmp_path):
     trainer = kit.make_trainer(tmp_path, data=kit.points(400), given={"data_collator": collate})
     trainer.train()
     assert trainer.plan[-1].batch_size > 40
-    assert max(held) <= 2 * 8
+    assert max(held) <= 4 * 8
 
 
 def test_auto_find_batch_size_shrinks_the_micro_batch_and_keeps_the_plan(tmp_path):
@@ -247,31 +249,28 @@ def test_seq2seq_trainer_takes_the_mean_over_target_tokens(tmp_path):
 def test_sft_trainer_with_lora_and_a_stream(tmp_path, monkeypatch, padding_free):
     trl, peft = pytest.importorskip("trl"), pytest.importorskip("peft")
     import datasets
-    import tokenizers
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
 
     class Combined(IGOTrainer, trl.SFTTrainer):
         pass
 
-    words = tokenizers.models.WordLevel({str(index): index for index in range(kit.VOCABULARY)}, unk_token="2")
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", eos_token="1"
-    )
     changes = {"bf16": False, "padding_free": padding_free, "max_length": None, "learning_rate": 0.5}
     lora = {"r": 2, "target_modules": ["v_proj", "up_proj"], "task_type": "CAUSAL_LM"}
     trainer = Combined(
         model=llama(),
         args=kit.arguments(tmp_path, trl.SFTConfig, max_steps=10, **changes),
         train_dataset=datasets.Dataset.from_list(SENTENCES).to_iterable_dataset(),
-        processing_class=tokenizer,
+        processing_class=kit.tokenizer(),
         peft_config=peft.LoraConfig(**lora),
         igo=IGOConfig(optimizer="shb", stages=4),
     )
     # TRL patches `forward`, so a deep copy would still run the trainer's weights.
     start = peft.get_peft_model(llama(), peft.LoraConfig(**lora))
     start.load_state_dict(trainer.model.state_dict())
-    assert_equals_plain_loop(trainer, [SENTENCES * 2], kit.by_batches(8), tolerance=1e-5, start=start)
+    assert_equals_plain_loop(
+        trainer, [SENTENCES * 2], kit.by_steps([SENTENCES * 2], 8), tolerance=1e-5, start=start
+    )
     assert len(kit.logged(trainer, "mean_token_accuracy")) >= trainer.state.max_steps
 
 
@@ -280,7 +279,8 @@ def test_two_processes_equal_the_plain_loop_and_resume(tmp_path):
     for rank in "01":
         results = json.loads((tmp_path / f"rank{rank}.json").read_text())
         assert results.pop("resumed") == 0
-        assert results.pop("traded") == pytest.approx([0] * 5, abs=1e-6)
+        assert results.pop("constant") == [0] * 5
+        assert results.pop("grown") == pytest.approx([0] * 4, abs=1e-6)
         assert results["uneven"]["batches"][0] == 16
         for name, result in results.items():
             assert result["processes"] == 2

@@ -48,7 +48,7 @@ def test_each_stage_applies_the_values_of_make_plan(tmp_path, settings):
     name = settings.get("optimizer", "adamw")
     run = {"batch_size": 8, "batch_multiple": 4, "num_samples": 103, "epochs": 2}
     plan = make_plan(config, optimizer=name, lr=0.05, **run)
-    updates = list(trainer._igo_run.driver.course.timeline.updates())
+    updates = list(trainer._igo_driver.course.timeline.updates())
     assert trainer.plan.stages == plan.stages
     stages = [plan.stage_at(update.start) for update in updates]
     assert set(stages) == set(plan)
@@ -134,17 +134,6 @@ def test_the_logged_grad_norm_is_the_gradients_and_not_the_plans(tmp_path):
     assert kit.logged(trainer, "grad_norm")[0] == pytest.approx(norm.item())
 
 
-def test_a_callback_that_changes_the_accumulation_steps_changes_nothing(tmp_path):
-    class Doubling(TrainerCallback):
-        def on_epoch_end(self, args, state, control, **kwargs):
-            args.gradient_accumulation_steps *= 2
-
-    trainers = [kit.make_trainer(tmp_path, given={"callbacks": some}) for some in ([], [Doubling()])]
-    for trainer in trainers:
-        trainer.train()
-    assert kit.distance(trainers[0].model, trainers[1].model) == 0
-
-
 class Asking(TrainerCallback):
     def __init__(self, flag):
         self.flag = flag
@@ -154,23 +143,26 @@ class Asking(TrainerCallback):
             setattr(control, self.flag, True)
 
 
-def test_a_callback_may_stop_the_run_but_not_skip_samples(tmp_path):
+def test_a_run_that_stops_early_reports_the_speed_of_its_own_samples(tmp_path):
     trainer = kit.make_trainer(tmp_path, given={"callbacks": [Asking("should_training_stop")]})
     output = trainer.train()
     assert output.global_step == 3
     samples = output.metrics["train_samples_per_second"] * output.metrics["train_runtime"]
     assert samples == pytest.approx(24, rel=0.01)
+
+
+def test_a_run_that_cuts_its_own_micro_batches_cannot_skip_an_epoch(tmp_path):
+    given = {"callbacks": [Asking("should_epoch_stop")]}
     with pytest.raises(IGOError, match="should_epoch_stop"):
-        kit.make_trainer(tmp_path, given={"callbacks": [Asking("should_epoch_stop")]}).train()
+        kit.make_trainer(tmp_path, igo=IGOConfig(batch_schedule="0:7"), given=given).train()
 
 
-def test_a_stream_that_cannot_start_again_stops_the_run_with_a_warning(tmp_path):
-    trainer = kit.make_trainer(tmp_path, data=kit.Stream(iter(kit.points(30))), max_steps=100)
-    with pytest.warns(UserWarning, match="stream ended"):
+@pytest.mark.parametrize("config", [IGOConfig(method="lr"), IGOConfig(batch_schedule="0:1x")])
+def test_a_stream_that_cannot_start_again_stops_the_run_with_a_warning(tmp_path, config):
+    trainer = kit.make_trainer(tmp_path, data=kit.Stream(iter(kit.points(24))), igo=config, max_steps=100)
+    with pytest.warns(UserWarning, match="stops after 24 of 800 samples"):
         trainer.train()
     assert kit.logged(trainer, "igo/samples") == [8, 16, 24]
-    with pytest.raises(IGOError, match="no samples"):
-        kit.make_trainer(tmp_path, data=kit.Stream([]), max_steps=100).train()
 
 
 def test_training_twice_runs_the_plan_twice(tmp_path):
@@ -182,7 +174,7 @@ def test_training_twice_runs_the_plan_twice(tmp_path):
 
 
 def test_model_init_starts_afresh_with_the_current_arguments(tmp_path):
-    trainer = kit.make_trainer(tmp_path, given={"model_init": lambda: kit.Classifier()})
+    trainer = kit.make_trainer(tmp_path, given={"model_init": lambda: kit.Classifier()}, data_seed=42)
     trainer.train()
     trainer.args.learning_rate = 0.02
     trainer.train()

@@ -35,12 +35,30 @@ class RandomStream(torch.utils.data.IterableDataset):
 
 
 MOMENTUM = IGOConfig(optimizer="shb", method="momentum_batch", stages=4)
+WRITTEN = IGOConfig(batch_schedule="0:4 12:12")
 RUNS = {
     "shb": {"data": Augmented(), "igo": MOMENTUM, "warmup_steps": 3},
     "adamw": {"data": Augmented(), "igo": IGOConfig(stages=3), "num_train_epochs": 2.4, "max_grad_norm": 1},
     "stream": {"data": RandomStream(), "igo": IGOConfig(optimizer="qhm", stages=4), "max_steps": 14},
     "epochs": {"data": Augmented(), "num_train_epochs": 3, "save_strategy": "epoch"},
     "workers": {"data": RandomStream(), "max_steps": 12, "save_steps": 7, "dataloader_num_workers": 1},
+    "loader's stream": {"data": RandomStream(), "igo": WRITTEN, "max_steps": 14, "save_steps": 3},
+    "loader's workers": {"data": Augmented(), "igo": WRITTEN, "save_steps": 9, "dataloader_num_workers": 1},
+    "unseeded": {
+        "igo": WRITTEN,
+        "data": POINTS,
+        "save_steps": 4,
+        "accelerator_config": {"use_seedable_sampler": False},
+    },
+    "persistent": {
+        "igo": WRITTEN,
+        "data": POINTS,
+        "save_steps": 9,
+        "accelerator_config": {"use_seedable_sampler": False},
+        "dataloader_num_workers": 1,
+        "dataloader_persistent_workers": True,
+    },
+    "finer": {"data": Augmented(), "igo": IGOConfig(batch_schedule="0:7 1ep:13"), "save_steps": 4},
 }
 
 
@@ -62,26 +80,12 @@ def test_resuming_from_every_checkpoint(tmp_path, name):
         assert again.state.epoch == whole.state.epoch
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {"given": {"eval_dataset": Augmented()}, "eval_strategy": "epoch"},
-        {"dataloader_num_workers": 2, "dataloader_persistent_workers": True},
-    ],
-)
-def test_workers_and_evaluation_leave_the_weights_as_they_are(tmp_path, changes):
-    plain = kit.make_trainer(tmp_path, kit.Classifier(0.3), Augmented())
-    plain.train()
-    busy = kit.make_trainer(tmp_path, kit.Classifier(0.3), Augmented(), **changes)
-    busy.train()
-    assert kit.distance(plain.model, busy.model) == 0
-
-
 @pytest.mark.parametrize("data", [Augmented(), RandomStream()])
 def test_the_workers_end_with_the_run(tmp_path, data):
     before = set(multiprocessing.active_children())
     workers = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
-    trainer = kit.make_trainer(tmp_path, data=data, max_steps=8, **workers)
+    config = IGOConfig(batch_schedule="0:7")
+    trainer = kit.make_trainer(tmp_path, data=data, igo=config, max_steps=8, **workers)
     trainer.train()
     assert set(multiprocessing.active_children()) <= before
 
@@ -93,17 +97,31 @@ def test_a_model_that_draws_from_random_and_numpy_resumes_exactly(tmp_path):
 
     whole = kit.make_trainer(tmp_path, Drawing(), POINTS, save_strategy="steps", save_steps=3)
     whole.train()
-    (tmp_path / "checkpoint-3" / "rng_state.pth").unlink()
     again = kit.make_trainer(tmp_path, Drawing(), POINTS)
     again.train(str(tmp_path / "checkpoint-3"))
     assert kit.distance(again.model, whole.model) == 0
 
 
-def test_every_micro_batch_draws_its_own_dropout(tmp_path):
-    trainer, draws = kit.make_trainer(tmp_path), []
-    trainer.model.register_forward_hook(lambda *_: draws.append(torch.rand(2).tolist()))
-    trainer.train()
-    assert len({tuple(draw) for draw in draws}) == len(draws) > 50
+def rows_seen(trainer):
+    seen = []
+    trainer.model.register_forward_pre_hook(
+        lambda _, __, inputs: seen.extend(inputs["input_ids"].tolist()), with_kwargs=True
+    )
+    return seen
+
+
+@pytest.mark.parametrize("split", [(4, 2), (2, 1), (3, 1)])
+def test_an_epoch_grouped_by_length_goes_on_in_its_order_under_any_split(tmp_path, split):
+    run = {"train_sampling_strategy": "group_by_length", "igo": IGOConfig(batch_schedule="0:8 16:16")}
+    run |= {"given": {"data_collator": kit.pad}, "data": kit.sentences(120), "num_train_epochs": 1}
+    whole = kit.make_trainer(tmp_path, kit.language_model(0.1), **run | SAVING | {"save_steps": 8})
+    before = rows_seen(whole)
+    whole.train()
+    sizes = dict(zip(("per_device_train_batch_size", "gradient_accumulation_steps"), split, strict=True))
+    again = kit.make_trainer(tmp_path, kit.language_model(0.1), **run | sizes)
+    after = rows_seen(again)
+    again.train(str(tmp_path / "checkpoint-5"))
+    assert [list(filter(None, row)) for row in after] == [list(filter(None, row)) for row in before[64:]]
 
 
 @pytest.fixture(scope="module")

@@ -7,11 +7,9 @@ import pytest
 import torch
 import transformers
 from accelerate.state import AcceleratorState
-from transformers import HfArgumentParser, Seq2SeqTrainer, Trainer, TrainingArguments
+from transformers import HfArgumentParser, Trainer, TrainingArguments
 
 from igo_timm import QHM, SHB, IGOConfig, IGOError
-from igo_timm.integrations.transformers import _checks as checks
-from igo_timm.integrations.transformers._trainer import IGOTrainer
 from tests.integrations import transformers_kit as kit
 
 PARSED = IGOConfig(
@@ -147,16 +145,14 @@ def test_adam_sized_settings_warn_only_with_the_papers_optimizers(tmp_path, chan
         ({"data": kit.points(3), "dataloader_drop_last": True}, "dataloader_drop_last"),
         ({"data": kit.Stream([]), "max_steps": 0}, "max_steps"),
         ({"num_train_epochs": 0}, "num_train_epochs"),
-        ({"accelerator_config": {"split_batches": True}}, "split_batches"),
-        ({"train_sampling_strategy": "batch_rebalance"}, "batch_rebalance"),
-        ({"dataloader_in_order": False}, "dataloader_in_order"),
         ({"optim": "lomo"}, "optim=lomo"),
         ({"optim": "galore_adamw_layerwise"}, "optim=galore_adamw_layerwise"),
     ],
 )
-def test_refusals(tmp_path, changes, message):
+@pytest.mark.parametrize("call", ["train", "print_plan"])
+def test_refusals(tmp_path, changes, message, call):
     with pytest.raises(ValueError, match=message):
-        kit.make_trainer(tmp_path, **changes).train()
+        getattr(kit.make_trainer(tmp_path, **changes), call)()
 
 
 def test_the_warm_up_of_splade_is_refused(tmp_path):
@@ -164,17 +160,6 @@ def test_the_warm_up_of_splade_is_refused(tmp_path):
     warm_up = object.__new__(callbacks.SpladeRegularizerWeightSchedulerCallback)  # Its loss needs a model.
     with pytest.raises(IGOError, match="SPLADE's warm-up"):
         kit.make_trainer(tmp_path, given={"callbacks": [warm_up]})
-
-
-def test_other_kinds_of_parallelism_are_refused(tmp_path):
-    trainer = kit.make_trainer(tmp_path)
-    trainer.is_fsdp_enabled = True
-    with pytest.raises(IGOError, match="FSDP 1"):
-        trainer.train()
-    model = kit.Classifier()
-    model._tp_size = 2
-    with pytest.raises(IGOError, match="tensor, pipeline"):
-        kit.make_trainer(tmp_path, model)
 
 
 @pytest.mark.parametrize(
@@ -236,53 +221,25 @@ def test_a_paper_plan_is_printed_and_drawn_before_training(tmp_path, capsys):
     assert (tmp_path / "plan.svg").stat().st_size > 1000
 
 
-def test_data_parallel_is_refused(tmp_path):
-    trainer = kit.make_trainer(tmp_path)
-    trainer.args._n_gpu = 2
-    with pytest.raises(IGOError, match=r"DataParallel over 2 GPUs.*torchrun"):
-        trainer.train()
-
-
-def test_igo_trainer_must_be_the_first_base():
-    with pytest.raises(IGOError, match=r"class Mixed\(IGOTrainer, Seq2SeqTrainer\)"):
-        type("Mixed", (Seq2SeqTrainer, IGOTrainer), {})
-
-
-@pytest.mark.parametrize("name", ["get_train_dataloader", "create_scheduler", "get_batch_samples"])
-def test_an_override_that_would_be_ignored_is_refused(name):
-    custom = type("Custom", (Trainer,), {name: lambda self: None})
-    with pytest.raises(IGOError, match=f"Custom overrides {name}"):
-        type("Mixed", (IGOTrainer, custom), {})
-
-
 def test_the_only_new_public_names_are_the_plans(tmp_path):
     stock = Trainer(kit.Classifier(), kit.arguments(tmp_path))
     added = {*dir(kit.make_trainer(tmp_path))} - {*dir(stock)}
     assert {name for name in added if name[0] != "_"} == {"plan", "print_plan"}
 
 
-@pytest.mark.parametrize("name", checks.PRIVATE_METHODS)
-@pytest.mark.parametrize("removed", [True, False])
-def test_a_moved_private_method_names_the_supported_versions(tmp_path, monkeypatch, name, removed):
-    if removed:
-        monkeypatch.delattr(Trainer, name)
-    else:
-        monkeypatch.setattr(Trainer, name, lambda self, renamed: None)
-    with pytest.raises(RuntimeError, match=f"{name}.*supports transformers 5.24.1 to 5.27"):
-        kit.make_trainer(tmp_path)
-
-
-def test_a_moved_private_attribute_names_the_supported_versions(tmp_path):
+def test_the_papers_methods_are_refused_where_processes_share_samples(tmp_path):
     trainer = kit.make_trainer(tmp_path)
-    del trainer._loss_shifts_labels
-    with pytest.raises(RuntimeError, match=r"_loss_shifts_labels.*supports transformers 5\.24\.1 to 5\.27"):
+    trainer.args._n_gpu = 2
+    with pytest.raises(IGOError, match="cannot do with DataParallel"):
+        trainer.print_plan()
+
+
+def test_a_loop_that_passes_our_methods_by_is_refused(tmp_path):
+    trainer = kit.make_trainer(tmp_path)
+
+    def own_loop(**_):
+        trainer.callback_handler.on_train_begin(trainer.args, trainer.state, trainer.control)
+
+    trainer._inner_training_loop = own_loop
+    with pytest.raises(IGOError, match="does not train by the loop of Transformers' Trainer"):
         trainer.train()
-
-
-def test_a_trainer_that_runs_its_own_loop_fails_at_the_first_update(tmp_path, monkeypatch):
-    def own_loop(self, **kwargs):
-        Trainer._run_epoch(self, **kwargs | {"steps_in_epoch": 26})
-
-    monkeypatch.setattr(IGOTrainer, "_run_epoch", own_loop)
-    with pytest.raises(RuntimeError, match=r"supports transformers 5\.24\.1 to 5\.27"):
-        kit.make_trainer(tmp_path).train()

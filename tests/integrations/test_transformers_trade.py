@@ -1,8 +1,4 @@
-"""The trade in IGOTrainer: against stock Trainer, against a plain loop, and across checkpoints.
-
-The models have no dropout where weights are compared with stock Trainer's: ours is seeded by the update.
-A stream of unknown length is as long as the run there, since our updates reach across its restarts.
-"""
+"""The trade in IGOTrainer: against stock Trainer, against a plain loop, and across checkpoints."""
 
 import json
 import math
@@ -31,12 +27,6 @@ SCHEDULES = {
     "cosine_warmup_with_min_lr": {"min_lr": 0.01, "warmup_lr_rate": 0.2},
     "warmup_stable_decay": {"num_decay_steps": 9, "decay_type": "1-sqrt"},
 }
-BY_METRIC = ["reduce_lr_on_plateau", "greedy"]
-
-
-class Sized(kit.Stream):
-    def __len__(self):
-        return len(self.samples)
 
 
 def assert_same_run(ours, stock):
@@ -48,26 +38,29 @@ def assert_same_run(ours, stock):
 
 
 def test_a_callback_that_sets_the_weight_decay_is_followed(tmp_path):
+    def rates(optimizer):
+        return optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["weight_decay"]
+
     class Raise(TrainerCallback):
         def on_step_begin(self, args, state, control, optimizer, **_):
             if state.global_step == 10:
                 optimizer.param_groups[0]["weight_decay"] = 0.4
-            between.append((optimizer.param_groups[0]["weight_decay"], state.igo_growth))
+            between.append((*rates(optimizer), state.igo_growth))
 
     between, within = [], []
     trainer = kit.make_traded(tmp_path, weight_decay=0.1, data=POINTS, given={"callbacks": [Raise()]})
     optimizer = trainer.create_optimizer()
     trainer.print_plan()  # Now the next hook comes after ours.
-    optimizer.register_step_pre_hook(lambda *_: within.append(optimizer.param_groups[0]["weight_decay"]))
+    optimizer.register_step_pre_hook(lambda *_: within.append(math.prod(rates(optimizer))))
     trainer.train()
-    decays, growths = zip(*between, strict=True)
+    _, decays, growths = zip(*between, strict=True)
     assert decays == (0.1,) * 10 + (0.4,) * (len(decays) - 10)
     assert (sum(growths), max(growths)) == (24, 4)
-    assert within == pytest.approx([decay * growth**0.5 for decay, growth in between], rel=1e-12)
+    assert within == pytest.approx([lr * decay * growth for lr, decay, growth in between], rel=1e-12)
 
 
 def test_every_type_of_scheduler_is_tried():
-    assert {kind.value for kind in SchedulerType} == {*SCHEDULES, *BY_METRIC}
+    assert {kind.value for kind in SchedulerType} == {*SCHEDULES, *kit.BY_METRIC}
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
@@ -75,32 +68,6 @@ def test_without_growth_each_schedule_gives_the_stock_run(tmp_path, name):
     run = {"lr_scheduler_type": name, "lr_scheduler_kwargs": SCHEDULES[name], "warmup_steps": 0.1}
     run |= {"weight_decay": 0.1, "max_grad_norm": 0.5}
     assert_same_run(kit.make_traded(tmp_path, trade=NO_GROWTH, **run), kit.make_stock(tmp_path, **run))
-
-
-@pytest.mark.parametrize(
-    "run",
-    [
-        {"max_steps": 30},
-        {"num_train_epochs": 1.3},
-        {"data": kit.points(99)},
-        {"data": kit.points(5)},
-        {"dataloader_drop_last": True, "max_steps": 20},
-        {"data": kit.Stream(kit.points(200)), "max_steps": 20},
-        {"data": Sized(kit.points(43)), "num_train_epochs": 2.5},
-        {"data": Sized(kit.points(43)), "dataloader_drop_last": True},
-        {"train_sampling_strategy": "sequential", "optim": "adafactor"},
-        {"data_seed": 3, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 8},
-    ],
-)
-def test_without_growth_each_length_and_source_gives_the_stock_run(tmp_path, run):
-    assert_same_run(kit.make_traded(tmp_path, trade=NO_GROWTH, **run), kit.make_stock(tmp_path, **run))
-
-
-@pytest.mark.parametrize("build", [kit.language_model, kit.llama, kit.bert])
-def test_without_growth_each_kind_of_loss_has_the_stock_scale(tmp_path, build):
-    run = {"data": kit.sentences(43), "given": {"data_collator": kit.pad}, "optim": "sgd"}
-    ours = kit.make_traded(tmp_path, build(), trade=NO_GROWTH, **run)
-    assert_same_run(ours, kit.make_stock(tmp_path, build(), **run))
 
 
 def own_scheduler(build):
@@ -123,7 +90,7 @@ def test_a_scheduler_of_ones_own_is_followed(tmp_path, build):
         grown.train()
 
 
-@pytest.mark.parametrize("name", BY_METRIC)
+@pytest.mark.parametrize("name", kit.BY_METRIC)
 def test_a_schedule_driven_by_a_metric_is_refused(tmp_path, name):
     run = {"lr_scheduler_type": name, "eval_strategy": "epoch", "given": {"eval_dataset": POINTS}}
     with pytest.raises(IGOError, match="depend on how the run goes"):
@@ -137,11 +104,11 @@ def test_a_schedule_driven_by_a_metric_is_refused(tmp_path, name):
     [
         (kit.Classifier, POINTS, kit.classifier_loss, 1, {}),
         (kit.KwargsClassifier, POINTS, kit.classifier_loss, 2, {}),  # Trainer sums its two micro-batches.
-        (kit.llama, kit.sentences(96), kit.by_batches(8), 1, {"data_collator": kit.pad}),
+        (kit.llama, kit.sentences(96), None, 1, {"data_collator": kit.pad}),
     ],
 )
 def test_a_growing_run_equals_a_plain_loop(tmp_path, build, data, loss, scale, given, multiple, limit):
-    multiple = 8 if given and multiple == 1 else multiple  # Other micro-batches would group tokens otherwise.
+    loss = loss or kit.by_steps(kit.shuffled(data, 2), 8)
     given = given | {"max_per_device_train_batch_size": limit}
     run = {"trade": {"batch_multiple": multiple}, "given": given, "optim": "sgd", "max_grad_norm": 0.7}
     ours = kit.make_traded(tmp_path, build(), data, **run)
@@ -307,8 +274,10 @@ def test_the_trade_and_the_papers_methods_do_not_resume_each_other(tmp_path, che
 )
 def test_stock_trainer_fails_on_our_checkpoint_with_the_reason(tmp_path, checkpoint, run):
     if "model" in run:
-        kit.make_traded(tmp_path, **own_scheduler(lambda o: lr_scheduler.StepLR(o, 9)) | SAVING).train()
-        checkpoint = tmp_path / "checkpoint-5"
+        kit.make_traded(
+            tmp_path, **own_scheduler(lambda o: lr_scheduler.StepLR(o, 9)) | SAVING | {"save_steps": 13}
+        ).train()
+        checkpoint = tmp_path / "checkpoint-10"
     stock = kit.make_stock(tmp_path, **run)
     sizes = kit.micro_batch_sizes(stock.model)
     with pytest.raises(ValueError, match=r"wrong sample and rate\. Resume it with igo_timm\.IGOTrainer"):

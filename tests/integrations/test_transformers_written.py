@@ -44,14 +44,6 @@ def test_it_equals_a_plain_loop_from_under_a_micro_batch_up_and_down_again(tmp_p
     assert_plain(trainer, [3] * 20 + [50] * 10 + [20] * 12, order=POINTS if stream else ORDER)
 
 
-def test_an_optimizer_that_trainer_makes_anew_as_for_deepspeed_is_the_one_driven(tmp_path):
-    trainer = written(tmp_path, "0:16")
-    prepare = trainer._prepare_for_training
-    trainer._prepare_for_training = lambda *given: setattr(trainer, "optimizer", None) or prepare(*given)
-    trainer.train()
-    assert_plain(trainer, [16] * 50)
-
-
 @pytest.fixture(scope="module")
 def plain_checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plain")
@@ -153,7 +145,7 @@ def test_every_sample_is_used_once_an_epoch_under_any_schedules_splits_and_resum
     assert seen == [row["x"][0] for epoch in kit.shuffled(data, 3) for row in epoch]
 
 
-@pytest.mark.parametrize("kind", ["reduce_lr_on_plateau", "greedy"])
+@pytest.mark.parametrize("kind", kit.BY_METRIC)
 def test_a_schedule_that_watches_a_metric_is_trainers_whole_and_resumed(tmp_path, kind):
     run = {"lr_scheduler_type": kind, "lr_scheduler_kwargs": {"patience": 1, "mode": "max"}, "save_steps": 50}
     run |= {
@@ -189,20 +181,32 @@ def test_a_larger_batch_does_not_give_long_rows_more_weight(tmp_path, config, li
     assert chances[2].item() == pytest.approx(0.5, abs=0.08)
 
 
-def test_a_batch_of_no_whole_baseline_batches_weighs_short_rows_as_the_baseline_does(tmp_path):
-    """With weights that never move, the losses average to the objective."""
-    rows = [[-100, 2, *[-100] * 14], [-100, *[3] * 15]]
-    run = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "learning_rate": 1e-12}
-    run["train_sampling_strategy"] = "sequential"
+@pytest.mark.parametrize(
+    ("schedule", "collate", "limit"),
+    [("0:3 30:13", kit.pad, None), ("0:12 36:32", kit.pad, 16), ("0:3 30:13", "flattening", None)],
+)
+def test_a_token_keeps_its_weight_wherever_the_updates_are_cut(tmp_path, schedule, collate, limit):
+    data, saving = kit.sentences(64), {"save_strategy": "steps", "save_steps": 4}
+    collate = transformers.DataCollatorWithFlattening() if collate == "flattening" else collate
+    given = {"data_collator": collate, "max_per_device_train_batch_size": limit}
+    whole, again = (written(tmp_path, schedule, kit.llama(), data, given=given, **saving) for _ in range(2))
+    whole.model.config.use_cache = again.model.config.use_cache = (
+        False  # Or samples in one row see each other.
+    )
+    whole.train()
+    epochs, ends = (
+        kit.shuffled(data, 1),
+        [0, *(update.end for update in whole._igo_course().timeline.updates())],
+    )
+    sizes = [end - start for start, end in itertools.pairwise(ends)]
+    loss = kit.by_steps(epochs, 8)
+    expected = kit.loop_of_sizes(kit.llama(), epochs[0], sizes, lambda done: cosine(done, total=64), loss)
+    assert kit.distance(whole.model, expected) < 1e-6
 
-    def short_rows_share(size):
-        every_batch = itertools.chain(*itertools.product(rows, repeat=size))
-        data = [{"input_ids": torch.ones(16).long(), "labels": torch.tensor(row)} for row in every_batch]
-        model = kit.llama()
-        model.lm_head.register_forward_hook(lambda _, __, out: out + 50 * (torch.arange(kit.VOCABULARY) == 3))
-        return written(tmp_path, {0: size}, model, data, **run).train().training_loss / 50
-
-    assert short_rows_share(5) == pytest.approx(short_rows_share(4), abs=0.01)
+    first = next(step for step, end in enumerate(ends) if end >= 32)
+    assert ends[first] % 8
+    again.train(str(tmp_path / f"checkpoint-{first}"))
+    assert kit.distance(again.model, whole.model) == 0
 
 
 def test_the_count_of_operations_is_trainers(tmp_path):
@@ -218,8 +222,9 @@ def test_a_micro_batch_that_cannot_be_cut_into_rows_may_not_outgrow_the_baseline
         "max_per_device_train_batch_size": 16,
     }
     trainer = kit.make_traded(tmp_path, kit.llama(), kit.sentences(48), given=given)
-    with pytest.raises(IGOError, match="set max_per_device_train_batch_size=8"):
-        trainer.train()
+    for call in (trainer.print_plan, trainer.train):
+        with pytest.raises(IGOError, match="set max_per_device_train_batch_size=8"):
+            call()
     assert trainer.state.global_step == 0
 
 
@@ -303,5 +308,6 @@ def test_sentence_transformers_trainer(tmp_path):
     plain.train(), same.train()
     assert kit.distance(same.model, plain.model) < 1e-6 < kit.distance(build(Combined).model, plain.model)
     assert build(Combined, igo=IGOConfig(method="trade")).train().global_step < plain.state.global_step
-    with pytest.raises(IGOError, match="batch_sampler other than the default"):
-        build(Combined, "no_duplicates")
+    assert build(Combined, "no_duplicates", igo=IGOConfig(batch_schedule="0:2x")).train().global_step == 6
+    with pytest.raises(IGOError, match="makes its batches in a way of its own"):
+        build(Combined, "no_duplicates", igo=IGOConfig(batch_schedule="0:6")).print_plan()

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
@@ -17,6 +19,7 @@ from igo_timm.integrations.transformers._trainer import IGOTrainer
 from igo_timm.theory import IGOConfig
 
 VOCABULARY = 17
+BY_METRIC = [kind.value for kind in transformers.SchedulerType if kind in ("reduce_lr_on_plateau", "greedy")]
 
 
 class Classifier(nn.Module):
@@ -69,6 +72,14 @@ def bert():
     return transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=VOCABULARY, **size, **drops))
 
 
+def tokenizer():
+    """Its words are the numbers of its tokens."""
+    words = tokenizers.models.WordLevel({str(index): index for index in range(VOCABULARY)}, unk_token="2")
+    splitting = tokenizers.Tokenizer(words)
+    splitting.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=splitting, pad_token="0", eos_token="1")
+
+
 def sentences(count):
     generator = torch.Generator().manual_seed(2)
     lengths = torch.randint(2, 13, (count,), generator=generator).tolist()
@@ -87,19 +98,17 @@ def token_loss(model, samples):
     return F.cross_entropy(logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten())
 
 
-def by_batches(batch, loss=token_loss, tokens=lambda part: sum(len(row["input_ids"]) - 1 for row in part)):
-    """The mean, by samples, of each baseline batch's loss. A rest counts its tokens as if filled up."""
-
-    def weight(part, before):
-        filled = tokens(part) + (batch - len(part)) * tokens(before) / len(before)
-        return tokens(part) * batch / filled if before is not part and len(part) < batch else len(part)
+def by_steps(
+    epochs, batch, loss=token_loss, tokens=lambda part: sum(len(row["input_ids"]) - 1 for row in part)
+):
+    """A loss for one run through `epochs`, in which each token weighs what it does in its baseline step."""
+    steps = [epoch[start : start + batch] for epoch in epochs for start in range(0, len(epoch), batch)]
+    densities = iter([tokens(step) / len(step) for step in steps for _ in step])
 
     def mean(model, samples):
-        parts = [samples[start : start + batch] for start in range(0, len(samples), batch)]
-        pairs = zip(parts, [parts[0], *parts], strict=False)
-        return sum(loss(model, part).nan_to_num() * weight(part, before) for part, before in pairs) / len(
-            samples
-        )
+        pairs = zip(samples, densities, strict=False)
+        weighted = (loss(model, [row]) * tokens([row]) / density for row, density in pairs if tokens([row]))
+        return sum(weighted) / len(samples)
 
     return mean
 
@@ -152,6 +161,10 @@ def distance(model, other):
 
 
 def arguments(folder, cls=TrainingArguments, **changes):
+    if changes.get("train_sampling_strategy") and not hasattr(cls, "train_sampling_strategy"):
+        if changes.pop("train_sampling_strategy") != "group_by_length":
+            pytest.skip("this Transformers has no such order")
+        changes["group_by_length"] = True
     defaults = {
         "use_cpu": True,
         "report_to": [],
@@ -180,9 +193,9 @@ def make_trainer(folder, model=None, data=None, *, igo=None, cls=IGOTrainer, giv
     )
 
 
-def make_stock(folder, model=None, data=None, *, given=None, **changes):
+def make_stock(folder, model=None, data=None, *, cls=Trainer, given=None, **changes):
     data = points(103) if data is None else data
-    return Trainer(model or Classifier(), arguments(folder, **changes), train_dataset=data, **given or {})
+    return cls(model or Classifier(), arguments(folder, **changes), train_dataset=data, **given or {})
 
 
 def make_traded(folder, model=None, data=None, *, trade=None, **changes):
@@ -209,7 +222,7 @@ def traded_loop(model, epochs, factor, loss=classifier_loss, *, batch=8, multipl
             optimizer.zero_grad()
             (scale * loss(model, samples[:size])).backward()
             if clip:
-                nn.utils.clip_grad_norm_(model.parameters(), clip)
+                nn.utils.clip_grad_norm_(model.parameters(), clip * (batch / size) ** 0.5)
             optimizer.step()
             samples, done, sizes = samples[size:], done + size, [*sizes, size]
     return model, sizes
@@ -253,6 +266,18 @@ def run_on_two_processes(module, *arguments, **environment):
 
 def logged(trainer, key):
     return [row[key] for row in trainer.state.log_history if key in row]
+
+
+def without_times(trainer):
+    """Its log without our own keys, and without what depends on the clock."""
+    return [
+        {
+            key: value
+            for key, value in row.items()
+            if not key.startswith("igo/") and not key.endswith(("runtime", "second"))
+        }
+        for row in trainer.state.log_history
+    ]
 
 
 class Events(TrainerCallback):

@@ -5,7 +5,9 @@ import json
 import sys
 from pathlib import Path
 
-from igo_timm import IGOConfig
+import torch
+
+from igo_timm import IGOConfig, attach
 from tests.integrations import transformers_kit as kit
 
 UNEVEN = IGOConfig(optimizer="shb", batch_multiple=1)
@@ -36,8 +38,22 @@ def resumed(folder):
 def against_stock(folder, build, data, **changes):
     stock = kit.make_stock(folder, build(), data, **changes)
     stock.train()
-    ours = kit.make_traded(folder, build(), data, trade={"max_batch_size": 16}, **changes)
+    state = torch.get_rng_state()
+    ours = attach(kit.make_stock(folder, build(), data, **changes), IGOConfig(batch_schedule="0:1x"))
     ours.train()
+    assert torch.equal(torch.get_rng_state(), state)
+    assert kit.without_times(ours) == kit.without_times(stock)
+    return kit.distance(ours.model, stock.model)
+
+
+def doubled(folder, **changes):
+    """Twice the baseline's batch is Trainer's run at twice the accumulation, at a constant rate."""
+    run = {"data": kit.points(96), "optim": "sgd", "lr_scheduler_type": "constant"} | changes
+    stock = kit.make_stock(folder, gradient_accumulation_steps=4, **run)
+    stock.train()
+    ours = attach(kit.make_stock(folder, **run), IGOConfig(batch_schedule="0:2x"))
+    ours.train()
+    assert ours.state.global_step == stock.state.global_step
     return kit.distance(ours.model, stock.model)
 
 
@@ -48,7 +64,12 @@ def traded_tokens(folder):
     ours = kit.make_traded(folder, kit.llama(), data, trade={"batch_multiple": 1}, **changes)
     ours.train()
     expected, _ = kit.traded_loop(
-        kit.llama(), kit.shuffled(data, 2), lambda step: 1 - step / 24, kit.by_batches(4), batch=4, multiple=1
+        kit.llama(),
+        kit.shuffled(data, 2),
+        lambda step: 1 - step / 24,
+        kit.by_steps(kit.shuffled(data, 2), 4),
+        batch=4,
+        multiple=1,
     )
     return kit.distance(ours.model, expected)
 
@@ -66,7 +87,7 @@ def written(folder):
     sizes = [1] * 6 + [2] * 3 + [16, 16, 4] + [8] * 6
     samples = [sample for epoch in kit.shuffled(data, 2) for sample in epoch]
     expected = kit.loop_of_sizes(
-        kit.llama(), samples, sizes, lambda done: 1 - done // 4 / 24, kit.by_batches(4)
+        kit.llama(), samples, sizes, lambda done: 1 - done // 4 / 24, kit.by_steps([samples], 4)
     )
     again = kit.make_trainer(folder, kit.llama(), data, **run)
     again.train(str(folder / "written" / "checkpoint-10"))
@@ -93,7 +114,7 @@ def main(folder):
             kit.language_model,
             sentences,
             kit.shuffled(sentences, 2),
-            kit.by_batches(4),
+            kit.by_steps(kit.shuffled(sentences, 2), 4),
             given={"data_collator": kit.pad},
             per_device_train_batch_size=1,
         ),
@@ -101,10 +122,16 @@ def main(folder):
             folder, kit.Classifier, points, [e + e[:1] for e in epochs], igo=IGOConfig(optimizer="shb")
         ),
         "resumed": resumed(folder),
-        "traded": [
-            against_stock(folder, kit.Classifier, points),
+        "constant": [
+            against_stock(folder, lambda: kit.Classifier(0.3), points),
+            against_stock(folder, kit.Classifier, kit.Stream(points), max_steps=6),
+            against_stock(folder, kit.Classifier, points, accelerator_config={"split_batches": True}),
             against_stock(folder, kit.KwargsClassifier, points, optim="sgd", dataloader_drop_last=True),
             against_stock(folder, kit.llama, sentences, optim="sgd", given={"data_collator": kit.pad}),
+        ],
+        "grown": [
+            doubled(folder),
+            doubled(folder, accelerator_config={"split_batches": True}),
             traded_tokens(folder),
             written(folder),
         ],
@@ -116,4 +143,4 @@ def main(folder):
 if __name__ == "__main__":
     gc.freeze()  # As conftest.py does for the tests.
     main(Path(sys.argv[1]))
-    kit.torch.distributed.destroy_process_group()
+    torch.distributed.destroy_process_group()

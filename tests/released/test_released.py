@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 import igo_timm
 from igo_timm.theory import Plan, Stage
-from tests.released import cases, surface, traded
+from tests.released import cases, reseeded, surface, traded
 
 RELEASE = Path(__file__).with_name("0.1.0")
 EXACT = 1e-9
@@ -153,10 +153,18 @@ def test_a_stored_checkpoint_of_timms_script_resumes(name):
     assert_script_kept(name, now, recorded("timm_script")[name]["resumed"])
 
 
+def recorded_by_igo_trainer(name):
+    """Without what depends on a model's random numbers, which are now Trainer's."""
+    then = recorded("igo_trainer")[name]
+    if cases.TRAINER_RUNS[name].get("jitter"):
+        del then["model"], then["log"]["loss"]
+    return then
+
+
 # A new run with the default batch_multiple may round its batches in another way. A stored one may not.
 @pytest.mark.parametrize("name", [name for name in cases.TRAINER_RUNS if name != "defaults"])
 def test_igo_trainer_gives_the_same_run(name):
-    now, then = cases.run_igo_trainer(name), recorded("igo_trainer")[name]
+    now, then = cases.run_igo_trainer(name), recorded_by_igo_trainer(name)
     assert_kept(now["log"], then.pop("log"), FLOAT32)
     assert_kept(now, then)
 
@@ -165,9 +173,22 @@ def test_igo_trainer_gives_the_same_run(name):
 def test_a_stored_checkpoint_of_igo_trainer_resumes(name):
     shutil.copytree(RELEASE / "igo_trainer" / name, name)
     now = cases.run_igo_trainer(name, resume=Path(name, cases.TRAINER_CHECKPOINT))
-    then = recorded("igo_trainer")[name]
-    assert_kept(now["log"], then["log"], FLOAT32)
-    assert_kept(now, {"updates": then["updates"][8:], "model": then["model"]})
+    then = recorded_by_igo_trainer(name)
+    assert_kept(now["log"], then.pop("log"), FLOAT32)
+    assert_kept(now, then | {"updates": then["updates"][8:]})
+
+
+@pytest.mark.parametrize("name", reseeded.RUNS)
+def test_a_checkpoint_that_drew_its_order_from_counters_goes_on_in_that_order(name):
+    if name == "by_length":
+        pytest.importorskip("transformers", minversion="5.2")  # Its arguments are not the same before.
+    now, then = (
+        reseeded.run(name, reseeded.FOLDER),
+        json.loads((reseeded.FOLDER / "rest.json").read_text())[name],
+    )
+    assert now["rows"] == then["rows"]
+    # Beside the user's schedule, an epoch's short last step now keeps the weight that Trainer gives it.
+    assert_kept(now["model"], then["model"], EXACT if name in ("paper", "stream") else 0.1)
 
 
 @pytest.mark.parametrize("name", cases.LOOPS)

@@ -1,5 +1,11 @@
-"""Reading a checkpoint before it is resumed, ours or plain Trainer's; and keeping plain Trainer off ours."""
+"""What a run adds to Trainer's checkpoints, and reading a checkpoint, ours or plain Trainer's, to resume it.
 
+The run's place is in scheduler.pt, beside the scheduler's own state. The folder `igo` holds the generators
+that each process's loader drew from. Once a run has left the baseline, Trainer's own generators move there
+too, and a message takes their place that stops plain Trainer from resuming at the wrong sample.
+"""
+
+import dataclasses
 import json
 import math
 import re
@@ -8,38 +14,59 @@ from typing import Any
 
 import torch
 from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
-from torch.utils.data import RandomSampler, SequentialSampler
+from torch.utils.data import RandomSampler, WeightedRandomSampler
 from transformers import TrainerState, TrainingArguments
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from igo_timm._errors import IGOError
+from igo_timm.integrations.transformers._data import TrainingData
+from igo_timm.integrations.transformers._generators import save_snapshots
+from igo_timm.integrations.transformers._source import Place
 from igo_timm.optim._migration import planned_past, traded_past
 from igo_timm.plan._plan import reading
 from igo_timm.plan._resume_state import ResumeState
-from igo_timm.plan._timeline import Timeline
+from igo_timm.plan._timeline import BatchSchedule, Timeline
 
+OWN_FOLDER = "igo"
 _REASON = (
     "[IGOTrainer saved this checkpoint. Its updates differ in size, so Trainer would resume at the wrong "
     "sample and rate. Resume it with igo_timm.IGOTrainer, or load its model and start a new run.]"
 )
-# In the scheduler's state. Trainer gets past it to the message in the generators' file, and if that file
-# is gone, any torch scheduler fails at its first step.
+# In place of the scheduler's state. Trainer gets past it to the message in the generators' file, and if that
+# file is gone, any torch scheduler fails at its first step.
 GUARD: dict[str, Any] = {"lr_lambdas": [], "last_epoch": _REASON}
+_OWN_KEYS = ("igo", "seconds", "layout", "steps", "place")
 
 
-def save_guard(folder: str, args: TrainingArguments) -> None:
-    """Take the place of the generators' states, which a run seeded by counters does not need.
+def place_state(place: Place, data: TrainingData, args: TrainingArguments) -> dict[str, Any]:
+    """Return what scheduler.pt holds of a place in the data."""
+    grouping = data.sampler.batch_size if isinstance(data.sampler, LengthGroupedSampler) else None
+    counts = {"epoch": place.epoch, "read": place.read, "recut": place.recut}
+    return counts | {"processes": args.world_size, "grouping": grouping}
+
+
+def save_loader_generators(folder: str, place: Place, args: TrainingArguments) -> None:
+    """Write this process's part of a place in the data."""
+    snapshots = {"at_start": place.at_start, "at_fetch": place.at_fetch}
+    save_snapshots(snapshots, Path(folder, OWN_FOLDER, f"loader_{args.process_index}.pt"))
+
+
+def guard_against_plain_trainer(folder: str, args: TrainingArguments) -> None:
+    """Move this process's generators aside, and leave the reason in their place.
 
     Of all that Trainer reads on resuming, only `random.setstate` quotes plain data in its error.
     """
-    if args.should_save:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        for name in ("rng_state.pth", "rng_state_0.pth"):  # For one process, and for several.
+    own = Path(folder, _generators_file(args))
+    if own.is_file():
+        own.replace(Path(folder, OWN_FOLDER, own.name))
+        others = ("rng_state.pth", "rng_state_0.pth") if args.process_index == 0 else ()
+        for name in {own.name, *others}:  # It may be resumed by one process or by several.
             torch.save({"python": (_REASON,)}, Path(folder, name))
 
 
 def last_whole_checkpoint(output_dir: str) -> str:
-    """Trainer writes its state last, so a folder without all of that was cut off."""
+    """Return the newest checkpoint whose state is whole. Trainer writes that last."""
     folders = [
         path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)
     ]
@@ -52,51 +79,139 @@ def last_whole_checkpoint(output_dir: str) -> str:
     raise IGOError(f"No valid checkpoint found in output directory ({output_dir})")
 
 
+def _generators_file(args: TrainingArguments) -> str:
+    return f"rng_state_{args.process_index}.pth" if args.world_size > 1 else "rng_state.pth"
+
+
 class _Inert:
     def __init__(self, *_: Any) -> None:
         pass
 
 
 class Checkpoint:
-    """`scheduler` is the stored scheduler's state: ours has the key `igo`."""
+    """A checkpoint that is about to be resumed.
 
-    def __init__(self, folder: str) -> None:
-        path = Path(folder, SCHEDULER_NAME)
-        if not path.is_file():
+    Attributes:
+        scheduler: What scheduler.pt holds. Ours has the key `igo`.
+        state: Trainer's state.
+    """
+
+    def __init__(self, folder: str, ignores_data: bool) -> None:
+        """If the run `ignores_data`, as under `ignore_data_skip`, it may bring new data and new seeds."""
+        self._ignores_data = ignores_data
+        self.folder, path = folder, Path(folder, SCHEDULER_NAME)
+        self.scheduler: dict[str, Any] = {}
+        if path.is_file():
+            self.scheduler = torch.load(path, map_location="cpu", weights_only=True)
+        elif not any(Path(folder).glob("global_step*")):  # DeepSpeed stores a scheduler of its own there.
             raise IGOError(
                 f"{folder} holds no plan and no scheduler, as happens with save_only_model; "
                 f"load its model and start a new run"
             )
-        self.folder = folder
-        self.scheduler: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
         self.state = TrainerState.load_from_json(str(Path(folder, TRAINER_STATE_NAME)))
+        with reading():
+            may_be_inherited = "place" in self.scheduler and self.scheduler.get("last_epoch") != _REASON
+            if may_be_inherited and self.scheduler["igo"]["updates"] != self.state.global_step:
+                # Plain Trainer went on from one of ours, and its scheduler has carried our keys along.
+                self.scheduler = {key: value for key, value in self.scheduler.items() if key not in _OWN_KEYS}
+
+    def hides_generators(self, args: TrainingArguments) -> bool:
+        """Return whether the message for plain Trainer stands in place of this process's generators."""
+        path = Path(self.folder, _generators_file(args))
+        if "igo" not in self.scheduler or not path.is_file() or get_unsafe_globals_in_checkpoint(path):
+            return False  # Real states hold NumPy's arrays.
+        return torch.load(path, map_location="cpu", weights_only=True).keys() == {"python"}
+
+    def is_finished(self, steps: Timeline) -> bool:
+        """Return whether it ended a run that today's `steps` make no longer."""
+        past = self._ours()
+        if past is None:
+            return self.state.global_step >= steps.total_updates
+        if past.followed_a_plan:
+            return self.state.global_step >= self.state.max_steps
+        return past.position >= steps.total_samples and not self._ignores_data
 
     def steps(self) -> dict[str, Any] | None:
-        """What the steps in its arguments were, if it followed a schedule of the user's under IGOTrainer."""
+        """Return what the steps in its arguments were, if we saved it beside a schedule of the user's."""
         past = self._ours()
         if past is None or past.followed_a_plan:
             return None
         sizes = {name: past.settings[name] for name in ("batch_size", "total_samples")}
         with reading():
-            return sizes | (
-                {"step_size": sizes["batch_size"], "warmup_steps": None}
-                if past.migrated
-                else self.scheduler["steps"]
-            )
+            if "steps" in self.scheduler:
+                return sizes | self.scheduler["steps"]
+        return sizes | {"step_size": sizes["batch_size"], "warmup_steps": None}
 
     def past(
-        self, args: TrainingArguments, steps: Timeline, num_samples: int | None, sets_rates: bool
+        self,
+        args: TrainingArguments,
+        data: TrainingData,
+        steps: Timeline,
+        settings: dict[str, Any],
+        sets_rates: bool,
     ) -> ResumeState:
-        """`steps` are those that Trainer makes of today's arguments, which must be a plain checkpoint's."""
-        if (past := self._ours()) is not None:
-            return past
-        if sets_rates:
+        """Return the part of the run that is done.
+
+        Args:
+            args: Today's arguments.
+            data: Today's data.
+            steps: The steps that Trainer makes of those.
+            settings: Today's seeds and data, as a run stores them.
+            sets_rates: Whether today's run follows one of the paper's methods.
+        """
+        past = self._ours()
+        if past is None and sets_rates:
             raise IGOError(
                 f"{self.folder} holds no plan, as another trainer saved it; resume it with "
                 f'IGOConfig(method="trade") or a batch_schedule, or load its model and start a new run'
             )
+        past = past or self._plain_past(args, data, steps)
+        if not self._ignores_data:
+            return past
+        before = past.settings.get("epoch_samples", steps.epoch_samples)
+        if not past.followed_a_plan and before != steps.epoch_samples:
+            past = _on_other_epochs(
+                past, Timeline.fixed(steps.first_batch, before, past.settings["total_samples"]), steps
+            )
+        return dataclasses.replace(past, settings={**past.settings, **settings})
+
+    def place(self, args: TrainingArguments, data: TrainingData, position: int, epoch_samples: int) -> Place:
+        """Return how far the data had been read at sample `position`, and prepare the sampler to go on."""
+        epoch, read = divmod(position, epoch_samples)
+        if self._ignores_data:
+            return Place(epoch)
+        if "igo" not in self.scheduler:
+            self._check_order(data.sampler, within_epoch=read > 0)
+            return Place(epoch, read, at_start={})
+        if "place" not in self.scheduler:  # Earlier releases always cut their own micro-batches.
+            return Place(0, position, recut=True) if data.is_stream else Place(epoch, read, recut=True)
+        with reading():
+            stored = self.scheduler["place"]
+            if stored["grouping"] and isinstance(data.sampler, LengthGroupedSampler):
+                data.sampler.batch_size = stored["grouping"]  # Its order depends on that.
+            same_split = stored["processes"] == args.world_size and not stored["recut"]
+            path = Path(self.folder, OWN_FOLDER, f"loader_{args.process_index if same_split else 0}.pt")
+            if path.is_file():
+                snapshots = torch.load(path, map_location="cpu", weights_only=True)
+            else:
+                self._check_order(data.sampler, within_epoch=read > 0 and not stored["recut"])
+                snapshots = {"at_start": None if stored["recut"] else {}}
+            return Place(stored["epoch"], stored["read"], stored["recut"], **snapshots)
+
+    def _check_order(self, sampler: Any, within_epoch: bool) -> None:
+        """Refuse a sampler that draws from generators whose state at the epoch's start is lost."""
+        if within_epoch and type(sampler) in (RandomSampler, WeightedRandomSampler, LengthGroupedSampler):
+            raise IGOError(
+                f"{self.folder} was saved within an epoch, whose order under this {type(sampler).__name__} "
+                f"cannot be drawn again. Resume from an epoch's end, or set ignore_data_skip=True to let "
+                f"that epoch repeat some samples and miss others"
+            )
+
+    def _plain_past(self, args: TrainingArguments, data: TrainingData, steps: Timeline) -> ResumeState:
+        """Build the resume state for a checkpoint that was saved without igo_timm."""
         first = self._arguments() or args
-        round_size = (self.state.train_batch_size or args.train_batch_size) * first.world_size
+        loaded = (self.state.train_batch_size or args.train_batch_size) * first.world_size
+        round_size = loaded * data.round_size // (args.train_batch_size * args.world_size)
         done, batch = self.state.global_step, round_size * first.gradient_accumulation_steps
         if batch != steps.first_batch:
             raise IGOError(
@@ -104,34 +219,28 @@ class Checkpoint:
                 f"per_device_train_batch_size x gradient_accumulation_steps x processes that again. To go "
                 f'on at {steps.first_batch}, then add IGOConfig(batch_schedule="0:{steps.first_batch}")'
             )
-        epochs, rest = divmod(done, -(-num_samples // batch)) if num_samples else (0, done)
-        position = epochs * (num_samples or 0) + rest * batch
+        length = steps.epoch_samples
+        epochs, rest = divmod(done, -(-length // batch)) if data.length else (0, done)
         # Trainer counts an epoch in micro-batches, of which the last may be short.
-        rounds = -(-(num_samples or 0) // round_size)
-        if rounds and not math.isclose(self.state.epoch, epochs + rest * batch / round_size / rounds):
+        expected = epochs + rest * batch / round_size / -(-length // round_size)
+        is_regular = data.length and (data.sampler is not None or data.is_stream)
+        if is_regular and not self._ignores_data and not math.isclose(self.state.epoch, expected):
             raise IGOError(
                 f"{self.folder} was saved by Trainer with about {done * batch / self.state.epoch:,.0f} "
-                f"samples an epoch, not {num_samples:,}. Give it the train_dataset, the processes and the "
-                f"gradient_accumulation_steps that it had"
+                f"samples an epoch, not {length:,}. Give it the train_dataset, the processes and the "
+                f"gradient_accumulation_steps that it had, or set ignore_data_skip=True"
             )
         seeds = {"seed": first.seed, "data_seed": first.seed if first.data_seed is None else first.data_seed}
         rates = [float(lr) for lr in self.scheduler.get("_last_lr", ())]
-        stored = {"step": done, "lr": rates, "first_lr": None, "identity": None, "watched": self.scheduler}
+        # A scheduler is not stepped after an update that overflowed. One that watches a metric counts those.
+        stepped = done if "best" in self.scheduler else self.scheduler.get("last_epoch", done)
+        stored = {"step": stepped, "skipped": max(0, done - stepped), "lr": rates, "watched": self.scheduler}
+        stored |= {"first_lr": None, "identity": None}
+        position = epochs * length + rest * batch
         return ResumeState.of_baseline(steps, position, settings=seeds, rates=stored if rates else None)
 
-    def check_order(self, args: Any, sampler: Any) -> None:
-        """Plain Trainer draws most orders from generators whose state at the epoch's start is lost."""
-        seeded = type(sampler) is RandomSampler and args.accelerator_config.use_seedable_sampler
-        known = seeded or isinstance(sampler, SequentialSampler | range) or "igo" in self.scheduler
-        if self.state.epoch % 1 and not known and not args.ignore_data_skip:
-            raise IGOError(
-                f"{self.folder} was saved by Trainer within an epoch, whose order under this "
-                f"{type(sampler).__name__} cannot be drawn again. Resume from an epoch's end, or set "
-                f"ignore_data_skip=True to let the rest of that epoch repeat some samples and miss others"
-            )
-
     def _arguments(self) -> Any:
-        """Trainer's pickled arguments, with every class in them replaced, so that none of its code runs."""
+        """Load Trainer's pickled arguments with every class replaced, so that none of its code runs."""
         if not (path := Path(self.folder, TRAINING_ARGS_NAME)).is_file():  # As beside sharded weights.
             return None
         with safe_globals([(_Inert, name) for name in get_unsafe_globals_in_checkpoint(path)]):
@@ -147,3 +256,14 @@ class Checkpoint:
             if "trade" in saved:
                 return traded_past(saved["trade"], saved["igo"], saved["groups"])
             return planned_past(saved["igo"], saved.get("plan"))
+
+
+def _on_other_epochs(past: ResumeState, before: Timeline, now: Timeline) -> ResumeState:
+    """Move a run to data of another length. As in Trainer, it has done as many of the baseline's steps."""
+
+    def moved(position: int) -> int:
+        number = before.number_at(position)
+        return min(now.start_of(number) + position - before.start_of(number), now.start_of(number + 1))
+
+    batches = BatchSchedule.of((moved(start), size) for start, size in past.batches.entries)
+    return dataclasses.replace(past, position=moved(past.position), batches=batches)

@@ -1,132 +1,106 @@
-"""What IGOTrainer needs of Transformers, of the classes it is combined with, and of the settings."""
+"""The set-ups that a run refuses before it starts, and the batch sizes that the others can make."""
 
-import inspect
-from collections.abc import Sequence
 from typing import Any
 
-import transformers
 from accelerate.utils import DistributedType
-from transformers import Trainer
 from transformers.utils import is_sagemaker_mp_enabled
 
+from igo_timm._checks import check_whole
 from igo_timm._errors import IGOError
-from igo_timm.integrations.transformers._engines import engine_refusals
-
-SUPPORTED_VERSIONS = "5.24.1 to 5.27"
-# Each private method that is called or overridden, with the parameters that are relied on.
-PRIVATE_METHODS = {
-    "_get_train_sampler": ("train_dataset",),
-    "_init_training_state": (
-        "max_steps",
-        "num_update_steps_per_epoch",
-        "num_train_epochs",
-        "resume_from_checkpoint",
-        "trial",
-    ),
-    "_inner_training_loop": ("batch_size", "resume_from_checkpoint"),
-    "_load_optimizer_and_scheduler": ("checkpoint",),
-    "_maybe_log_save_evaluate": (
-        "tr_loss",
-        "grad_norm",
-        "model",
-        "trial",
-        "epoch",
-        "ignore_keys_for_eval",
-        "start_time",
-        "learning_rate",
-    ),
-    "_run_epoch": ("model", "epoch", "trial", "ignore_keys_for_eval", "start_time"),
-    "_save_optimizer_and_scheduler": ("output_dir",),
-    "_save_rng_state": ("output_dir",),
-    "_track_num_input_tokens": ("inputs",),
-}
-PRIVATE_ATTRIBUTES = (
-    "_defer_fsdp_gradient_reduction",
-    "_globalstep_last_logged",
-    "_loss_shifts_labels",
-    "_tr_loss",
-)
-# Those that a Trainer has from the start.
-_FIRST_ATTRIBUTES = ("_created_lr_scheduler", "is_distributed_loading_by_transformers")
-# The plan decides what these would, so another class's version of one would be ignored.
-_REPLACED_METHODS = (
-    "_inner_training_loop",
-    "_run_epoch",
-    "create_scheduler",
-    "get_batch_samples",
-    "get_train_dataloader",
-    "set_initial_training_values",
-)
+from igo_timm.integrations.transformers._data import TrainingData, overrides
+from igo_timm.integrations.transformers._engines import deepspeed_makes_scheduler
+from igo_timm.plan._config import IGOConfig
+from igo_timm.plan._timeline import Limits
 
 
-def unsupported_version(missing: str) -> RuntimeError:
-    return RuntimeError(
-        f"IGOTrainer needs {missing}, which Trainer lacks in transformers {transformers.__version__}; "
-        f"it supports transformers {SUPPORTED_VERSIONS}, so install that or a newer igo_timm"
-    )
-
-
-def check_private_methods() -> None:
-    for name, needed in PRIVATE_METHODS.items():
-        method = getattr(Trainer, name, None)
-        if method is None or not set(needed) <= set(inspect.signature(method).parameters):
-            raise unsupported_version(f"{name}({', '.join(needed)})")
-
-
-def check_private_attributes(trainer: Trainer, names: Sequence[str] = PRIVATE_ATTRIBUTES) -> None:
-    for name in names:
-        if not hasattr(trainer, name):
-            raise unsupported_version(name)
-
-
-def check_bases(combined: type, ours: type) -> None:
-    """Refuse a subclass in which a part of `ours`, or of another base, would be passed over."""
-    order = combined.__mro__
-    for base in order[: order.index(Trainer)]:
-        if base is ours:
-            continue
-        if issubclass(base, Trainer) and not issubclass(base, ours) and order.index(base) < order.index(ours):
-            raise IGOError(f"list IGOTrainer first: class {combined.__name__}(IGOTrainer, {base.__name__})")
-        for name in _REPLACED_METHODS:
-            # Sentence Transformers' loader differs only by a batch sampler, which `check_settings` looks at.
-            known = name == "get_train_dataloader" and base.__module__.startswith("sentence_transformers.")
-            if name in vars(base) and not known:
-                raise IGOError(
-                    f"{base.__name__} overrides {name}, but under IGOTrainer the plan sets the batches and "
-                    f"rates; override _get_train_sampler, create_optimizer, compute_loss or training_step, "
-                    f"and give your scheduler in optimizers="
-                )
-
-
-def check_settings(trainer: Any) -> None:
-    check_private_attributes(trainer, _FIRST_ATTRIBUTES)
+def check_settings(trainer: Any, config: IGOConfig) -> None:
+    """Refuse what no batch size can be followed under."""
     args, accelerator = trainer.args, trainer.accelerator
-    optim = args.optim.value if hasattr(args.optim, "value") else args.optim
-    refusals = engine_refusals(trainer) | {
-        "XLA, Megatron-LM or SageMaker's model parallelism; use DDP, FSDP2 or ZeRO": (
+    optim = getattr(args.optim, "value", args.optim)
+    refusals = {
+        "XLA, Megatron-LM or SageMaker's model parallelism; use DDP, FSDP or ZeRO": (
             accelerator.distributed_type in (DistributedType.XLA, DistributedType.MEGATRON_LM)
             or is_sagemaker_mp_enabled()
         ),
-        f"DataParallel over {args.n_gpu} GPUs, which weights their losses equally; "
-        f"launch with torchrun, or show one GPU with CUDA_VISIBLE_DEVICES": args.n_gpu > 1,
+        "DeepSpeed's sequence parallelism, which replaces the data loader; use context parallelism": (
+            getattr(accelerator.parallelism_config, "sp_enabled", False)
+        ),
         f"optim={optim}, which steps during the backward pass; choose one that does not": (
             optim in ("lomo", "adalomo") or optim.endswith("_layerwise")
-        ),
-        "split_batches; give one process's share as per_device_train_batch_size": accelerator.split_batches,
-        "train_sampling_strategy=batch_rebalance, which fixes the batch; use group_by_length": (
-            args.train_sampling_strategy == "batch_rebalance"
-        ),
-        "a batch_sampler other than the default, or several training sets, which fix each batch's samples": (
-            getattr(args, "batch_sampler", "batch_sampler") != "batch_sampler"
-            or (hasattr(args, "batch_sampler") and isinstance(trainer.train_dataset, dict))
         ),
         "SPLADE's warm-up of its regulariser, which counts updates; use another loss": any(
             type(each).__name__.startswith("SpladeRegularizer") for each in trainer.callback_handler.callbacks
         ),
-        "dataloader_in_order=False, which moves samples between updates; leave it True": (
-            not args.dataloader_in_order
+        "a trainer that overrides set_initial_training_values; set its length by max_steps": (
+            overrides(trainer, "set_initial_training_values")
         ),
     }
     for reason, applies in refusals.items():
         if applies:
-            raise IGOError(f"IGOTrainer cannot follow a plan with {reason}")
+            raise IGOError(f"igo_timm cannot change the batch size with {reason}")
+    if config.max_per_device_train_batch_size is not None:
+        limit, least = config.max_per_device_train_batch_size, args.per_device_train_batch_size
+        check_whole("max_per_device_train_batch_size", limit, at_least=least)
+    if config.sets_rates and (has_given_scheduler(trainer) or deepspeed_makes_scheduler(trainer)):
+        raise IGOError(
+            "the plan replaces the scheduler; give optimizers=(optimizer, None) and no optimizer or "
+            'scheduler in DeepSpeed\'s config, or keep yours with method="trade" or a batch_schedule'
+        )
+
+
+def has_given_scheduler(trainer: Any) -> bool:
+    """Return whether the trainer holds a scheduler that it will not make anew for a run."""
+    return trainer.lr_scheduler is not None and not trainer._created_lr_scheduler
+
+
+def check_own_mean(trainer: Any, data: TrainingData) -> None:
+    """Refuse the paper's methods where we could not weigh each micro-batch to get the mean."""
+    if obstacle := _shared_samples(trainer, data) or _whole_steps(trainer):
+        raise IGOError(
+            f"the paper's methods weigh each micro-batch themselves, which they cannot do with {obstacle}; "
+            f'use IGOConfig(method="trade") or a batch_schedule'
+        )
+
+
+def recutting_obstacle(trainer: Any, data: TrainingData) -> str | None:
+    """Return what keeps the run from cutting its own micro-batches, if anything does."""
+    if obstacle := _shared_samples(trainer, data) or _whole_steps(trainer):
+        return obstacle
+    if data.sampler is None and not data.is_stream:
+        return "a data loader or sampler that makes its batches in a way of its own"
+    if overrides(trainer, "get_batch_samples"):
+        return "a trainer that overrides get_batch_samples"
+    return None
+
+
+def batch_limits(trainer: Any, data: TrainingData) -> Limits:
+    """Return the batch sizes that this trainer can make."""
+    if _whole_steps(trainer):
+        return Limits(data.batch_size)
+    return Limits(data.round_size, None if recutting_obstacle(trainer, data) else data.processes)
+
+
+def _shared_samples(trainer: Any, data: TrainingData) -> str | None:
+    """Name a set-up in which a process's loss is not that of one micro-batch of its own."""
+    if trainer.args.n_gpu > 1:
+        return "DataParallel"
+    if data.processes != trainer.args.world_size:
+        return "tensor or context parallelism"
+    return None
+
+
+def _whole_steps(trainer: Any) -> str | None:
+    """Name a set-up whose micro-batches are only a fair sample as a whole step of the baseline."""
+    if hasattr(trainer.args, "steps_per_generation"):
+        return "a trainer that generates its samples for whole steps"
+    if getattr(trainer.args, "train_sampling_strategy", None) == "batch_rebalance":
+        return "train_sampling_strategy=batch_rebalance"
+    return None
+
+
+def foreign_loop(trainer: Any) -> IGOError:
+    """Return the error for a trainer whose loop does not call the methods that we wrap."""
+    return IGOError(
+        f"{type(trainer).__name__} does not train by the loop of Transformers' Trainer, or chooses its own "
+        f"checkpoint to resume, so igo_timm cannot change its batch size"
+    )

@@ -1,267 +1,187 @@
-"""One update's gradient, from micro-batches that go through the trainer's own `training_step`.
+"""One update's gradient, from any number of micro-batches, inside a loop that expects a fixed number.
 
-Trainer leaves the division by an update's length to the model, and cannot know whether the model did it.
-So each loss is weighted on its way into `backward`, in a way that is right in both cases.
-
-A mean over the tokens of a grown update would weigh long samples more than the baseline does. So each
-baseline batch's worth of samples is normalised on its own, and those are averaged by their samples.
+Trainer calls `training_step` `gradient_accumulation_steps` times, and then steps the optimizer. Here each of
+those calls is a slot. It runs one micro-batch, and the last slot runs all that are left. If an update has
+fewer micro-batches than slots, the first stay empty. At the baseline's batch size, this is Trainer's loop.
 """
 
 import contextlib
+import functools
 import itertools
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Trainer
 
 from igo_timm._errors import IGOError
-from igo_timm._seeding import reseed
-from igo_timm.integrations.transformers._batches import DROPOUT, MicroBatch, MicroBatchSize
+from igo_timm.integrations.transformers._data import overrides
 from igo_timm.integrations.transformers._engines import without_exchange
-from igo_timm.integrations.transformers._loss_unit import IGNORED_LABEL, LABEL_KEYS, LossCounter
-from igo_timm.plan._cutting import process_share
-from igo_timm.plan._timeline import Timeline, Update
-
-Weighted = Iterator[tuple[Any, Tensor | None, float]]  # Inputs, their `num_items_in_batch`, and their weight.
+from igo_timm.integrations.transformers._patching import replaced
+from igo_timm.integrations.transformers._weights import Weighted, Weights
 
 
 class Gradient:
-    """It holds the inputs of one baseline batch at a time, as Trainer does."""
+    """Fills Trainer's slots with an update's micro-batches, and runs them through its `training_step`.
 
-    def __init__(self, trainer: Trainer, model: nn.Module, baseline: Timeline, micro: MicroBatchSize) -> None:
-        self._trainer: Any = trainer
-        self._model, self._baseline = model, baseline
-        self._round_size = micro.first * trainer.args.world_size
-        self._rounds = -(-baseline.first_batch // self._round_size)  # Of a baseline batch.
-        self._outgrows = micro.most_growth > self._rounds
-        self._backward_options: dict[str, Any] = {}
-        self._last_operations: tuple[Any, float] = (None, 0.0)
-        self._last_density: Any = None  # The count for each sample, earlier in this update.
+    Attributes:
+        steps: The number of the baseline's steps that this update covers.
+        losses: Those of its slots so far, whose sum is its loss.
+        reserves_memory: Whether to hold as much memory as a later update will, which accumulates.
+    """
 
-    def accumulate(self, update: Update, micro_batches: Iterator[MicroBatch], rounds: int) -> Tensor:
-        """Leave the gradient in the model. The loss returned is to be averaged over processes."""
-        loss, left, index = torch.zeros((), device=self._trainer.args.device), update.size, 0
-        self._last_density = None
-        for group in self._groups(itertools.islice(micro_batches, rounds)):
-            for (inputs, items, weight), part in zip(self._weigh(update, group), group, strict=True):
-                left -= part.whole
-                loss += self._backward(inputs, items, weight, update, index, last=not left)
-                index += 1
+    def __init__(self, trainer: Any, weights: Weights, slots: int, weighs_losses: bool) -> None:
+        """Unless it `weighs_losses`, every weight must be 1, and the gradient is scaled once it is summed."""
+        self._trainer, self._weights, self._slots, self._weighs_losses = (
+            trainer,
+            weights,
+            slots,
+            weighs_losses,
+        )
+        self._training_step, self._on_substep_end = (
+            trainer.training_step,
+            trainer.callback_handler.on_substep_end,
+        )
+        self._input_name = getattr(trainer.model, "main_input_name", "input_ids")
+        self._filled: deque[tuple[Weighted, bool] | None] = deque()
+        self._rest: Iterator[tuple[Weighted, bool]] = iter(())
+        self.steps = 1.0
+        self._in_slot = self._slot_was_empty = self._in_backward = False
+        self.losses: list[Tensor] = []
+        self.reserves_memory = False
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Take over the trainer's calls of `training_step` for a while."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(replaced(self._trainer, training_step=self._run_slot))
+            stack.enter_context(replaced(self._trainer.callback_handler, on_substep_end=self._end_slot))
+            if self._weighs_losses and overrides(self._trainer, "training_step"):
+                trained = self._trained_parameters()
+                for parameter in trained[:1] + trained[-1:]:
+                    stack.enter_context(parameter.register_post_accumulate_grad_hook(self._check_backward))
+            yield
+
+    def fill_slots(self, micro_batches: Iterator[tuple[Weighted, bool]], steps: float) -> list[Any]:
+        """Begin an update that covers `steps` of the baseline's. Returns the inputs for Trainer to see."""
+        first = list(itertools.islice(micro_batches, self._slots))
+        self._filled = deque([*[None] * (self._slots - len(first)), *first])
+        self._rest, self.steps, self.losses = micro_batches, steps, []
+        # Trainer counts the tokens and the operations of what it sees.
+        empty = {self._input_name: torch.empty(0, dtype=torch.int64)}
+        return [slot[0].inputs if slot else empty for slot in self._filled]
+
+    def _run_slot(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        if self._in_slot or not self._filled:  # The call is not from Trainer's loop.
+            return self._training_step(model, inputs, num_items_in_batch)
+        slot = self._filled.popleft()
+        self._slot_was_empty = slot is None
+        if slot is None:
+            return torch.zeros((), device=self._trainer.args.device)
+        self._in_slot = True
+        try:
+            loss = self._run(model, slot[0]) if self._filled else self._run_last_slot(model, *slot)
+        finally:
+            self._in_slot = False
+        self.losses.append(loss)
         return loss
 
-    def _weigh(self, update: Update, group: list[MicroBatch]) -> Weighted:
-        raise NotImplementedError
+    def _end_slot(self, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+        return control if self._slot_was_empty else self._on_substep_end(args, state, control, **kwargs)
 
-    def _count(self, part: MicroBatch) -> float:
-        """What its loss is a mean over."""
-        raise NotImplementedError
+    def _run_last_slot(self, model: nn.Module, weighted: Weighted, last: bool) -> Tensor:
+        trainer, losses = self._trainer, []
+        while not last:
+            trainer.accelerator.sync_gradients = False
+            with without_exchange(trainer, model, baseline_accumulates=self._slots > 1):
+                losses.append(self._run(model, weighted))
+            trainer.control = self._on_substep_end(trainer.args, trainer.state, trainer.control)
+            weighted, last = next(self._rest)
+            self._count(weighted.inputs)
+        trainer.accelerator.sync_gradients = True
+        with self._memory_reserved() if self.reserves_memory else contextlib.nullcontext():
+            loss = self._run(model, weighted)
+        if not self._weighs_losses and self.steps != 1:
+            self._divide_gradients()
+        if not losses:
+            return loss
+        stacked = torch.stack([*losses, loss])
+        if not trainer.args.logging_nan_inf_filter:
+            return stacked.sum()
+        # As in Trainer, a loss that is not finite is logged as the mean of the others.
+        return stacked.where(stacked.isfinite(), torch.nan).nanmean() * len(stacked)
 
-    def _filled_up(self, total: Any, group: list[MicroBatch]) -> Any:
-        """A group's count, as if a short one had been filled up to a baseline batch from the one before.
+    def _run(self, model: nn.Module, weighted: Weighted) -> Tensor:
+        """Run one micro-batch, and return its share of the update's loss."""
+        trainer, factor = self._trainer, weighted.weight / self.steps
+        trainer.current_gradient_accumulation_steps = weighted.accumulation
+        if self._weighs_losses:
+            backward = functools.partial(self._weighted_backward, trainer.accelerator.backward, factor)
+            with replaced(trainer.accelerator, backward=backward), self._weights.around_step(weighted):
+                loss = self._training_step(model, weighted.inputs, weighted.items)
+        else:
+            loss = self._training_step(model, weighted.inputs, weighted.items)
+        if factor == 1:
+            return loss
+        return loss.detach() * factor if factor else torch.zeros_like(loss)  # A mean over no tokens is NaN.
 
-        On its own, a small group would give its short samples more weight than the baseline does.
-        """
-        samples, whole = sum(part.whole for part in group), self._baseline.first_batch
-        before, self._last_density = self._last_density, total / samples
-        if before is None or samples >= whole:
-            return total
-        return (total + (whole - samples) * before) * samples / whole
-
-    def _groups(self, passes: Iterator[MicroBatch]) -> Iterator[list[MicroBatch]]:
-        """Each baseline batch's worth. A micro-batch that reaches past one is cut, where that matters."""
-        waiting: deque[MicroBatch] = deque()
-        while True:
-            group: list[MicroBatch] = []
-            while self._length(group) < self._rounds and (
-                part := waiting.popleft() if waiting else next(passes, None)
-            ):
-                group.append(part)
-            if not group:
-                return
-            overshoots = self._length(group) > self._rounds
-            if (overshoots or self._outgrows) and self._is_uneven(group) and overshoots:
-                pieces = [piece for part in group for piece in self._pieces(part)]
-                group = pieces[: self._rounds]
-                waiting.extendleft(reversed(pieces[self._rounds :]))
-            yield group
-
-    def _length(self, group: list[MicroBatch]) -> int:
-        return sum(-(-part.whole // self._round_size) for part in group)
-
-    def _is_uneven(self, group: list[MicroBatch]) -> bool:
-        """Whether the pieces differ in their count for each sample, in any process, and can be cut apart."""
-        counted = [part for part in group if part.samples and self._count(part) != part.samples]
-        fused = not all(_has_rows(part) for part in counted)
-        pieces = [piece for part in ([] if fused or not counted else group) for piece in self._pieces(part)]
-        uneven = len({self._count(piece) / piece.samples for piece in pieces if piece.samples}) > 1
-        fused, uneven = map(bool, self._sum_over_processes(fused, uneven))
-        if fused and self._outgrows:
-            share = self._rounds * self._round_size // self._trainer.args.world_size
-            raise IGOError(
-                f"a micro-batch of over {share} samples must be cut into rows to weigh its tokens as the "
-                f"baseline does, and this collator's have none; set max_per_device_train_batch_size={share}"
-            )
-        return uneven and not fused
-
-    def _pieces(self, part: MicroBatch) -> Iterator[MicroBatch]:
-        """Micro-batches of the starting size."""
-        count = self._length([part])
-        for index in range(count):
-            rows, whole = (process_share(0, size, index, count) for size in (part.samples, part.whole))
-            taken = slice(rows.start, rows.stop) if rows else slice(1)
-            inputs = {
-                key: value[taken] if _is_batched(value) else value for key, value in part.inputs.items()
-            }
-            yield MicroBatch(inputs, len(rows), len(whole))
-
-    def _sum_over_processes(self, *counts: float) -> list[float]:
-        if self._trainer.args.world_size == 1:
-            return list(counts)
-        own = torch.tensor(counts, dtype=torch.float64, device=self._trainer.args.device)
-        return self._trainer.accelerator.gather(own[None]).sum(0).tolist()
-
-    def _backward(
-        self, inputs: Any, items: Tensor | None, weight: float, update: Update, index: int, last: bool
-    ) -> Tensor:
-        """Run the update's micro-batch `index`. Returns its weighted loss."""
-        trainer, accelerator, args = self._trainer, self._trainer.accelerator, self._trainer.args
-        backward, weighted = accelerator.backward, False
-
-        def weighted_backward(loss: Tensor, **kwargs: Any) -> None:
-            nonlocal weighted
-            weighted = True
-            backward(loss if weight == 1 else loss * weight, **kwargs | self._backward_options)
-
-        reseed(args.seed, DROPOUT, update.number, index, args.process_index, device=args.device)
-        accelerator.sync_gradients = last
-        with (
-            contextlib.nullcontext() if last else without_exchange(trainer, self._model),
-            self._shown(),
-            replaced(accelerator, backward=weighted_backward),
-        ):
-            loss = trainer.training_step(self._model, inputs, items).detach()
-        if not weighted:
-            raise IGOError(
-                "training_step must call self.accelerator.backward(loss), where its loss is weighted"
-            )
-        trainer.current_flos += self._operations(inputs)
-        trainer._track_num_input_tokens(inputs)
-        if not last:
-            trainer.control = trainer.callback_handler.on_substep_end(args, trainer.state, trainer.control)
-        return loss * weight if weight else torch.zeros_like(loss)  # A mean over no tokens may be NaN.
-
-    def _operations(self, inputs: Any) -> float:
-        """Trainer walks the whole model for this, and the same shapes give the same count."""
-        values = inputs.values() if isinstance(inputs, Mapping) else ()
-        shapes = [getattr(value, "shape", None) for value in values]
-        if not any(shapes) or shapes != self._last_operations[0]:
-            self._last_operations = shapes, float(self._trainer.floating_point_ops(inputs))
-        return self._last_operations[1]
-
-    def _shown(self) -> contextlib.AbstractContextManager[None]:
-        """The arguments as `training_step` is to see them."""
-        return contextlib.nullcontext()
-
-
-class MeanGradient(Gradient):
-    """The mean over samples or tokens, whatever Trainer would make of it, as the paper's methods assume.
-
-    Each micro-batch is shown to Trainer as a whole update of a lone process, so its loss is its own mean.
-    """
-
-    def __init__(
-        self,
-        trainer: Trainer,
-        model: nn.Module,
-        baseline: Timeline,
-        micro: MicroBatchSize,
-        counter: LossCounter,
+    def _weighted_backward(
+        self, backward: Callable[..., None], factor: float, loss: Tensor, **kwargs: Any
     ) -> None:
-        super().__init__(trainer, model, baseline, micro)
-        self._counter = counter
-        if trainer.is_deepspeed_enabled:
-            self._backward_options["scale_wrt_gas"] = False
+        self._in_backward = True
+        try:
+            backward(loss if factor == 1 else loss * factor, **kwargs)
+        finally:
+            self._in_backward = False
 
-    def _weigh(self, update: Update, group: list[MicroBatch]) -> Weighted:
-        self._trainer.current_gradient_accumulation_steps = 1
-        counts = [self._counter.count(part.inputs, part.samples) for part in group]
-        total = self._filled_up(self._sum_over_processes(sum(count for count, _ in counts))[0], group) or 1.0
-        share = self._trainer.args.world_size * sum(part.whole for part in group) / update.size
-        for part, (count, items) in zip(group, counts, strict=True):
-            yield part.inputs, items, share * count / total
-            self._counter.review(items)
+    def _check_backward(self, _: Tensor) -> None:
+        if self._in_slot and not self._in_backward:
+            raise IGOError(
+                "training_step calls backward() itself, and this run weighs each loss on its way into "
+                "self.accelerator.backward(loss); call that instead"
+            )
 
-    def _count(self, part: MicroBatch) -> float:
-        return self._counter.count(part.inputs, part.samples)[0]
+    def _trained_parameters(self) -> list[Tensor]:
+        return [parameter for parameter in self._trainer.model.parameters() if parameter.requires_grad]
 
-    def _shown(self) -> contextlib.AbstractContextManager[None]:
-        return replaced(
-            self._trainer.args, gradient_accumulation_steps=1, average_tokens_across_devices=False
-        )
+    @torch.no_grad()
+    def _divide_gradients(self) -> None:
+        """Turn the sum of the baseline steps' gradients into their mean, whichever calls made them."""
+        # An optimizer may hold parameters that the model does not, such as those of a loss.
+        held = (each for group in self._trainer.optimizer.param_groups for each in group["params"])
+        by_type = defaultdict(list)  # One call cannot take both sharded and plain tensors.
+        for parameter in {*self._trainer.model.parameters(), *held}:
+            if parameter.grad is not None:
+                by_type[type(parameter.grad)].append(parameter.grad)
+        for gradients in by_type.values():
+            torch._foreach_div_(gradients, self.steps)
 
+    @contextlib.contextmanager
+    def _memory_reserved(self) -> Iterator[None]:
+        """Hold a buffer for each gradient until the backward pass makes it, as if it were already there."""
+        buffers = {each: torch.empty_like(each) for each in self._trained_parameters() if each.grad is None}
 
-class BaselineGradient(Gradient):
-    """The gradient as Trainer weights and scales it, over another number of samples.
+        def release(parameter: Tensor) -> None:
+            buffers.pop(parameter, None)
 
-    Each micro-batch is shown to Trainer as part of a baseline batch, and is weighted by its share of one. A
-    loss that divides by the count of tokens then gives their mean; one that Trainer divides gives the mean;
-    and one that nobody divides keeps the size that it was tuned at.
-    """
+        with contextlib.ExitStack() as stack:
+            stack.callback(buffers.clear)
+            for parameter in buffers:
+                stack.enter_context(parameter.register_post_accumulate_grad_hook(release))
+            yield
 
-    def _weigh(self, update: Update, group: list[MicroBatch]) -> Weighted:
-        trainer, args, baseline = self._trainer, self._trainer.args, self._baseline
-        counted = (part.inputs if part.samples else _unlabelled(part.inputs) for part in group)
-        _, total = trainer.get_batch_samples(counted, len(group), args.device)
-        first, end = (baseline.start_of(baseline.number_at(update.start) + step) for step in (0, 1))
-        rounds = trainer.current_gradient_accumulation_steps = -(-(end - first) // self._round_size)
-        if (update.start, update.end, len(group)) == (first, end, rounds):
-            # In an update of its own, Trainer gives a short last micro-batch the weight of a full one.
-            yield from ((part.inputs, total, float(part.samples > 0)) for part in group)
+    def _count(self, inputs: Any) -> None:
+        """Add the operations and the tokens of a micro-batch that Trainer does not see to its totals."""
+        trainer, mode = self._trainer, self._trainer.args.include_num_input_tokens_seen
+        trainer.current_flos += float(trainer.floating_point_ops(inputs))
+        if mode in ("no", False) or not isinstance(inputs, Mapping) or self._input_name not in inputs:
             return
-        if total is not None:  # A part of a batch may hold no labels.
-            total = self._filled_up(torch.as_tensor(total), group)
-            total = total.where(total > 0, 1) * update.size / sum(part.whole for part in group)
-        for part in group:
-            weight = rounds * part.samples * args.world_size / update.size
-            yield part.inputs, total if total is None or not weight else total * weight, weight
-
-    def _count(self, part: MicroBatch) -> float:
-        trainer = self._trainer
-        labels = part.inputs.get("labels") if isinstance(part.inputs, Mapping) else None
-        if isinstance(labels, Tensor) and (trainer.model_accepts_loss_kwargs or trainer.compute_loss_func):
-            return int(labels.ne(IGNORED_LABEL).sum())
-        return part.samples
-
-
-def _is_batched(value: Any) -> bool:
-    return isinstance(value, list) or (isinstance(value, Tensor) and value.ndim > 0)
-
-
-def _has_rows(part: MicroBatch) -> bool:
-    """A padding-free collator makes one row of all its samples."""
-    values = part.inputs.values() if isinstance(part.inputs, Mapping) else None
-    return values is not None and all(len(value) == part.samples for value in values if _is_batched(value))
-
-
-def _unlabelled(inputs: Any) -> Any:
-    """A stand-in's labels must not be counted."""
-    if not isinstance(inputs, Mapping):
-        return inputs
-    labels = {key: inputs[key] for key in LABEL_KEYS if isinstance(inputs.get(key), Tensor)}
-    return {**inputs, **{key: torch.full(value.shape, IGNORED_LABEL) for key, value in labels.items()}}
-
-
-@contextlib.contextmanager
-def replaced(target: Any, **values: Any) -> Iterator[None]:
-    """Give `target` these attributes for a while."""
-    before = {name: getattr(target, name) for name in values}
-    try:
-        for name, value in values.items():
-            setattr(target, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(target, name, value)
+        ids, padding = inputs[self._input_name], getattr(trainer.processing_class, "pad_token_id", None)
+        tokens = ids.numel()
+        if mode == "non_padding" and "attention_mask" in inputs:
+            tokens = inputs["attention_mask"].sum()
+        elif mode == "non_padding" and padding is not None:
+            tokens = ids.ne(padding).sum()
+        gathered = trainer.accelerator.gather(torch.as_tensor(tokens, device=trainer.args.device))
+        trainer.state.num_input_tokens_seen += int(gathered.sum())

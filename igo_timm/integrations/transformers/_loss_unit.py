@@ -35,7 +35,7 @@ class LossCounter:
         config = getattr(inner, "config", None)
         self._name = type(inner).__name__
         # Trainer goes by the end of the class's name, and so misses GPT2LMHeadModel.
-        self._shifts_labels = self._trainer._loss_shifts_labels or (
+        self._shifts_labels = getattr(trainer, "_loss_shifts_labels", False) or (
             any(cls.__name__ in _CAUSAL_MODELS for cls in type(inner).__mro__)
             and not getattr(config, "is_encoder_decoder", False)
         )
@@ -73,6 +73,12 @@ class LossCounter:
             )
         return samples if labels is None or self._unit == "sample" else labels, items
 
+    def varies(self, inputs: Any, samples: int) -> bool:
+        """Return whether inputs like these can count for more or less than their samples."""
+        labels = inputs.get("shift_labels", inputs.get("labels"))
+        has_tokens = isinstance(labels, Tensor) and labels.numel() > samples
+        return callable(self._unit) or (has_tokens and self._unit != "sample")
+
     def review(self, items: Tensor | None) -> None:
         if self._watching and items is not None and items.requires_grad:
             self._divides_by_count = items.grad is not None
@@ -108,7 +114,9 @@ class LossCounter:
         trainer, args = self._trainer, self._trainer.args
         if not trainer.model_accepts_loss_kwargs and trainer.compute_loss_func is None:
             return 1
-        steps = args.gradient_accumulation_steps if trainer.loss_is_scaled_for_ga is None else 1
+        steps = (
+            args.gradient_accumulation_steps if getattr(trainer, "loss_is_scaled_for_ga", None) is None else 1
+        )
         multiplied = args.average_tokens_across_devices and type(trainer).compute_loss is Trainer.compute_loss
         return steps * (args.world_size if multiplied else 1)
 

@@ -40,11 +40,11 @@ def check_config(igo: IGOConfig | None) -> IGOConfig:
 
 
 def choose_optimizer(config: IGOConfig, trainer: Trainer) -> tuple[Any, dict[str, Any]] | None:
-    """Trainer's `optimizer_cls_and_kwargs`, with `learning_rate` filled in, which Trainer leaves out."""
+    """Return Trainer's `optimizer_cls_and_kwargs`. For a plan, `learning_rate` is filled in."""
     settings: dict[str, Any] = {"lr": trainer.args.learning_rate}
     if trainer.optimizer_cls_and_kwargs is not None:
         cls, given = trainer.optimizer_cls_and_kwargs
-        return cls, settings | given
+        return cls, settings | given if config.sets_rates else given
     if config.optimizer is None:
         return None
     settings["momentum"] = DEFAULT_MOMENTUM if config.momentum is None else config.momentum
@@ -73,7 +73,7 @@ def remarks(args: TrainingArguments, course: RunSchedule) -> list[str]:
     """The settings that bear on the paper's method, which the user should hear of once."""
     if not course.sets_rates:
         return []
-    plan, warmup = course.plan, ", and keeps its warm-up" if args.warmup_steps else ""
+    plan, warmup = course.plan, ", and keeps its warm-up" if warmup_setting(args) else ""
     said = [
         f"The plan replaces lr_scheduler_type={scheduler_type(args)}{warmup}. It has {plan_summary(plan)}."
     ]
@@ -107,6 +107,11 @@ def card_settings(
         "lr_scheduler_type": SimpleNamespace(value=ran),
         "optim": config.optimizer or args.optim,
     }
+
+
+def warmup_setting(args: TrainingArguments) -> float:
+    """Return the warm-up in steps or as a part of the run. Transformers 4 has an argument for each."""
+    return args.warmup_steps or getattr(args, "warmup_ratio", None) or 0
 
 
 def scheduler_type(args: TrainingArguments) -> str:

@@ -1,0 +1,285 @@
+"""The micro-batches of each update, and their usual source: the trainer's own loader."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from accelerate import skip_first_batches
+from torch.utils.data import DataLoader, IterableDataset
+
+from igo_timm._seeding import generators_kept
+from igo_timm.integrations.transformers._data import TrainingData
+from igo_timm.integrations.transformers._generators import Snapshot, restore, snapshot, workers_draw
+from igo_timm.integrations.transformers._weights import Weighted, Weights
+from igo_timm.plan._timeline import Timeline, Update
+
+
+class Place(NamedTuple):
+    """How far the data has been read, which a checkpoint stores.
+
+    Attributes:
+        epoch: The number of the pass through the data.
+        read: The samples read since that pass began, over all processes.
+        recut: Whether the run cuts its own micro-batches.
+        at_start: The generators when the trainer's loader began the pass. It is empty where they are
+            unknown, and None where the loader did not draw the pass's order.
+        at_fetch: The generators when the last of the baseline's steps was read.
+    """
+
+    epoch: int = 0
+    read: int = 0
+    recut: bool = False
+    at_start: Snapshot | None = None
+    at_fetch: Snapshot | None = None
+
+
+class MicroBatch(NamedTuple):
+    """One pass through the model.
+
+    Attributes:
+        weighted: Its inputs, and how its loss counts.
+        end: The samples that the run has seen once it is done.
+        epochs_done: Trainer's `state.epoch` then.
+        place: How far the data has been read then.
+    """
+
+    weighted: Weighted
+    end: int
+    epochs_done: float
+    place: Place
+
+
+class Source:
+    """A queue of micro-batches, from which each update takes those up to its end.
+
+    Attributes:
+        place: How far the data had been read at the end of the last update.
+        epochs_done: Trainer's `state.epoch` at that point.
+    """
+
+    _taken: MicroBatch
+
+    def __init__(self, place: Place) -> None:
+        self.place, self.epochs_done = place, float(place.epoch)
+        self._waiting: deque[MicroBatch] = deque()
+        self._epoch: int | None = None
+
+    def begin_epoch(self) -> None:
+        """Note that Trainer has begun one of its epochs."""
+        self._epoch = None
+
+    def has_update(self) -> bool:
+        """Read ahead, and return whether Trainer's epoch goes on."""
+        if self._epoch is not None:
+            return int(self.epochs_done) <= self._epoch and (bool(self._waiting) or self._read())
+        if not self._waiting and not self._read_on():
+            return False
+        self._epoch = math.ceil(self._waiting[0].epochs_done) - 1
+        return True
+
+    def take(self, update: Update) -> Iterator[tuple[Weighted, bool]]:
+        """Yield an update's micro-batches, each with whether it is the last. Call `has_update` first."""
+        last = False
+        while not last:
+            current = self._waiting.popleft()
+            last = current.end >= update.end or not (self._waiting or self._read_on())
+            if last:
+                self._taken = current
+            yield current.weighted, last
+
+    def finish_update(self) -> None:
+        """Move `place` and `epochs_done` past the update that was taken last."""
+        self.place, self.epochs_done = self._taken.place, self._taken.epochs_done
+
+    def stored_place(self) -> Place:
+        """Return the place from which a resumed run goes on."""
+        return self.place
+
+    def count_rounds(self, update: Update) -> int:
+        """Return the number of micro-batches that an update takes on each process."""
+        raise NotImplementedError
+
+    def skip_epoch(self) -> None:
+        """Drop the rest of this pass through the data, as a callback has asked."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Let go of the data, so that the workers that read it end."""
+        raise NotImplementedError
+
+    def _read(self) -> bool:
+        """Queue more micro-batches of this pass through the data, and return whether it had any."""
+        raise NotImplementedError
+
+    def _read_on(self) -> bool:
+        """Queue more micro-batches, from the next pass if need be, and return whether there were any."""
+        return self._read()
+
+
+class LoaderSource(Source):
+    """The baseline's own micro-batches, fetched a step at a time by the trainer's `get_batch_samples`.
+
+    The loader is read at the same moments as in Trainer, so the two draw the same random numbers.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        data: TrainingData,
+        weights: Weights,
+        baseline: Timeline,
+        epochs: int,
+        position: int,
+        place: Place,
+    ) -> None:
+        """The run makes at most `epochs` passes, and goes on from sample `position`, which is at `place`."""
+        super().__init__(place)
+        self._trainer, self._data, self._weights = trainer, data, weights
+        self._baseline, self._epochs, self._position = baseline, epochs, position
+        self._pass, self._rounds_read = place.epoch, 0
+        self._batches: Iterator[Any] | None = None
+        self._at_start: Snapshot | None = None
+        self._resumes = position > 0
+        self._has_workers = bool(getattr(data.loader, "num_workers", 0))
+
+    def stored_place(self) -> Place:
+        place, rounds = self.place, self._data.rounds
+        if rounds is not None and place.read >= rounds * self._data.round_size:
+            return Place(place.epoch + 1, at_start=snapshot(self._data.sampler))
+        return place
+
+    def count_rounds(self, update: Update) -> int:
+        return -(-update.size // self._data.round_size)
+
+    def skip_epoch(self) -> None:
+        if self._batches is not None:
+            self._end_pass()
+        self.place = Place(self._pass, at_start=snapshot(self._data.sampler))
+
+    def close(self) -> None:
+        self._batches = None
+
+    def _read_on(self) -> bool:
+        if self._resumes:
+            self._resumes = False
+            self._resume()
+            if self._waiting:
+                return True
+        was_reading = self._batches is not None
+        return self._read() or (was_reading and self._read())
+
+    def _read(self) -> bool:
+        data, baseline, start = self._data, self._baseline, self._position
+        if self._batches is None and self._pass < self._epochs:
+            self._open_pass()
+        if self._batches is None:
+            return False
+        step = range(start, baseline.start_of(baseline.number_at(start) + 1))
+        count = data.accumulation
+        if step.stop % baseline.epoch_samples and step.stop == baseline.total_samples and step:
+            count = math.ceil(len(step) / data.round_size)  # The run may end within a step.
+        if data.rounds is not None:
+            count = min(count, data.rounds - self._rounds_read)
+        at_fetch = None if self._has_workers else snapshot()
+        batches, items = self._fetch(count)
+        if not batches:
+            self._end_pass()
+            return False
+
+        rounds_in_epoch = data.rounds or baseline.total_updates * data.accumulation
+        sizes = [self._samples_in(self._rounds_read + index) for index in range(len(batches))]
+        for number, weighted in enumerate(self._weights.of_step(batches, sizes, items, step), start=1):
+            # Whatever a step really holds, it ends with its last micro-batch and no earlier.
+            end = (
+                step.stop if number == len(batches) else min(start + number * data.round_size, step.stop - 1)
+            )
+            self._rounds_read += 1
+            place = Place(self._pass, self._rounds_read * data.round_size, False, self._at_start, at_fetch)
+            self._waiting.append(
+                MicroBatch(weighted, end, self._pass + self._rounds_read / rounds_in_epoch, place)
+            )
+        self._position = step.stop
+        if self._rounds_read == data.rounds:
+            self._end_pass()
+        return True
+
+    def _fetch(self, count: int) -> tuple[list[Any], Any]:
+        try:
+            return self._trainer.get_batch_samples(self._batches, count, self._trainer.args.device)
+        except ValueError as error:  # Accelerate's way to say that a stream did not start again.
+            if self._pass and not self._rounds_read and "does not contain any data" in str(error):
+                return [], None
+            raise
+
+    def _samples_in(self, round_number: int) -> int:
+        """Return this process's samples in a round of the pass, of which the last may be short."""
+        data = self._data
+        left = (data.loaded_samples or math.inf) - round_number * data.round_size
+        return max(1, int(min(data.round_size, left)) // data.processes)
+
+    def _open_pass(self) -> None:
+        self._data.set_epoch(self._pass)
+        self._at_start = snapshot(self._data.sampler)
+        self._batches = iter(self._data.loader)
+
+    def _end_pass(self) -> None:
+        self._pass, self._rounds_read, self._batches = self._pass + 1, 0, None
+
+    def _resume(self) -> None:
+        """Bring the loader to the stored place, with what it had read ahead by then.
+
+        The last step is read again from the generators that it was first read with, and then dropped as far
+        as it was used. That gives the batches after it their random augmentation back.
+        """
+        data, place, baseline = self._data, self.place, self._baseline
+        rounds = place.read // data.round_size
+        with generators_kept(torch.device("cpu")):
+            if place.epoch:
+                self._start_persistent_workers(data.loader)
+            restore(place.at_start, data.sampler)
+            if not rounds:
+                return
+            used = (rounds - 1) % data.accumulation + 1
+            self._skip(rounds - used)
+            restore(place.at_fetch)
+            self._position = baseline.start_of(baseline.number_at(self._position - 1))
+            self._read_on()
+        for _ in range(min(used, len(self._waiting))):
+            self._waiting.popleft()
+
+    def _skip(self, rounds: int) -> None:
+        """Open the pass, and go past its first rounds. Those of a stream may reach into later passes."""
+        data, loader = self._data, self._data.loader
+        self._open_pass()
+        if rounds > 1 and self._may_skip_unread():
+            self._rounds_read = rounds - 1  # Accelerate reads one ahead, so the last of them is read.
+            loader = skip_first_batches(loader, self._rounds_read)
+            if hasattr(loader, "set_epoch"):
+                loader.set_epoch(self._pass)
+            if self._pass:
+                self._start_persistent_workers(loader)
+            restore(self._at_start, data.sampler)
+            self._batches = iter(loader)
+        while self._batches is not None:
+            self._rounds_read += sum(1 for _ in itertools.islice(self._batches, rounds - self._rounds_read))
+            if self._rounds_read in (0, rounds):
+                return
+            rounds -= math.ceil(self._rounds_read / data.accumulation) * data.accumulation
+            self._end_pass()
+            self._open_pass()
+
+    def _may_skip_unread(self) -> bool:
+        """Workers that draw random numbers only reach the same ones again by reading the same samples."""
+        loader = self._data.loader
+        if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+            return False
+        return not (self._has_workers and workers_draw(loader, self._samples_in(0)))
+
+    @staticmethod
+    def _start_persistent_workers(loader: Any) -> None:
+        """A loader draws a seed when it starts its workers, which in a later epoch it has long done."""
+        if getattr(loader, "persistent_workers", False):
+            iter(getattr(loader, "base_dataloader", loader))

@@ -1,0 +1,74 @@
+"""What Trainer's loop holds in place of its loader and its scheduler, so that it does not advance either."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+class EpochLoader:
+    """The trainer's loader, until it is given `rounds`. From then on it only marks the start of each epoch.
+
+    Attributes:
+        inner: The trainer's loader.
+        rounds: The length that Trainer is to see, which no epoch reaches.
+    """
+
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
+        self.rounds: int | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        # Trainer's count of epochs starts again at 0 in a resumed run.
+        if name == "inner" or (self.rounds is not None and name in ("set_epoch", "batch_sampler")):
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+    def __len__(self) -> int:
+        return len(self.inner) if self.rounds is None else self.rounds
+
+    def __iter__(self) -> Any:
+        return iter(self.inner) if self.rounds is None else EpochStart()
+
+
+class EpochStart:
+    """The iterator that Trainer hands to `get_batch_samples` throughout one of its epochs."""
+
+    def __init__(self) -> None:
+        self._seen = False
+
+    def is_new(self) -> bool:
+        """Return True the first time that it is asked."""
+        new, self._seen = not self._seen, True
+        return new
+
+    def __next__(self) -> Any:
+        raise RuntimeError("under igo_timm, a trainer's loop must read its batches by get_batch_samples")
+
+
+class DrivenScheduler:
+    """A scheduler that the driver moves and restores, so that Trainer's calls to do so have no effect.
+
+    Attributes:
+        inner: The scheduler.
+        state_dict: What Trainer calls for the contents of scheduler.pt.
+    """
+
+    def __init__(
+        self, inner: Any, state_dict: Callable[[], dict[str, Any]], takes_metric: bool = False
+    ) -> None:
+        """A scheduler that `takes_metric` is still stepped by Trainer, after each evaluation."""
+        self.inner, self.state_dict, self._takes_metric = inner, state_dict, takes_metric
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Trainer tells by a scheduler's class when to step it and where to save it."""
+        return type(self.inner)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)
+
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        if self._takes_metric:
+            self.inner.step(*args, **kwargs)
+
+    def load_state_dict(self, state: Any) -> None:
+        pass

@@ -1,0 +1,217 @@
+"""The updates of a run inside Trainer's loop: where each begins and ends, and what a checkpoint stores.
+
+Clipping, stepping, logging, evaluating and saving stay Trainer's. This is the first callback to hear of each.
+"""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
+
+from igo_timm._errors import IGOError
+from igo_timm.integrations.transformers import _checkpoint as checkpoints
+from igo_timm.integrations.transformers._checks import foreign_loop
+from igo_timm.integrations.transformers._engines import clipping_scaled, deepspeed_makes_scheduler
+from igo_timm.integrations.transformers._gradient import Gradient
+from igo_timm.integrations.transformers._intervals import (
+    AVERAGES,
+    INTERVALS,
+    PROGRESS_BARS,
+    counting_baseline_steps,
+)
+from igo_timm.integrations.transformers._logs import RunLog
+from igo_timm.integrations.transformers._patching import replaced
+from igo_timm.integrations.transformers._planning import Planner
+from igo_timm.integrations.transformers._source import LoaderSource, Place
+from igo_timm.integrations.transformers._stand_ins import EpochStart
+from igo_timm.optim._driver import Driver
+from igo_timm.optim._link import innermost
+from igo_timm.plan._timeline import Update
+
+_STEPS_TO_PEAK_MEMORY = 2  # The optimizer's state is only there from the second on.
+
+
+class UpdateLoop(TrainerCallback):
+    """Makes each step of Trainer's loop one update of the run's timeline.
+
+    Attributes:
+        source: Where the micro-batches come from.
+        log: The run's log, which knows the samples seen.
+        has_trained: Whether this call of `train()` has changed the weights.
+    """
+
+    def __init__(self, trainer: Any, planner: Planner, driver: Driver, log: RunLog, place: Place) -> None:
+        """The run goes on from `log.samples`, which is at `place` in the data."""
+        self._trainer, self._planner, self._driver, self.log = trainer, planner, driver, log
+        self._course, self._scheduler = driver.course, trainer.lr_scheduler
+        self._weights = planner.weights()
+        self.source = planner.source(self._course, self._weights, log.samples, place)
+        self._has_trainers_weights = isinstance(self.source, LoaderSource) and not self._course.sets_rates
+        # DeepSpeed steps within the last backward pass, so its gradient cannot be scaled afterwards.
+        weighs_losses = not self._has_trainers_weights or trainer.is_deepspeed_enabled
+        self._gradient = Gradient(trainer, self._weights, planner.data.accumulation, weighs_losses)
+        accumulates = any(self.source.count_rounds(update) > 1 for update in self._course.timeline.kinds())
+        starts_to_accumulate = accumulates and planner.data.accumulation == 1
+        self._steps_to_reserve = _STEPS_TO_PEAK_MEMORY * (
+            starts_to_accumulate and not trainer.is_deepspeed_enabled
+        )
+        self._update: Update | None = None
+        self._until_step = contextlib.ExitStack()
+        self._ends_epoch = False
+        self._saved_to: str | None = None
+        self.has_trained = False
+
+    @contextlib.contextmanager
+    def installed(self, in_place_of: TrainerCallback) -> Iterator[None]:
+        """Wrap the methods that Trainer's loop calls for a while, and take the place of another callback."""
+        trainer, course = self._trainer, self._course
+        callbacks = trainer.callback_handler.callbacks
+        stays_baseline = self._is_baseline_until(course.timeline.total_samples)
+        self.log.tracks_loss = not stays_baseline or trainer.args.auto_find_batch_size
+        with contextlib.ExitStack() as stack:
+            samples = functools.partial(self._get_batch_samples, trainer.get_batch_samples)
+            save = functools.partial(self._save_model, trainer.save_model)
+            stack.enter_context(replaced(trainer, get_batch_samples=samples, log=self.log, save_model=save))
+            stack.enter_context(self._gradient.installed())
+            if course.sets_rates:  # There is no baseline to keep the intervals of.
+                names, steps = AVERAGES | PROGRESS_BARS, course.baseline
+            else:
+                names, steps = AVERAGES | PROGRESS_BARS | INTERVALS, self._planner.baseline.steps
+            if not stays_baseline:
+                stack.enter_context(counting_baseline_steps(callbacks, names, steps, self._current_update))
+            stack.callback(self.source.close)
+            stack.callback(self._driver.end)
+            stack.enter_context(self._until_step)
+            callbacks[callbacks.index(in_place_of)] = self
+            try:
+                yield
+            finally:
+                callbacks[callbacks.index(self)] = in_place_of
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what scheduler.pt holds. While the run is the baseline, plain Trainer can resume it."""
+        driver, position = self._driver, self.log.samples
+        place = checkpoints.place_state(self.source.stored_place(), self._planner.data, self._trainer.args)
+        own = {"igo": driver.state_dict(position), "seconds": self.log.seconds, "place": place}
+        trainers = driver.scheduler.state_dict() if self._is_baseline_until(position) else checkpoints.GUARD
+        return trainers | own | self._planner.baseline.state_dict()
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._current_update()
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._until_step.close()
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        """End the update, before the other callbacks hear of it."""
+        driver, update = self._driver, self._current_update()
+        self.log.add_update(
+            driver.stage(update),
+            driver.rates_used()[0],
+            self._gradient.losses,
+            self._gradient.steps,
+            update.end,
+        )
+        skipped = self._trainer.accelerator.optimizer_step_was_skipped
+        driver.end(update, skipped=skipped)
+        self.source.finish_update()
+        state.epoch = self.source.epochs_done
+        self.has_trained = True
+        self._steps_to_reserve -= not skipped
+        control.should_training_stop |= update.end >= self._course.timeline.total_samples
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self._until_step.close()
+        if control.should_epoch_stop and not (self._ends_epoch or control.should_training_stop):
+            self.source.skip_epoch()
+        self._ends_epoch = False
+
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        if self._saved_to is not None and not self._is_baseline_until(self.log.samples):
+            checkpoints.guard_against_plain_trainer(self._saved_to, args)
+        self._saved_to = None
+
+    def _get_batch_samples(
+        self, trainers_own: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Begin the next update, or end Trainer's epoch."""
+        if not isinstance(iterator, EpochStart):  # The call is our source's, or a subclass's.
+            return trainers_own(iterator, *args, **kwargs)
+        trainer, driver = self._trainer, self._driver
+        same_optimizer = innermost(trainer.optimizer) is innermost(driver.optimizer)
+        if not same_optimizer or trainer.lr_scheduler is not self._scheduler:
+            raise IGOError(
+                "the trainer's optimizer or scheduler was replaced during the run, and the batch sizes were "
+                "planned for the first ones; add parameters with add_param_group, or start a second run"
+            )
+        starts_epoch = iterator.is_new()
+        if starts_epoch:
+            self.source.begin_epoch()
+        update = next(self._course.timeline.updates(self.log.samples), None)
+        if update is None or not self.source.has_update():
+            if update is not None and starts_epoch:
+                warnings.warn(
+                    f"The data has ended for good, so training stops after {update.start:,} of "
+                    f"{self._course.timeline.total_samples:,} samples. "
+                    f"To finish the plan, lower max_steps.",
+                    stacklevel=2,
+                )
+            self._ends_epoch = trainer.control.should_epoch_stop = True
+            return [], None
+
+        self._until_step.close()
+        if self._update is None and hasattr(trainer.args, "steps_per_generation"):
+            self._resume_generation(update)
+        self._update = update
+        driver.begin(update)
+        vars(trainer.state)["igo_growth"] = self._course.growth(update)
+        if (factor := driver.clip_factor()) != 1:
+            self._until_step.enter_context(clipping_scaled(trainer, factor))
+        self._gradient.reserves_memory = self._steps_to_reserve > 0
+        return self._gradient.fill_slots(self.source.take(update), self._weights.steps_in(update)), None
+
+    def _resume_generation(self, first: Update) -> None:
+        """Tell TRL's GRPO and RLOO their count of micro-batches, which they would take from the updates."""
+        trainer = self._trainer
+        if not self._is_baseline_until(first.start) and not trainer.args.ignore_data_skip:
+            trainer._step = first.start // self._planner.data.round_size
+            self._until_step.enter_context(replaced(trainer.args, ignore_data_skip=True))
+
+    def _save_model(
+        self, save: Callable[..., None], output_dir: str | None = None, _internal_call: bool = False
+    ) -> None:
+        """Save the model, and for a checkpoint also what Trainer has no file for."""
+        args, checkpoint = self._trainer.args, output_dir if _internal_call else None
+        if checkpoint and args.should_save:  # A state marks a checkpoint as whole, so an old one goes first.
+            Path(checkpoint, TRAINER_STATE_NAME).unlink(missing_ok=True)
+        save(output_dir, _internal_call=_internal_call)
+        if checkpoint and not args.save_only_model:
+            self._saved_to = checkpoint
+            checkpoints.save_loader_generators(checkpoint, self.source.stored_place(), args)
+            if args.should_save and deepspeed_makes_scheduler(self._trainer):
+                torch.save(self.state_dict(), Path(checkpoint, SCHEDULER_NAME))
+
+    def _current_update(self) -> Update:
+        if self._update is None:  # Trainer takes a step that we did not begin.
+            raise foreign_loop(self._trainer)
+        return self._update
+
+    def _is_baseline_until(self, position: int) -> bool:
+        """Return whether the run is plain Trainer's, update for update, up to sample `position`."""
+        course, steps = self._course, self._planner.baseline.steps
+        sizes = {size for start, size in course.timeline.batches.entries if start < position}
+        same_sizes = {*sizes, course.rescaled_to, course.baseline.first_batch} == {steps.first_batch}
+        same_count = course.timeline.count_before(position) == steps.count_before(position)
+        return self._has_trainers_weights and same_sizes and same_count

@@ -1,0 +1,73 @@
+"""The IGO_TIMM_* variables, which give a config to a Trainer in a script that never imports igo_timm."""
+
+import difflib
+import functools
+import os
+from typing import Any
+
+from igo_timm._errors import IGOError
+from igo_timm.plan._config import SETTING_NAMES, IGOConfig
+
+_PREFIX = "IGO_TIMM_"
+_SETTINGS = {_PREFIX + name.upper(): name for name in SETTING_NAMES}
+_TRUTH = {"1": True, "true": True, "0": False, "false": False}
+
+
+def config_from_variables() -> IGOConfig | None:
+    """Return the config that the variables give, or None if none of them is set."""
+    given = _given()
+    if not given:
+        return None
+    try:
+        return IGOConfig(**{_SETTINGS[name]: _parsed(_SETTINGS[name], text) for name, text in given.items()})
+    except IGOError as error:
+        raise IGOError(f"cannot follow {variables_text()}: {error}") from None
+
+
+def variables_text() -> str:
+    """Return the variables that are set, as a shell would take them."""
+    return " ".join(
+        f'{name}="{text}"' if " " in text else f"{name}={text}" for name, text in _given().items()
+    )
+
+
+def attach_to_every_trainer(trainer_class: Any) -> None:
+    """Make each `Trainer` that is built from now on follow the variables, if any is set."""
+    if not _given() or hasattr(trainer_class.__init__, "follows_igo_variables"):
+        return
+    build = trainer_class.__init__
+
+    @functools.wraps(build)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        from igo_timm.integrations.transformers._trainer import IGOTrainer, attach
+
+        follows = not isinstance(self, IGOTrainer) and _given().keys()
+        # Alone, any other setting would put the paper's method in place of the script's scheduler.
+        if follows and not follows & {"IGO_TIMM_METHOD", "IGO_TIMM_BATCH_SCHEDULE"}:
+            raise IGOError(
+                f"{variables_text()} needs IGO_TIMM_METHOD, such as trade, or IGO_TIMM_BATCH_SCHEDULE"
+            )
+        build(self, *args, **kwargs)
+        if follows:
+            attach(self)
+
+    vars(__init__)["follows_igo_variables"] = True
+    trainer_class.__init__ = __init__
+
+
+def _given() -> dict[str, str]:
+    """Return the settings' variables that are not empty. A name that is nearly one of them is refused."""
+    given = {name: text.strip() for name, text in sorted(os.environ.items()) if name.startswith(_PREFIX)}
+    for name in given.keys() - _SETTINGS.keys():
+        near = difflib.get_close_matches(name.removeprefix(_PREFIX).lower(), SETTING_NAMES, n=1, cutoff=0.75)
+        if near and given[name]:
+            raise IGOError(f"{name} is not a setting; did you mean {_PREFIX}{near[0].upper()}?")
+    return {name: text for name, text in given.items() if text and name in _SETTINGS}
+
+
+def _parsed(setting: str, text: str) -> Any:
+    """Convert truth values and whole numbers. `IGOConfig` reads all else from text."""
+    if isinstance(getattr(IGOConfig, setting), bool):
+        return _TRUTH.get(text.lower(), text)
+    takes_text = setting in ("batch_schedule", "target_shape", "batch_shape")
+    return int(text) if text.isdecimal() and not takes_text else text

@@ -1,0 +1,143 @@
+"""How much each micro-batch's loss counts, in units of one of the baseline's steps.
+
+A mean over all the tokens of a grown update would weigh long samples more than the baseline does. So a sample
+keeps the weight that its baseline step gives it, wherever the updates are cut. An update's gradient is the
+sum of its weighted losses' gradients, divided by the number of baseline steps that it covers.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from igo_timm.integrations.transformers._data import TrainingData
+from igo_timm.integrations.transformers._loss_unit import IGNORED_LABEL, LABEL_KEYS, LossCounter
+from igo_timm.integrations.transformers._patching import replaced
+from igo_timm.plan._timeline import Timeline, Update
+
+Part = tuple[Any, int]  # Inputs, and how many of their samples count: none, on a process that has no work.
+
+
+class Weighted(NamedTuple):
+    """A micro-batch as `training_step` is to see it.
+
+    Attributes:
+        inputs: What the collator made.
+        items: Its `num_items_in_batch`.
+        accumulation: The trainer's `current_gradient_accumulation_steps`.
+        weight: A factor on the loss that `training_step` makes of these.
+    """
+
+    inputs: Any
+    items: Any
+    accumulation: int
+    weight: float = 1.0
+
+
+class Weights:
+    """The weights that Trainer gives, whether it is the model, Trainer or nobody that divides the loss."""
+
+    def __init__(self, trainer: Any, data: TrainingData, baseline: Timeline) -> None:
+        self._trainer, self._data, self._baseline = trainer, data, baseline
+
+    def steps_in(self, update: Update) -> float:
+        """Return the number of baseline steps that an update covers."""
+        return self._steps_in(range(update.start, update.end))
+
+    def of_step(self, batches: list[Any], sizes: list[int], items: Any, step: range) -> list[Weighted]:
+        """Weigh a step's micro-batches of these sizes, as the trainer's `get_batch_samples` gave them."""
+        return [Weighted(inputs, items, len(batches)) for inputs in batches]
+
+    def counts_tokens(self, part: Part) -> bool:
+        """Return whether the loss is divided by a count that can differ from sample to sample."""
+        trainer, (inputs, samples) = self._trainer, part
+        labels = inputs.get("labels")
+        is_counted = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
+        return is_counted and isinstance(labels, Tensor) and labels.numel() > samples
+
+    def count(self, parts: Sequence[Part]) -> float | None:
+        """Return what the loss of these parts together is divided by. Every process must make this call."""
+        counted = (inputs if samples else _unlabelled(inputs) for inputs, samples in parts)
+        _, total = self._trainer.get_batch_samples(counted, len(parts), self._trainer.args.device)
+        return None if total is None else float(total)
+
+    def of_part(self, part: Part, places: range, density: float | None) -> Weighted:
+        """Weigh this process's part of a round that holds the run's samples at `places`.
+
+        `density` is the `count` for each sample of the baseline steps that those belong to.
+        """
+        (inputs, samples), baseline = part, self._baseline
+        first, end = (baseline.start_of(baseline.number_at(places.start) + step) for step in (0, 1))
+        accumulation, steps = -(-(end - first) // self._data.round_size), self._steps_in(places)
+        weight = accumulation * steps * samples * self._data.processes / len(places)
+        if density is None:
+            return Weighted(inputs, None, accumulation, weight)
+        # A loss that divides by this count needs no weight, so the count cancels it.
+        items = weight * density * len(places) / steps or 1.0
+        return Weighted(inputs, torch.tensor(items, device=self._trainer.args.device), accumulation, weight)
+
+    def around_step(self, weighted: Weighted) -> contextlib.AbstractContextManager[None]:
+        """Return the context in which `training_step` runs a micro-batch."""
+        return contextlib.nullcontext()
+
+    def _steps_in(self, places: range) -> float:
+        return self._baseline.updates_by(places.stop) - self._baseline.updates_by(places.start)
+
+
+class MeanWeights(Weights):
+    """The mean over samples or tokens, whatever Trainer would make of it, as the paper's methods assume.
+
+    Each micro-batch is shown to Trainer as a whole update of a lone process, so its loss is its own mean.
+    """
+
+    def __init__(self, trainer: Any, data: TrainingData, baseline: Timeline, counter: LossCounter) -> None:
+        super().__init__(trainer, data, baseline)
+        self._counter = counter
+
+    def of_step(self, batches: list[Any], sizes: list[int], items: Any, step: range) -> list[Weighted]:
+        parts = list(zip(batches, sizes, strict=True))
+        density = self.count(parts) / max(1, len(step))
+        return [self.of_part(part, step, density) for part in parts]
+
+    def counts_tokens(self, part: Part) -> bool:
+        return self._counter.varies(*part)
+
+    def count(self, parts: Sequence[Part]) -> float:
+        own = sum(self._counter.count(*part)[0] for part in parts)
+        if self._data.processes == 1:
+            return own
+        return (
+            self._trainer.accelerator.gather(torch.tensor([own], device=self._trainer.args.device))
+            .sum()
+            .item()
+        )
+
+    def of_part(self, part: Part, places: range, density: float | None) -> Weighted:
+        count, items = self._counter.count(*part)
+        weight = self._data.processes * count / ((density or 1) * self._baseline.first_batch)
+        return Weighted(part[0], items, 1, weight)
+
+    @contextlib.contextmanager
+    def around_step(self, weighted: Weighted) -> Iterator[None]:
+        trainer = self._trainer
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(
+                replaced(trainer.args, gradient_accumulation_steps=1, average_tokens_across_devices=False)
+            )
+            if trainer.is_deepspeed_enabled:  # It would divide by its own count of micro-batches.
+                backward = functools.partial(trainer.accelerator.backward, scale_wrt_gas=False)
+                stack.enter_context(replaced(trainer.accelerator, backward=backward))
+            yield
+        self._counter.review(weighted.items)
+
+    def _steps_in(self, places: range) -> float:
+        return len(places) / self._baseline.first_batch
+
+
+def _unlabelled(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the inputs with labels of which none is counted."""
+    labels = {key: inputs[key] for key in LABEL_KEYS if isinstance(inputs.get(key), Tensor)}
+    return {**inputs, **{key: torch.full(value.shape, IGNORED_LABEL) for key, value in labels.items()}}

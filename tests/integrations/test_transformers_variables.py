@@ -1,0 +1,97 @@
+"""The IGO_TIMM_* variables, for a script that never imports igo_timm."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from transformers import Trainer
+
+from igo_timm import IGOConfig, IGOError, IGOTrainer, _autoload, attach
+from igo_timm.integrations.transformers._variables import config_from_variables
+from tests.integrations import transformers_kit as kit
+
+SCRIPT = """
+import runpy, sys
+runpy.run_path(sys.argv[1])["register"]()  # As the start-up hook does.
+import torch, transformers
+
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        return (super().forward(x).sum(),)
+
+args = transformers.TrainingArguments("out", use_cpu=True, report_to=[], num_train_epochs=1)
+trainer = transformers.Trainer(Model(1, 1), args, train_dataset=[{"x": [1.0]}] * 64)
+print("updates", trainer.train().global_step)
+"""
+
+
+@pytest.fixture
+def variables(monkeypatch):
+    """Sets variables, and registers as the start-up hook would have."""
+    monkeypatch.setattr(Trainer, "__init__", Trainer.__init__)
+
+    def register(**values):
+        for name, value in values.items():
+            monkeypatch.setenv(f"IGO_TIMM_{name}", value)
+        _autoload.register()
+
+    return register
+
+
+def test_a_script_that_never_imports_us_follows_the_variables_and_says_so(tmp_path):
+    environment = {"IGO_TIMM_BATCH_SCHEDULE": "0:1x 50%:4x", "IGO_TIMM_AUTOLOAD": "0"}
+    environment["PYTHONPATH"] = str(Path(_autoload.__file__).parents[1])
+    command = [sys.executable, "-c", SCRIPT, _autoload.__file__]
+    run = subprocess.run(command, cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True)
+    assert "updates 5" in run.stdout, run.stderr
+    assert 'igo_timm follows IGO_TIMM_BATCH_SCHEDULE="0:1x 50%:4x": 8 updates become 5' in run.stderr
+
+
+def test_without_a_setting_trainer_is_not_touched(variables):
+    before = Trainer.__init__
+    variables(METHOD="", AUTOLOAD="1")
+    assert Trainer.__init__ is before
+
+
+def test_each_kind_of_setting_is_read_from_its_text(variables):
+    variables(METHOD="trade", MAX_BATCH_SIZE="8x", BATCH_BOOST="1.5", MAX_PER_DEVICE_TRAIN_BATCH_SIZE="16")
+    wanted = {"max_batch_size": "8x", "batch_boost": 1.5, "max_per_device_train_batch_size": 16}
+    assert config_from_variables() == IGOConfig(method="trade", **wanted)
+
+
+@pytest.mark.parametrize(("text", "value"), [("1", True), ("True", True), ("false", False)])
+def test_truth_values(variables, text, value):
+    variables(BATCH_SCHEDULE="0:16", RESCALE=text)
+    assert config_from_variables().rescale is value
+
+
+def test_a_config_in_code_wins(tmp_path, variables):
+    variables(BATCH_SCHEDULE="0:2x")
+    own = IGOConfig(batch_schedule="0:3x")
+    trainers = [
+        kit.make_stock(tmp_path),
+        kit.make_stock(tmp_path, cls=IGOTrainer),
+        kit.make_trainer(tmp_path, igo=own),
+        attach(kit.make_stock(tmp_path), own),
+    ]
+    assert [trainer.plan[0].batch_size for trainer in trainers] == [16, 16, 24, 24]
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"METHOD": "trades"}, "cannot follow IGO_TIMM_METHOD=trades"),
+        ({"METHODS": "trade"}, "did you mean IGO_TIMM_METHOD?"),
+        ({"MAX_BATCH_SIZE": "64"}, "needs IGO_TIMM_METHOD"),
+        ({"BATCH_SCHEDULE": "0:8", "RESCALE": "maybe"}, "rescale must be True or False"),
+    ],
+)
+def test_a_mistake_stops_the_script(tmp_path, variables, values, message):
+    def script():
+        variables(**values)
+        kit.make_stock(tmp_path)
+
+    with pytest.raises(IGOError, match=message):
+        script()
