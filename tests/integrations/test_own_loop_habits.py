@@ -11,7 +11,7 @@ from timm.data import Mixup
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.optim.lr_scheduler import LambdaLR
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
 
 from igo_timm import IGOError, IGOLoader
 from tests.integrations.test_own_loop import (
@@ -285,3 +285,21 @@ def test_a_state_that_is_saved_again_before_an_update_keeps_its_place():
     third[0].load_state_dict(second[0].state_dict())
     assert third[0].epoch == 2
     assert indices_of(train(*third)) == list(range(96))
+
+
+class WorkerSeeds(Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return get_worker_info().seed
+
+
+def test_a_workers_seed_follows_the_runs_seed_and_the_epoch():
+    def seeds(seed):
+        loader, *_ = build(DataLoader(WorkerSeeds(), 2, num_workers=1), batch_schedule="0:2", seed=seed)
+        return [batch[0].item() for _ in range(2) for update in loader for batch, _ in update]
+
+    first = seeds(1)
+    assert first == seeds(1)
+    assert len({*first, *seeds(2)}) == 4
