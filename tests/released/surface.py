@@ -1,7 +1,9 @@
 """The public names, signatures, fields and flags, as plain values."""
 
+import contextlib
 import dataclasses
 import inspect
+import io
 import re
 import typing
 
@@ -72,4 +74,12 @@ def flags():
         "run_experiment": printed(lambda: igo_timm.run_experiment("smoothing", argv=["--help"])),
     }
     usages = {name: text.partition("\n\n")[0] for name, text in helps.items()}
-    return {name: sorted(set(re.findall(r"--[a-z][\w-]*", usage))) for name, usage in usages.items()}
+    listed = {name: set(re.findall(r"--[a-z][\w-]*", usage)) for name, usage in usages.items()}
+    listed["run_experiment"] |= set(filter(is_flag_of_a_grid, listed["train"]))  # Its help points to those.
+    return {name: sorted(names) for name, names in listed.items()}
+
+
+def is_flag_of_a_grid(flag):
+    with contextlib.redirect_stderr(io.StringIO()) as errors, contextlib.suppress(SystemExit):
+        igo_timm.run_experiment("smoothing", argv=[flag, "--scale", "unknown"])
+    return "unrecognized arguments" not in errors.getvalue()
