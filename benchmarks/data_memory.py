@@ -42,8 +42,8 @@ def read_epoch(folder: Path, rows: int) -> None:
     import datasets
     import torch
 
+    from igo_timm._order import epoch_order
     from igo_timm.trainer.data._open import open_data
-    from igo_timm.trainer.data._order import epoch_order
     from igo_timm.trainer.data._settings import DataSettings
 
     multiprocessing.set_start_method("fork", force=True)  # Linux's default, which being spawned replaced.

@@ -12,10 +12,10 @@ from safetensors import SafetensorError
 from torch import nn
 
 from igo_timm._errors import IGOError
-from igo_timm.integrations.timm._model_config import PREPROCESSING, timm_config
 from igo_timm.report._plan import plan_excerpt
 from igo_timm.report._tables import markdown_table
 from igo_timm.trainer._checkpoint import storable
+from igo_timm.trainer._model_config import PREPROCESSING, timm_config
 from igo_timm.trainer.data._settings import DataInfo
 
 _PREPROCESSING = ("class_names", "in_chans", "input_size", *PREPROCESSING)

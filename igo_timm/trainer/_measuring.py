@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from igo_timm._errors import IGOError
+from igo_timm._order import epoch_order
 from igo_timm._seeding import own_randomness
 from igo_timm.measure._estimates import summarise
 from igo_timm.measure._probe import Draw, Probe, is_repeated, run_probe
@@ -29,7 +30,6 @@ from igo_timm.trainer._transfer import freeze_backbone
 from igo_timm.trainer._trial import is_out_of_memory, place_model
 from igo_timm.trainer.data._batches import Split
 from igo_timm.trainer.data._open import open_data
-from igo_timm.trainer.data._order import epoch_order
 from igo_timm.trainer.data._settings import DEFAULT_DATASET, DataSettings
 
 _logger = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from torch import nn
 
 from igo_timm._errors import IGOError
 from igo_timm._seeding import reseed
-from igo_timm.integrations.timm._model_config import create_model
+from igo_timm.integrations.timm._model_arguments import create_model
 from igo_timm.trainer._settings import TrainSettings
 from igo_timm.trainer.data._settings import DataInfo
 

@@ -15,9 +15,9 @@ from torch import nn
 
 from igo_timm._checks import check_whole
 from igo_timm._errors import IGOError
-from igo_timm.integrations.timm._model_config import output_name
 from igo_timm.trainer._evaluate import batch_logits, ranked, stored_batch_size, stored_model
 from igo_timm.trainer._folder import read_config
+from igo_timm.trainer._model_config import output_name
 from igo_timm.trainer._processes import Processes
 from igo_timm.trainer.data._batches import Split
 from igo_timm.trainer.data._samples import Labels, Samples

@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 
 import igo_timm
 from igo_timm._errors import Diverged, IGOError
-from igo_timm.integrations.timm._model_config import preprocessing_config, timm_rebuilds
 from igo_timm.optim._link import innermost
 from igo_timm.plan._plan import stage_rows
 from igo_timm.plan._resume_state import ResumeState
@@ -32,6 +31,7 @@ from igo_timm.trainer._hooks import Hooks
 from igo_timm.trainer._layers import dataset_name
 from igo_timm.trainer._measuring import Prober
 from igo_timm.trainer._model import Numerics, build_model, load_weights
+from igo_timm.trainer._model_config import preprocessing_config, timm_rebuilds
 from igo_timm.trainer._passes import PassChooser, few_shapes_multiple, with_multiple
 from igo_timm.trainer._processes import Processes
 from igo_timm.trainer._schedule import create_driver, create_optimizer, first_batch, report_epochs

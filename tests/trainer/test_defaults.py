@@ -7,7 +7,7 @@ import torch
 
 import igo_timm
 from igo_timm import IGOConfig, IGOError
-from igo_timm.integrations.timm import _model_config
+from igo_timm.integrations.timm import _model_arguments
 from igo_timm.trainer._folder import read_config
 from igo_timm.trainer._keywords import TrainKeywords
 from igo_timm.trainer._layers import inherited_settings, overlay
@@ -155,7 +155,7 @@ def test_a_model_that_cannot_be_saved_is_refused_before_it_trains(toy_images, tm
 
 
 def test_a_timm_that_records_no_arguments_exports_them_all_the_same(toy_images, tmp_path, monkeypatch):
-    monkeypatch.setattr(_model_config, "_TIMM_RECORDS", False)
+    monkeypatch.setattr(_model_arguments, "_TIMM_RECORDS", False)
     monkeypatch.delattr(timm.models, "get_model_args", raising=False)
     short = {"epochs": 1, "augment": "none", "precision": "fp32"}
     shape = {"patch_size": 4, "depth": 1, "num_heads": 4}

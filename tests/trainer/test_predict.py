@@ -19,8 +19,9 @@ from transformers import AutoImageProcessor, AutoModelForImageClassification, pi
 import igo_timm
 from igo_timm import IGOError
 from igo_timm.cli._main import main
-from igo_timm.integrations.timm._model_config import create_model, timm_config
+from igo_timm.integrations.timm._model_arguments import create_model
 from igo_timm.trainer._folder import read_config
+from igo_timm.trainer._model_config import timm_config
 from igo_timm.trainer.data._settings import DataInfo
 from tests.trainer.toys import QUICK, Net, finish, start_ranks, weights
 

@@ -13,10 +13,10 @@ from torch.nn.functional import cross_entropy
 
 import igo_timm
 from igo_timm import IGOError
+from igo_timm._order import epoch_order
 from igo_timm._seeding import reseed
 from igo_timm.trainer._folder import read_metrics
 from igo_timm.trainer.data._open import open_data
-from igo_timm.trainer.data._order import epoch_order
 from igo_timm.trainer.data._regularisers import Mixer
 from igo_timm.trainer.data._settings import DataSettings
 from tests.trainer.toys import Net, assert_same_weights, finish, start, train_net, untimed, weights

@@ -10,8 +10,8 @@ from torch.nn.functional import cross_entropy
 import igo_timm
 from igo_timm import IGOError
 from igo_timm._errors import Interrupted
+from igo_timm._order import epoch_order
 from igo_timm.trainer.data._open import open_data
-from igo_timm.trainer.data._order import epoch_order
 from igo_timm.trainer.data._settings import DataSettings
 from tests.trainer.toys import TRAIN, Net, assert_same_weights, train_net, untimed, weights
 

@@ -13,9 +13,9 @@ from torch import nn
 
 import igo_timm
 from igo_timm import IGOConfig, IGOError, make_plan
+from igo_timm._order import epoch_order
 from igo_timm.trainer._folder import read_metrics
 from igo_timm.trainer.data._open import open_data
-from igo_timm.trainer.data._order import epoch_order
 from igo_timm.trainer.data._settings import DataSettings
 from tests.trainer.toys import QUICK, TEST, TRAIN, Net, assert_same_weights, train_net, weights
 

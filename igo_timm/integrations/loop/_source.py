@@ -13,13 +13,13 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from igo_timm._errors import IGOError
+from igo_timm._order import epoch_order
 from igo_timm._seeding import own_randomness
 from igo_timm.integrations._reader import Job, Reader, is_plain
 from igo_timm.integrations.loop._replicas import Replicas
 from igo_timm.plan._config import IGOConfig
 from igo_timm.plan._cutting import micro_batches, process_share
 from igo_timm.plan._timeline import Limits, Update
-from igo_timm.trainer.data._order import epoch_order
 
 ORDER, READING, MODEL = range(3)  # Keeps the random streams apart. Stored states depend on these values.
 _KEPT_OPTIONS = (

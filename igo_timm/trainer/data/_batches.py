@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from igo_timm._order import Purpose, sample_draws
 from igo_timm.trainer.data._images import read_pixels
-from igo_timm.trainer.data._order import Purpose, sample_draws
 from igo_timm.trainer.data._regularisers import erase_
 from igo_timm.trainer.data._samples import Samples
 from igo_timm.trainer.data._settings import DataInfo, DataSettings

@@ -9,7 +9,7 @@ import datasets
 import numpy as np
 
 from igo_timm._errors import IGOError
-from igo_timm.trainer.data._order import Purpose, sample_draws
+from igo_timm._order import Purpose, sample_draws
 from igo_timm.trainer.data._samples import (
     NO_LABEL,
     Samples,

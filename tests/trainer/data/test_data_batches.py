@@ -8,8 +8,8 @@ from timm.data.random_erasing import RandomErasing
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.transforms import functional as tv
 
+from igo_timm._order import Purpose, epoch_order, sample_draws
 from igo_timm.trainer.data._batches import BatchAugmenter
-from igo_timm.trainer.data._order import Purpose, epoch_order, sample_draws
 
 VIT = {"input_size": (3, 24, 24), "mean": (0.5, 0.4, 0.3), "std": (0.2, 0.3, 0.4), "crop_pct": 0.9}
 

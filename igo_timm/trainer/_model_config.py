@@ -4,16 +4,15 @@ Transformers opens the same file. timm's own writer is private, and puts `num_cl
 where Transformers passes it a second time.
 """
 
-import inspect
 import json
 import tempfile
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import timm
-from timm.models._hub import load_model_config_from_hf, load_model_config_from_path
 from torch import nn
 
+from igo_timm.integrations.timm._model_arguments import model_arguments
 from igo_timm.trainer.data._settings import DataInfo
 
 PREPROCESSING = ("mean", "std", "crop_pct", "crop_mode", "interpolation")
@@ -28,35 +27,12 @@ _INHERITED = (
     "paper_name",
     "paper_ids",
 )
-# Before 1.0.31, a model does not know the arguments that it was built with.
-_TIMM_RECORDS = hasattr(timm.models, "get_model_args")
-_LOADING_ARGUMENTS = {
-    *inspect.signature(timm.create_model).parameters,
-    "pretrained_strict",
-    "device",
-    "dtype",
-}
-
-
-def create_model(name: str, **arguments: Any) -> nn.Module:
-    """Call `timm.create_model`, and record the arguments on the model where timm itself does not."""
-    model: Any = timm.create_model(name, **arguments)
-    if not _TIMM_RECORDS:
-        source, place = timm.models.parse_model_name(name)
-        read = load_model_config_from_hf if source == "hf-hub" else load_model_config_from_path
-        given = {key: value for key, value in arguments.items() if value is not None}
-        model.igo_model_args = {
-            key: value
-            for key, value in ((read(place)[2] if source else {}) | given).items()
-            if key not in _LOADING_ARGUMENTS and not ("drop" in key and key.endswith("_rate"))
-        }
-    return cast("nn.Module", model)
 
 
 def timm_config(model: Any, info: DataInfo) -> dict[str, Any]:
     """Return the contents of `config.json`, from which timm rebuilds this model."""
     source = model.pretrained_cfg
-    arguments = timm.models.get_model_args(model) if _TIMM_RECORDS else dict(model.igo_model_args)
+    arguments = model_arguments(model)
     arguments.pop("num_classes", None)
     return {
         "architecture": source["architecture"],

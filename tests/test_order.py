@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from igo_timm.trainer.data._order import Purpose, epoch_order, sample_draws
+from igo_timm._order import Purpose, epoch_order, sample_draws
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 997])
