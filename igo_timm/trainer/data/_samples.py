@@ -123,7 +123,7 @@ def read_labels(split: datasets.Dataset, key: str) -> Labels:
     """Read a column without touching the images. A missing column leaves every row without a label."""
     if key not in split.column_names:
         return Labels([], np.full(len(split), NO_LABEL), declared=False)
-    column = _column(split, key)
+    column = read_column(split, key)
     distinct = pc.unique(column)
     values, feature = distinct.to_pylist(), split.features[key]
     declared = isinstance(feature, datasets.ClassLabel)
@@ -148,14 +148,15 @@ def refuse_minus_one(split: datasets.Dataset, key: str, split_name: str) -> None
     """
     if key not in split.column_names or isinstance(split.features[key], datasets.ClassLabel):
         return
-    values = pc.unique(_column(split, key)).to_pylist()
+    values = pc.unique(read_column(split, key)).to_pylist()
     if NO_LABEL in values and any(_value_name(value, key) for value in values):
         raise IGOError(
             f"The column {key!r} of the split {split_name!r} holds -1, {EITHER_MEANING} (None in Python)."
         )
 
 
-def _column(split: datasets.Dataset, key: str) -> pa.ChunkedArray:
+def read_column(split: datasets.Dataset, key: str) -> pa.ChunkedArray:
+    """Return one column in the order of the rows, which `split.data` ignores after a shuffle."""
     return split.select_columns([key]).with_format("arrow")[:][key]
 
 

@@ -57,6 +57,10 @@ def select_for_training(
     train = reader.require(name)
     evaluation = None if settings.holdout else reader.evaluation(besides=name)
     if evaluation is not None:
+        if source is not None and (
+            _trained_on_some(source, evaluation, train) or _ignored_split_column(source, splits[name], train)
+        ):
+            _object_to_scoring(evaluation.split, settings)
         return _limited(train, evaluation, settings)
     if len(train) < 2:
         raise IGOError(f"The split {name!r} has one labelled row, too few to hold any out for evaluation.")
@@ -66,9 +70,8 @@ def select_for_training(
     if limit >= train.keys.max():
         raise IGOError(f"Holding out leaves nothing of the split {name!r}; add images or lower --holdout.")
     if source is not None and _may_have_trained_on(source, train, limit):
-        sources_own = _hold_out(
-            train, settings, None
-        )  # Safe if it is the very part that the source held out.
+        # It is safe to hold out the very part that the source held out.
+        sources_own = _hold_out(train, settings, None)
         if source.held_out and sources_own.eval.fingerprint() == source.eval_fingerprint:
             return sources_own
         raise IGOError(
@@ -86,6 +89,41 @@ def _may_have_trained_on(run: DataInfo, samples: Samples, limit: float) -> bool:
     if not run.trained_keys:  # An earlier release kept nothing to know its images by.
         return not set(run.class_names).isdisjoint(samples.labels.present())
     return limit > (run.holdout_limit or 0) and bool(np.isin(run.trained_keys, samples.keys).any())
+
+
+def _trained_on_some(run: DataInfo, evaluation: Samples, train: Samples | None) -> bool:
+    """Tell whether an image that `run` remembers training on is now in the evaluation split.
+
+    One that is in the training split too does not count: many public data sets have a few duplicates.
+    """
+    remembered = [*run.trained_keys, *run.earlier_keys]
+    found = set(remembered).intersection(evaluation.keys.tolist()) if remembered else set()
+    if found and train is not None:
+        found -= set(train.keys.tolist())
+    return bool(found)
+
+
+def _ignored_split_column(run: DataInfo, rows: datasets.Dataset, train: Samples) -> bool:
+    """Tell whether `run` is an earlier release's, which took all rows of this data for one split.
+
+    The few images that a run remembers may all miss a small evaluation split, so this goes by the counts.
+    """
+    if run.reading_version >= READS_AS_TYPED or not run.held_out:
+        return False
+    has_column = any(name.strip().casefold() == "split" for name in rows.column_names)
+    had_more_rows = run.train_samples + run.eval_samples > len(train)
+    return has_column and had_more_rows and _may_have_trained_on(run, train, 1)
+
+
+def _object_to_scoring(name: str, settings: DataSettings) -> None:
+    """Refuse to score a split that the weights trained on, or only warn if the user has asked for it."""
+    problem = f"The weights have trained on images of the split {name!r}, which inflates its score."
+    if settings.val_split is None:
+        raise IGOError(
+            f"{problem} Use weights that never saw them, or to score them all the same, give "
+            f"--val-split {name}."
+        )
+    warnings.warn(problem, stacklevel=2)
 
 
 def select_for_scoring(
@@ -111,6 +149,10 @@ def select_for_scoring(
         can_tell = settings.val_split is None and (stored.held_out or stored.trained_keys)
         if can_tell and _may_have_trained_on(stored, evaluation, 1):
             evaluation = _never_trained_on(stored, evaluation)
+    elif settings.val_split is None and _trained_on_some(stored, evaluation, train):
+        is_runs_own = _limited(evaluation, evaluation, settings).eval.fingerprint() == stored.eval_fingerprint
+        if not is_runs_own:
+            _object_to_scoring(evaluation.split, settings)
     return _limited(train or evaluation[np.arange(0)], evaluation, settings)
 
 

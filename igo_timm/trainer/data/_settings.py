@@ -17,7 +17,7 @@ MAX_IMG_SIZE = 4096
 # The versions of the rules for reading data. A run keeps its own, and so its classes and splits.
 # Under version 0, tables beside the images are ignored, and doubtful data gets only a warning.
 READS_TABLES = 1  # Tables count, but pandas guesses their types, and the names of columns must match exactly.
-READS_AS_TYPED = 2  # Labels stay text, columns are found in any letter case, and no row is dropped in doubt.
+READS_AS_TYPED = 2  # Labels stay text, no row is dropped in doubt, and a column `Split` counts in any data.
 
 
 @dataclass(frozen=True)

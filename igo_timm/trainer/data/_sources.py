@@ -18,6 +18,7 @@ from igo_timm._errors import IGOError
 from igo_timm.trainer.data._cache import cache_entry
 from igo_timm.trainer.data._samples import respell_columns, stores_images
 from igo_timm.trainer.data._settings import FOLDER_LABELS, READS_AS_TYPED, READS_TABLES, DataSettings
+from igo_timm.trainer.data._split_column import divide_by_column
 from igo_timm.trainer.data._split_names import is_plain_split_name, split_role
 from igo_timm.trainer.data._tables import is_metadata, read_metadata, refuse_other_tables
 
@@ -58,6 +59,9 @@ def load_splits(source: DatasetSource, settings: DataSettings, reading: int) -> 
         _doubt("A data set's transform is not applied: use map(), or drop it by with_format(None).", reading)
     if reading >= READS_AS_TYPED:
         splits = {name: respell_columns(split, settings) for name, split in splits.items()}
+        if len(splits) == 1:
+            ((name, rows),) = splits.items()
+            splits = divide_by_column(name, rows, settings)
     return splits
 
 

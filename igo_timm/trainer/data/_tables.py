@@ -29,7 +29,13 @@ from igo_timm.trainer.data._samples import (
     respell_columns,
 )
 from igo_timm.trainer.data._settings import FOLDER_LABELS, READS_AS_TYPED, DataSettings
-from igo_timm.trainer.data._split_names import is_plain_split_name, split_role
+from igo_timm.trainer.data._split_column import (
+    check_split_names,
+    find_split_column,
+    read_split_names,
+    unknown_splits,
+)
+from igo_timm.trainer.data._split_names import split_role
 
 _METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".xml", ".parquet", ".xlsx", ".ods")
@@ -92,13 +98,11 @@ def read_metadata(tables: Sequence[Path], settings: DataSettings, reading: int) 
     if not as_typed:
         names = [str(name).strip() for name in rows.data["split"]]
         return Metadata(rows, paths, names if any(map(split_role, set(names))) else None)
-    names = _split_names(rows, settings)
-    unknown = _unknown_splits(set(names), settings)
-    for row, name in enumerate(names):
-        if name in unknown and labels.codes[row] != NO_LABEL:
-            _refuse_split(name, names.count(name), paths[row])
-        elif name in unknown:
-            paths[row] = ""  # It has no label either, so it is left out like an image that is not listed.
+    names = read_split_names(rows, "split", settings)
+    check_split_names(names, labels.codes != NO_LABEL, settings, lambda row: f"that of {paths[row]!r}")
+    # Any row that still has an unknown split has no label either. It is left out like an unlisted image.
+    unknown = unknown_splits(set(names), settings)
+    paths = ["" if name in unknown else path for name, path in zip(names, paths, strict=True)]
     return Metadata(rows, paths, names)
 
 
@@ -210,61 +214,9 @@ def _unreadable(table: Path, error: BaseException) -> IGOError:
 def _needed_columns(rows: datasets.Dataset, label_key: str, settings: DataSettings) -> datasets.Dataset:
     """Keep the images, the labels and any splits, under names that are the same for every table."""
     names = {label_key: settings.target_key or "label"}
-    others = [name for name in rows.column_names if name != label_key]
-    if split_key := find_column(others, "split"):
+    if split_key := find_split_column(rows, label_key):
         names[split_key] = "split"
-    else:
-        _refuse_misnamed_splits(rows.select_columns(others))
     return rows.select_columns([image_column(rows, settings.input_key), *names]).rename_columns(names)
-
-
-# The column of splits
-
-
-def _split_names(rows: datasets.Dataset, settings: DataSettings) -> list[str]:
-    """Return each row's split in small letters, or as a flag spells it. A blank cell gives ""."""
-    flags = {name.casefold(): name for name in (settings.train_split, settings.val_split) if name}
-    cells = rows.data["split"].to_pylist()
-    if isinstance(feature := rows.features["split"], datasets.ClassLabel):
-        spellings = dict(enumerate(feature.names))
-        cells = [spellings.get(cell) for cell in cells]
-    names = ["" if cell is None else str(cell).strip().casefold() for cell in cells]
-    return [flags.get(name, name) for name in names]
-
-
-def _unknown_splits(names: set[str], settings: DataSettings) -> set[str]:
-    """Return the names whose rows would be dropped: `trian`, or `train2` beside `train`."""
-    roles = Counter(map(split_role, names))
-    unknown = set()
-    for name in names - {settings.train_split, settings.val_split}:
-        role = split_role(name)
-        if role is None or (roles[role] > 1 and not is_plain_split_name(name)):
-            unknown.add(name)
-    return unknown
-
-
-def _refuse_split(name: str, count: int, first_image: str) -> None:
-    value = quoted(name) if name else "blank"
-    by_flag = ", or name it with --train-split or --val-split" if name else ""
-    raise IGOError(
-        f"The metadata's column split is {value} in {count} row{'s' * (count > 1)}, such as that of "
-        f"{first_image!r}. Write train, validation or test there{by_flag}. To leave such rows out, delete "
-        f"them or empty their labels."
-    )
-
-
-def _refuse_misnamed_splits(rows: datasets.Dataset) -> None:
-    """Stop if a column of another name, such as `set`, holds splits, whose test rows would be trained on."""
-    for column, feature in rows.features.items():
-        if feature not in (datasets.Value("string"), datasets.Value("large_string")):
-            continue
-        values = {cell.strip() for cell in rows.data[column].unique().to_pylist() if cell}
-        roles = {split_role(value) for value in values if is_plain_split_name(value)}
-        if "train" in roles and len(roles) > 1:
-            raise IGOError(
-                f"The metadata's column {column!r} holds {quoted(sorted(values))}. If those are the splits, "
-                f"call that column split; if not, delete it."
-            )
 
 
 # The column of labels

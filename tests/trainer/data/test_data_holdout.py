@@ -89,3 +89,25 @@ def test_a_released_runs_split_is_kept_for_it_and_its_heirs(photos, table, load,
         with pytest.raises(IGOError, match="may have trained on"):
             load(photos.select(range(1, 120)), after=source)
     assert load(table(["owl", "bat"] * 10, first=600), after=old).info.held_out
+
+
+@pytest.fixture
+def divided(photos):
+    return {"train": photos.select(range(60)), "val": photos.select(range(60, 120))}
+
+
+def test_trained_images_that_moved_to_an_evaluation_split_are_refused(photos, divided, load):
+    run = load(photos).info
+    for use in ({"after": run}, {"stored": run, "scoring": True}):
+        with pytest.raises(IGOError, match=r"trained on images of the split 'val'.*--val-split val"):
+            load(divided, **use)
+
+
+def test_naming_such_a_split_scores_it_with_a_warning(photos, divided, load):
+    with pytest.warns(UserWarning, match="inflates its score"):
+        assert len(load(divided, after=load(photos).info, val_split="val").eval) == 60
+
+
+def test_a_data_sets_own_duplicates_stop_no_later_run(table, load):
+    data = {"train": table([0, 1] * 4), "val": table([1, 0, 1], first=7)}
+    assert len(load(data, after=load(data).info).eval) == 3
