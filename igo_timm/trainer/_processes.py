@@ -1,5 +1,6 @@
 """The processes of a run, as Accelerate started them, and what they exchange."""
 
+import importlib.metadata
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -10,17 +11,21 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.utils import InitProcessGroupKwargs
+from packaging.version import Version
 from torch import Tensor
 
 from igo_timm._checks import check_choice
 from igo_timm._errors import IGOError
 
 T = TypeVar("T")
+# Newer than setup.cfg asks for, which lets the plugin be installed beside frameworks that pin older ones.
+_OLDEST_LIBRARIES = {"accelerate": "1.13", "datasets": "4.8.5"}
 _PATIENCE = timedelta(minutes=30)  # For a save or a callback on the main process. NCCL's own is 10.
 
 
 class Processes:
     def __init__(self, log_with: Sequence[str] = (), device: str | None = None) -> None:
+        _check_libraries()
         for plugin in ("DeepSpeed", "FSDP", "Megatron_LM"):
             if os.environ.get(f"ACCELERATE_USE_{plugin.upper()}", "").lower() == "true":
                 raise IGOError(f"this trainer is data-parallel only; launch it without {plugin}")
@@ -106,3 +111,15 @@ def _present_device(name: str) -> torch.device:
         present += [kind.type, *(f"{kind.type}:{index}" for index in range(torch.accelerator.device_count()))]
     check_choice("device, on this machine,", name, present)
     return torch.device(name)
+
+
+def _check_libraries() -> None:
+    """Refuse libraries that are too old for the image trainer, all in one error."""
+    installed = {name: importlib.metadata.version(name) for name in _OLDEST_LIBRARIES}
+    too_old = [
+        name for name, oldest in _OLDEST_LIBRARIES.items() if Version(installed[name]) < Version(oldest)
+    ]
+    if too_old:
+        found = " and ".join(f"{name} {installed[name]}" for name in too_old)
+        wanted = " ".join(f"'{name}>={_OLDEST_LIBRARIES[name]}'" for name in too_old)
+        raise IGOError(f"the image trainer cannot run on {found}; upgrade with: pip install {wanted}")

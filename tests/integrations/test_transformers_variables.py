@@ -4,11 +4,14 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import Trainer
 
 from igo_timm import IGOConfig, IGOError, IGOTrainer, _autoload, attach
+from igo_timm.integrations.transformers import _dry_run
 from igo_timm.integrations.transformers._variables import config_from_variables
 from tests.integrations import transformers_kit as kit
 
@@ -30,7 +33,8 @@ print("updates", trainer.train().global_step)
 @pytest.fixture
 def variables(monkeypatch):
     """Sets variables, and registers as the start-up hook would have."""
-    monkeypatch.setattr(Trainer, "__init__", Trainer.__init__)
+    for name in ("__init__", "train"):
+        monkeypatch.setattr(Trainer, name, getattr(Trainer, name))
 
     def register(**values):
         for name, value in values.items():
@@ -46,7 +50,10 @@ def test_a_script_that_never_imports_us_follows_the_variables_and_says_so(tmp_pa
     command = [sys.executable, "-c", SCRIPT, _autoload.__file__]
     run = subprocess.run(command, cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True)
     assert "updates 5" in run.stdout, run.stderr
-    assert 'igo_timm follows IGO_TIMM_BATCH_SCHEDULE="0:1x 50%:4x": 8 updates become 5' in run.stderr
+    assert (
+        'changes this run, as asked by IGO_TIMM_BATCH_SCHEDULE="0:1x 50%:4x"\n8 updates become 5'
+        in run.stderr
+    )
 
 
 def test_without_a_setting_trainer_is_not_touched(variables):
@@ -84,6 +91,8 @@ def test_a_config_in_code_wins(tmp_path, variables):
     [
         ({"METHOD": "trades"}, "cannot follow IGO_TIMM_METHOD=trades"),
         ({"METHODS": "trade"}, "did you mean IGO_TIMM_METHOD?"),
+        ({"DRY_RUN": "1"}, "IGO_TIMM_DRY_RUN needs IGO_TIMM_METHOD"),
+        ({"DRYRUN": "1", "METHOD": "trade"}, "did you mean IGO_TIMM_DRY_RUN?"),
         ({"MAX_BATCH_SIZE": "64"}, "needs IGO_TIMM_METHOD"),
         ({"BATCH_SCHEDULE": "0:8", "RESCALE": "maybe"}, "rescale must be True or False"),
     ],
@@ -91,7 +100,27 @@ def test_a_config_in_code_wins(tmp_path, variables):
 def test_a_mistake_stops_the_script(tmp_path, variables, values, message):
     def script():
         variables(**values)
-        kit.make_stock(tmp_path)
+        kit.make_stock(tmp_path).train()
 
     with pytest.raises(IGOError, match=message):
         script()
+
+
+def test_a_dry_run_predicts_both_times_and_saves_nothing(tmp_path, variables, monkeypatch, capsys):
+    """On a made-up clock a pass takes one second, whatever its size, and a step six."""
+    clock = [0.0]
+
+    def advance(seconds):
+        return lambda *_: clock.__setitem__(0, clock[0] + seconds)
+
+    monkeypatch.setattr(_dry_run, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    variables(DRY_RUN="1", BATCH_SCHEDULE="0:1x 50%:4x")
+    trainer = kit.make_stock(tmp_path, data=kit.points(3200), save_strategy="steps", save_steps=1)
+    trainer.model.register_forward_hook(advance(1))
+    with register_optimizer_step_post_hook(advance(6)), pytest.raises(SystemExit, match="0"):
+        trainer.train()
+    report = capsys.readouterr().out
+    assert "baseline: 1.8 hours" in report  # 1,600 passes and 800 steps.
+    assert "this run: 1.3 hours" in report  # 1,600 passes and 500 steps.
+    assert "max_per_device_train_batch_size=16, a sample's passes take 25% of the time" in report
+    assert not list(tmp_path.iterdir())

@@ -1,18 +1,20 @@
 """Run by each of two gloo processes: trains a sharded model, and saves the weights of each run."""
 
+import copy
 import gc
 import sys
 from pathlib import Path
+from unittest import mock
 
-import pytest
 import torch
-from accelerate import PartialState
+from accelerate import ParallelismConfig, PartialState
+from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 from torch.distributed.tensor import DTensor
-from transformers import LlamaForCausalLM, Trainer
+from transformers import LlamaForCausalLM, Trainer, TrainerCallback
 from transformers.distributed import DistributedConfig
 
-from igo_timm import IGOConfig, IGOError
+from igo_timm import IGOConfig
 from igo_timm.integrations.transformers._trainer import IGOTrainer
 from tests.integrations import transformers_kit as kit
 
@@ -22,11 +24,13 @@ CONFIGS = {
     "written": IGOConfig(batch_schedule="0:2 8:8", rescale=True),
 }
 CONFIGS["frozen"] = CONFIGS["trade"]  # With the norms frozen, one parameter group is empty.
+OTHER_CONFIGS = {"off": IGOConfig(batch_schedule="0:1x"), "doubled": IGOConfig(batch_schedule="0:2x")}
 SAVING = {"save_strategy": "steps", "save_steps": 9}
 DATA = kit.sentences(48)
+EQUAL = [{"input_ids": row["input_ids"][:2]} for row in DATA]
 
 
-def build(folder, model, method, processes=2, **changes):
+def build(folder, model, method, processes=2, data=DATA, **changes):
     """Twelve stock updates of four sentences, with clipping. A large epsilon makes Adam feel the scale."""
     run = {"per_device_train_batch_size": 2 // processes, "num_train_epochs": 1, "max_grad_norm": 0.5}
     run |= {"weight_decay": 0.1, "adam_epsilon": 1e-3, "learning_rate": 0.01, "optim": "adamw_torch"}
@@ -34,8 +38,8 @@ def build(folder, model, method, processes=2, **changes):
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(method != "frozen" or "norm" not in name)
     if method == "stock":
-        return Trainer(model, args, kit.pad, DATA)
-    return IGOTrainer(model, args, kit.pad, DATA, igo=CONFIGS[method])
+        return Trainer(model, args, kit.pad, data)
+    return IGOTrainer(model, args, kit.pad, data, igo=(CONFIGS | OTHER_CONFIGS)[method])
 
 
 def under_fsdp_plugin(folder, method, kind, **changes):
@@ -56,6 +60,37 @@ def fsdp_weights(trainer, checkpoint=None):
     return torch.cat([parameter.full_tensor().flatten() for parameter in trainer.model.parameters()])
 
 
+def check_gradients_stay_sharded(folder):
+    """Between micro-batches a process has its shard of the gradient, unless asked to keep all of it."""
+
+    class Watch(TrainerCallback):
+        def on_substep_end(self, *_, model, **__):
+            reduced.add(next(model.parameters()).grad is not None)
+
+    for asked, wanted in (({}, {True}), ({"sync_each_batch": False}, {False})):
+        run = {"gradient_accumulation_steps": 1, "max_steps": 2}
+        run["accelerator_config"] = {"gradient_accumulation_kwargs": asked}
+        trainer, reduced = under_fsdp_plugin(folder, "doubled", "FULL_STATE_DICT", **run), set()
+        trainer.add_callback(Watch)
+        fsdp_weights(trainer)
+        assert reduced == wanted
+
+
+def tensor_parallel(folder):
+    """Both processes train on the same samples, so the batch is one process's."""
+    kit.arguments(folder)  # It starts the process group.
+    model = LlamaForCausalLM.from_pretrained(
+        folder / "model", distributed_config=DistributedConfig(tp_size=2)
+    )
+    with mock.patch.object(ParallelismConfig, "_validate_accelerator"):  # It takes only accelerators.
+        trainer = build(folder, model, "doubled", processes=1)
+    assert (trainer.get_tp_size(), trainer.train().global_step, trainer.plan[0].batch_size) == (2, 6, 8)
+    pieces = [
+        each.full_tensor() if isinstance(each, DTensor) else each for each in trainer.model.parameters()
+    ]
+    return torch.cat([piece.flatten() for piece in pieces])
+
+
 def fsdp(folder):
     for method in ("trade", "paper", "written"):
         sharding = DistributedConfig(fsdp_size=2)
@@ -71,8 +106,12 @@ def fsdp(folder):
             f"{method} resumed",
             fsdp_weights(under_fsdp_plugin(folder, method, kind), first(folder / method)),
         )
+    check_gradients_stay_sharded(folder)
     fsdp_weights(under_fsdp_plugin(folder / "stock", "stock", kind, **SAVING | {"save_steps": 3}))
     yield "trade switched", fsdp_weights(under_fsdp_plugin(folder, "trade", kind), first(folder / "stock"))
+    AcceleratorState._reset_state()
+    PartialState().distributed_type = DistributedType.MULTI_CPU
+    yield "doubled with tensor parallelism", tensor_parallel(folder)
 
 
 def zero(folder):
@@ -82,16 +121,19 @@ def zero(folder):
     # Accelerate finds no back end for DeepSpeed on CPUs, and would take each process to be alone.
     PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.NO)
 
-    def weights(method, stage, place, checkpoint=None, other=None, **changes):
+    def weights(method, stage, place, checkpoint=None, other=None, own=None, **changes):
         config = dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu"), "auto")
         config |= dict.fromkeys(("gradient_accumulation_steps", "gradient_clipping"), "auto")
         buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), 1000)
         config["zero_optimization"] = {"stage": stage, "stage3_param_persistence_threshold": 0, **buckets}
         config["zero_optimization"] |= other or {}
+        config |= copy.deepcopy(own or {}) | {"zero_force_ds_cpu_optimizer": False}
         if method == "trade":  # DeepSpeed is told of no accumulation at all.
             changes |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 1}
         trainer = build(place, kit.llama(), method, deepspeed=config, use_cpu=False, **changes)
+        preview = None if checkpoint or method == "stock" else trainer.plan.starts
         trainer.train(checkpoint and str(checkpoint))
+        assert preview is None or preview == trainer.plan.starts
         assert trainer.model_wrapped.zero_optimization_stage() == stage
         assert trainer.args.world_size == 2
         with deepspeed.zero.GatheredParameters(list(trainer.model.parameters())):
@@ -105,8 +147,31 @@ def zero(folder):
     yield "trade in pieces", weights("trade", 3, folder, other={"sub_group_size": 100})
     yield "written", weights("written", 2, folder)
     yield "frozen", weights("frozen", 2, folder)
-    with pytest.raises(IGOError, match="offloading"):
-        weights("trade", 2, folder, other={"offload_optimizer": {"device": "cpu"}})
+    yield "trade at stage 0", weights("trade", 0, folder)
+
+    # Transformers' usual config leaves the optimizer and the scheduler to DeepSpeed.
+    adam = dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto") | {"torch_adam": True}
+    rates = dict.fromkeys(("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"), "auto")
+    optimizer = {"optimizer": {"type": "AdamW", "params": adam}}
+    usual = optimizer | {"scheduler": {"type": "WarmupDecayLR", "params": rates}}
+    for name, own in (("usual", usual), ("optimizer", optimizer)):
+        run = {"own": own, "other": {"offload_optimizer": {"device": "cpu"}}, "warmup_steps": 3}
+        saving = SAVING | {"save_steps": 5}
+        plain = weights("stock", 2, folder / name / "plain", **run | saving)
+        assert torch.equal(weights("off", 2, folder / name / "off", **run | saving), plain)
+        assert torch.equal(weights("stock", 2, folder, first(folder / name / "off"), **run), plain)
+        assert torch.equal(weights("off", 2, folder, first(folder / name / "plain"), **run), plain)
+        for method in ("doubled", "trade"):
+            whole = weights(method, 2, folder / name / method, **run | saving)
+            assert not torch.equal(whole, plain)
+            assert torch.equal(weights(method, 2, folder, first(folder / name / method), **run), whole)
+    run = {
+        "own": optimizer,
+        "other": {"offload_optimizer": {"device": "cpu"}},
+        "lr_scheduler_type": "constant",
+    }
+    plain = weights("stock", 2, folder, gradient_accumulation_steps=4, data=EQUAL, **run)
+    torch.testing.assert_close(weights("doubled", 2, folder, data=EQUAL, **run), plain)
 
 
 def first(folder):

@@ -105,7 +105,8 @@ class Baseline:
         """Return the settings and the description of this run that a `Driver` takes."""
         args = self._args
         # The batch sizes keep to the first run's rounds, as long as today's batch is made of whole ones.
-        if limits.finest is not None and self._data.batch_size % self._layout.round_size == 0:
+        can_recut = limits.finest == self._data.processes
+        if can_recut and self._data.batch_size % self._layout.round_size == 0:
             limits = limits._replace(multiple=self._layout.round_size)
         loop = LoopDescription(
             self.updates,

@@ -76,8 +76,8 @@ def recutting_obstacle(trainer: Any, data: TrainingData) -> str | None:
 def batch_limits(trainer: Any, data: TrainingData) -> Limits:
     """Return the batch sizes that this trainer can make."""
     if _whole_steps(trainer):
-        return Limits(data.batch_size)
-    return Limits(data.round_size, None if recutting_obstacle(trainer, data) else data.processes)
+        return Limits(data.batch_size, data.batch_size)
+    return Limits(data.round_size, data.round_size if recutting_obstacle(trainer, data) else data.processes)
 
 
 def _shared_samples(trainer: Any, data: TrainingData) -> str | None:

@@ -72,9 +72,9 @@ class Gradient:
         empty = {self._input_name: torch.empty(0, dtype=torch.int64)}
         return [slot[0].inputs if slot else empty for slot in self._filled]
 
-    def _run_slot(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+    def _run_slot(self, model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         if self._in_slot or not self._filled:  # The call is not from Trainer's loop.
-            return self._training_step(model, inputs, num_items_in_batch)
+            return self._training_step(model, *args, **kwargs)
         slot = self._filled.popleft()
         self._slot_was_empty = slot is None
         if slot is None:

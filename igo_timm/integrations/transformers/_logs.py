@@ -49,7 +49,7 @@ class RunLog:
 
     def __call__(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         own: dict[str, Any] = {}
-        if "loss" in logs and self._stage is not None:
+        if {"loss", "learning_rate"} <= logs.keys() and self._stage is not None:  # Trainer's own entry.
             own = {name: getattr(self._stage, name) for name in ("stage", "momentum", "batch_size", "delta")}
             logs["loss"], logs["learning_rate"] = self._recent.result(logs["loss"]), self._rate
             self._recent.move_into(self._whole)

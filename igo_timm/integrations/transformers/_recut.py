@@ -94,7 +94,7 @@ class RecutSource(Source):
                 f"max_per_device_train_batch_size out"
             )
         self._counts_tokens = self._weights.counts_tokens((inputs, samples))
-        self._cuts_at_steps = self._counts_tokens and not _has_rows(inputs, samples)
+        self._cuts_at_steps = self._counts_tokens and not has_rows(inputs, samples)
         if (
             self._cuts_at_steps
             and max(map(self._round_size, self._timeline.batches.sizes)) > self._data.batch_size
@@ -374,6 +374,6 @@ def _is_batched(value: Any) -> bool:
     return isinstance(value, list) or (isinstance(value, Tensor) and value.ndim > 0)
 
 
-def _has_rows(inputs: Mapping[str, Any], samples: int) -> bool:
+def has_rows(inputs: Mapping[str, Any], samples: int) -> bool:
     """Return whether each sample is a row. A padding-free collator makes one row of them all."""
     return all(len(value) == samples for value in inputs.values() if _is_batched(value))

@@ -22,7 +22,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from igo_timm._errors import IGOError
 from igo_timm.integrations.transformers._checkpoint import OWN_FOLDER, Checkpoint
-from igo_timm.integrations.transformers._checks import check_settings, foreign_loop
+from igo_timm.integrations.transformers._checks import check_settings, foreign_loop, has_given_scheduler
 from igo_timm.integrations.transformers._engines import deepspeed_makes_scheduler
 from igo_timm.integrations.transformers._logs import RunLog
 from igo_timm.integrations.transformers._loss_unit import LossUnit
@@ -63,6 +63,7 @@ class TrainerRun(TrainerCallback):
             None if resume_from is None else Checkpoint(resume_from, trainer.args.ignore_data_skip)
         )
         self._during_attempt, self._during_setup = contextlib.ExitStack(), contextlib.ExitStack()
+        self._makes_scheduler = not has_given_scheduler(trainer)
         self._scheduler: DrivenScheduler | None = None
         self._trained_state: TrainerState | None = None  # That of an attempt which made updates.
         self.loop: UpdateLoop | None = None
@@ -96,8 +97,10 @@ class TrainerRun(TrainerCallback):
             self._check_restart()
             self._trained_state = trainer.state
         self._end_attempt()
-        self._planner = Planner(trainer, self._config, self._loss_unit, loader.inner, checkpoint)
-        baseline = self._planner.baseline
+        planner = Planner(trainer, self._config, self._loss_unit, loader.inner, checkpoint)
+        if self._trained_state is not None:  # Only the loader is new.
+            planner.baseline = self._planner.baseline
+        self._planner, baseline = planner, planner.baseline
 
         most_updates = baseline.steps.total_samples + 1 + (checkpoint.state.global_step if checkpoint else 0)
         loader.rounds = most_updates * args.gradient_accumulation_steps
@@ -125,7 +128,7 @@ class TrainerRun(TrainerCallback):
         self._during_attempt.close()
         if self._scheduler is not None and self._trainer.lr_scheduler is self._scheduler:
             self._trainer.lr_scheduler = self._scheduler.inner
-            self._trainer._created_lr_scheduler |= self._config.sets_rates  # A plan's is not the user's.
+            self._trainer._created_lr_scheduler = self._makes_scheduler  # So the next run gets a new one.
 
     def _check_restart(self) -> None:
         """Refuse another attempt in which Trainer would load or make the optimizer anew."""

@@ -1,9 +1,10 @@
 """Transformers' Trainer, with a batch size that changes during the run."""
 
+import functools
 import logging
 import warnings
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from torch.optim import Optimizer
 from transformers import Trainer
@@ -12,13 +13,14 @@ from transformers.trainer_utils import TrainOutput
 from igo_timm._errors import IGOError
 from igo_timm.integrations.transformers._checkpoint import last_whole_checkpoint
 from igo_timm.integrations.transformers._checks import check_settings
+from igo_timm.integrations.transformers._dry_run import dry_run
 from igo_timm.integrations.transformers._logs import without_own_keys
 from igo_timm.integrations.transformers._loss_unit import LossUnit, check_loss_unit
 from igo_timm.integrations.transformers._patching import replaced
 from igo_timm.integrations.transformers._planning import preview
 from igo_timm.integrations.transformers._run import TrainerRun
 from igo_timm.integrations.transformers._setup import card_settings, check_config, choose_optimizer, remarks
-from igo_timm.integrations.transformers._variables import config_from_variables, variables_text
+from igo_timm.integrations.transformers._variables import config_from_variables, variables_text, wants_dry_run
 from igo_timm.optim._driver import Driver
 from igo_timm.optim._link import warn_of_adam_settings
 from igo_timm.plan._config import IGOConfig, with_settings
@@ -88,12 +90,17 @@ class IGOTrainer(Trainer):
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
     ) -> TrainOutput:
         """Train as the base trainer does. True resumes from the last checkpoint that was saved whole."""
+        if self._igo_variables and self.is_world_process_zero():
+            logger.warning(f"igo_timm changes this run, as asked by {self._igo_variables}")
+        if wants_dry_run():
+            self._igo_dry_run()
         if resume_from_checkpoint is True:
             resume_from_checkpoint = last_whole_checkpoint(str(self.args.output_dir))
         folder = str(resume_from_checkpoint) if resume_from_checkpoint else None
         run = TrainerRun(self, self._igo_config, self._igo_loss_unit, folder, self._igo_begin)
+        given: tuple[Any, ...] = (folder, *args) if folder or args else ()  # A subclass may take none.
         with run.installed():
-            output = super().train(folder, *args, **kwargs)
+            output = super().train(*given, **kwargs)
         if run.loop is None:
             warnings.warn(
                 f"{type(self).__name__} did not run Trainer's loop, so its batch size never changed.",
@@ -130,6 +137,20 @@ class IGOTrainer(Trainer):
                 "loss_unit has no effect under your own schedule: Trainer weights the loss.", stacklevel=3
             )
 
+    def _igo_dry_run(self) -> NoReturn:
+        """Print how long the baseline and this run would take, and end the process."""
+
+        def train(trial: IGOConfig) -> None:
+            keep_driver = functools.partial(setattr, self, "_igo_driver")
+            with TrainerRun(self, trial, None, None, keep_driver).installed():
+                super(IGOTrainer, self).train()
+
+        course = preview(self, self._igo_config, self._igo_loss_unit)
+        report = dry_run(self, self._igo_config, course, train)
+        if self.is_world_process_zero():
+            print(report, flush=True)
+        raise SystemExit(0)
+
     def _igo_course(self) -> RunSchedule:
         if self._igo_driver is not None:
             return self._igo_driver.course
@@ -140,8 +161,7 @@ class IGOTrainer(Trainer):
         self._igo_driver, course = driver, driver.course
         if not self.is_world_process_zero():
             return
-        cause = f"igo_timm follows {self._igo_variables}: " if self._igo_variables else ""
-        for remark in (cause + course.headline, *course.plan.notes, *remarks(self.args, course)):
+        for remark in (course.headline, *course.plan.notes, *remarks(self.args, course)):
             if remark not in self._igo_remarks:
                 self._igo_remarks.add(remark)
                 logger.warning(remark)

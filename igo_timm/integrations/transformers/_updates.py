@@ -189,14 +189,13 @@ class UpdateLoop(TrainerCallback):
             trainer._step = first.start // self._planner.data.round_size
             self._until_step.enter_context(replaced(trainer.args, ignore_data_skip=True))
 
-    def _save_model(
-        self, save: Callable[..., None], output_dir: str | None = None, _internal_call: bool = False
-    ) -> None:
+    def _save_model(self, save: Callable[..., None], *given: Any, **options: Any) -> None:
         """Save the model, and for a checkpoint also what Trainer has no file for."""
-        args, checkpoint = self._trainer.args, output_dir if _internal_call else None
+        args = self._trainer.args
+        checkpoint = given[0] if given and options.get("_internal_call") else None  # As Trainer calls it.
         if checkpoint and args.should_save:  # A state marks a checkpoint as whole, so an old one goes first.
             Path(checkpoint, TRAINER_STATE_NAME).unlink(missing_ok=True)
-        save(output_dir, _internal_call=_internal_call)
+        save(*given, **options)
         if checkpoint and not args.save_only_model:
             self._saved_to = checkpoint
             checkpoints.save_loader_generators(checkpoint, self.source.stored_place(), args)

@@ -10,6 +10,7 @@ from igo_timm.plan._config import SETTING_NAMES, IGOConfig
 
 _PREFIX = "IGO_TIMM_"
 _SETTINGS = {_PREFIX + name.upper(): name for name in SETTING_NAMES}
+_DRY_RUN = "IGO_TIMM_DRY_RUN"
 _TRUTH = {"1": True, "true": True, "0": False, "false": False}
 
 
@@ -24,6 +25,14 @@ def config_from_variables() -> IGOConfig | None:
         raise IGOError(f"cannot follow {variables_text()}: {error}") from None
 
 
+def wants_dry_run() -> bool:
+    """Return whether IGO_TIMM_DRY_RUN asks for a few timed updates in place of the run."""
+    text = os.environ.get(_DRY_RUN, "").strip().lower() or "0"
+    if text not in _TRUTH:
+        raise IGOError(f"{_DRY_RUN} must be 1 or 0, not {text!r}")
+    return _TRUTH[text]
+
+
 def variables_text() -> str:
     """Return the variables that are set, as a shell would take them."""
     return " ".join(
@@ -33,7 +42,7 @@ def variables_text() -> str:
 
 def attach_to_every_trainer(trainer_class: Any) -> None:
     """Make each `Trainer` that is built from now on follow the variables, if any is set."""
-    if not _given() or hasattr(trainer_class.__init__, "follows_igo_variables"):
+    if not (_given() or wants_dry_run()) or hasattr(trainer_class.__init__, "follows_igo_variables"):
         return
     build = trainer_class.__init__
 
@@ -51,15 +60,25 @@ def attach_to_every_trainer(trainer_class: Any) -> None:
         if follows:
             attach(self)
 
+    @functools.wraps(trainers_train := trainer_class.train)
+    def train(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if wants_dry_run() and not hasattr(self, "_igo_config"):  # The whole run must not start instead.
+            raise IGOError(f"{_DRY_RUN} needs IGO_TIMM_METHOD, such as trade, or IGO_TIMM_BATCH_SCHEDULE")
+        return trainers_train(self, *args, **kwargs)
+
     vars(__init__)["follows_igo_variables"] = True
     trainer_class.__init__ = __init__
+    if wants_dry_run():
+        trainer_class.train = train
 
 
 def _given() -> dict[str, str]:
     """Return the settings' variables that are not empty. A name that is nearly one of them is refused."""
     given = {name: text.strip() for name, text in sorted(os.environ.items()) if name.startswith(_PREFIX)}
-    for name in given.keys() - _SETTINGS.keys():
-        near = difflib.get_close_matches(name.removeprefix(_PREFIX).lower(), SETTING_NAMES, n=1, cutoff=0.75)
+    for name in given.keys() - {*_SETTINGS, _DRY_RUN}:
+        near = difflib.get_close_matches(
+            name.removeprefix(_PREFIX).lower(), (*SETTING_NAMES, "dry_run"), n=1, cutoff=0.75
+        )
         if near and given[name]:
             raise IGOError(f"{name} is not a setting; did you mean {_PREFIX}{near[0].upper()}?")
     return {name: text for name, text in given.items() if text and name in _SETTINGS}

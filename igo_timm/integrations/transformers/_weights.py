@@ -106,7 +106,7 @@ class MeanWeights(Weights):
         return self._counter.varies(*part)
 
     def count(self, parts: Sequence[Part]) -> float:
-        own = sum(self._counter.count(*part)[0] for part in parts)
+        own = float(sum(self._counter.count(*part)[0] for part in parts))
         if self._data.processes == 1:
             return own
         return (
