@@ -26,7 +26,8 @@ class IGOScheduler(Scheduler):
     or `step_update(num_updates)`. The starting lr and momentum, and the formula for δ, follow the optimizer.
 
     Args:
-        optimizer: Any optimizer. Given the size of an epoch, its steps raise if the scheduler is not moved.
+        optimizer: Any optimizer. Its steps raise if the scheduler is left behind. Without the size of an
+            epoch that cannot be counted, so the scheduler must then be moved before the first step.
         config: The plan's settings, as an `IGOConfig`. The default is the paper's plan.
         epochs: The run's length.
         warmup_epochs: The length of a linear warm-up, which overlaps the plan and multiplies lr.
@@ -89,6 +90,7 @@ class IGOScheduler(Scheduler):
         super().__init__(optimizer, param_group_field="lr", t_in_epochs=t_in_epochs)
         watch_steps(optimizer, self._check_step)
         self._move(Fraction(0))
+        self._awaits_first_move = self._num_samples is None
 
     @property
     def plan(self) -> Plan:
@@ -183,14 +185,20 @@ class IGOScheduler(Scheduler):
             self._warn_if_batch_is_ignored()
         if epoch != self._position:
             self._steps_here = 0
-        self._position, self._stage = epoch, stage
+        self._position, self._stage, self._awaits_first_move = epoch, stage, False
         self._rates.move_to(epoch * self._epoch_samples)
 
     def _check_step(self, *_: Any) -> None:
         """Before each step of the optimizer, stop a loop that has left the scheduler behind."""
         self._steps_here += 1
         overdue = self._steps_here > 1.25 * self._stage_steps + 2  # A loop may round an epoch otherwise.
-        if overdue and self._plan[-1].delta != self._stage.delta:
+        has_changes_ahead = self._plan[-1].delta != self._stage.delta
+        if self._awaits_first_move and has_changes_ahead:
+            raise IGOError(
+                "the optimizer is stepping, but nothing has moved its scheduler. Call scheduler.step(epoch) "
+                "at the start of each epoch, or give num_samples if your loop calls it at the end"
+            )
+        if overdue and has_changes_ahead:
             raise IGOError(
                 f"the optimizer has taken {self._steps_here:,} steps while its scheduler stayed at epoch "
                 f"{float(self._position):g}, so the run is not following its plan. Call "

@@ -207,6 +207,15 @@ def test_a_scheduler_that_never_moves_stops_the_run_in_its_second_epoch(sizes, c
         optimizer.step()
 
 
+def test_a_scheduler_without_an_epochs_size_must_move_before_the_first_step():
+    optimizer = create("igo_shb", method="lr")
+    scheduler = IGOScheduler(optimizer, epochs=10)
+    with pytest.raises(IGOError, match="nothing has moved its scheduler"):
+        optimizer.step()
+    scheduler.step(0)
+    optimizer.step()
+
+
 def test_a_scheduler_that_was_replaced_no_longer_watches_the_optimizer():
     optimizer = create("igo_shb", method="lr", batch_size=4, num_samples=40)
     IGOScheduler(optimizer, epochs=4)
