@@ -41,11 +41,10 @@ def run_recipe(
     Returns:
         The exit code: 0 for success, 2 for a mistake, which is printed, and 130 if a signal stopped the run.
 
-    Example:
-        ```python
+    Example::
+
         scales = {"full": {"model": "resnet18_cifar", "epochs": 200}, "quick": {"epochs": 2}}
         raise SystemExit(igo_timm.run_recipe("ResNet18 on CIFAR-100.", scales))
-        ```
     """
     parser = Parser(description=description, epilog=_DEPARTURES if paper_model else None)
     parser.add_argument("--scale", choices=list(scales), default=next(iter(scales)), help="[%(default)s]")

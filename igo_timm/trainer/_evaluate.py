@@ -61,10 +61,9 @@ def evaluate(
     Raises:
         IGOError: The folder holds no trained model, or the data cannot be used with it.
 
-    Example:
-        ```python
+    Example::
+
         print(igo_timm.evaluate("runs/photos", "more_photos", best=True)["eval_top1"])
-        ```
     """
     check_names(data_settings, SCORING_DATA_SETTINGS)
     if confusion is not None:

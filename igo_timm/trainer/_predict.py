@@ -60,11 +60,10 @@ def predict(
     Raises:
         IGOError: The folder holds no trained model, or an image cannot be read.
 
-    Example:
-        ```python
+    Example::
+
         for row in igo_timm.predict("runs/photos", "new_photos", topk=2):
             print(row["image"], row["label"], row["probability"])
-        ```
     """
     check_whole("topk", topk)
     check_whole("workers", workers, at_least=0)

@@ -97,11 +97,10 @@ def train(
     Raises:
         IGOError: A setting or the data cannot be used, the run diverged, or a signal stopped it.
 
-    Example:
-        ```python
+    Example::
+
         result = igo_timm.train("convnet_cifar", "photos", output="runs/photos", epochs=12, opt="igo_adamw")
         print(result.metrics[-1]["eval_top1"])
-        ```
     """
     request = Request(model, dataset, gather_settings(settings, igo))
     output = _named_folder(output, resume)

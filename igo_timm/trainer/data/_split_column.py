@@ -11,7 +11,7 @@ from igo_timm.trainer.data._samples import NO_LABEL, find_column, label_column, 
 from igo_timm.trainer.data._settings import DataSettings
 from igo_timm.trainer.data._split_names import is_plain_split_name, split_role
 
-_TEXT = (datasets.Value("string"), datasets.Value("large_string"))
+_DISCRETE_TYPES = ("string", "large_string", "bool", "int", "uint")
 
 
 def divide_by_column(
@@ -42,20 +42,34 @@ def find_split_column(rows: datasets.Dataset, label_key: str) -> str | None:
     if found := find_column(others, "split"):
         return found
     for column in others:
-        values = _distinct_text(rows, column)
-        names_train = any(is_plain_split_name(value) and split_role(value) == "train" for value in values)
-        if names_train and any(split_role(value) in ("validation", "test") for value in values):
+        values = _distinct_values(rows, column)
+        if _looks_like_splits(column, values):
             raise IGOError(
-                f"The column {column!r} holds {quoted(sorted(values))}. If those are the splits, call that "
-                f"column split; if not, delete it."
+                f"The column {column!r} holds {quoted(sorted(values))}. If it gives the splits, call that "
+                f"column split, and write train, validation or test in it; if not, delete it."
             )
     return None
 
 
-def _distinct_text(rows: datasets.Dataset, column: str) -> set[str]:
-    """Return the different texts in a column. One of numbers or images has none."""
+def _looks_like_splits(column: str, values: set[str]) -> bool:
+    """Tell whether a column's name and its different values suggest that it divides the rows into splits.
+
+    >>> _looks_like_splits("Usage", {"Training", "PublicTest"}), _looks_like_splits("is_valid", {"0", "1"})
+    (True, True)
+    >>> _looks_like_splits("vehicle", {"train", "bus"}), _looks_like_splits("test_result", {"0", "1"})
+    (False, False)
+    """
+    if column.lower().startswith("is") and split_role(column):
+        return len(values) == 2
+    names_train = any(is_plain_split_name(value) and split_role(value) == "train" for value in values)
+    return names_train and any(split_role(value) in ("validation", "test") for value in values)
+
+
+def _distinct_values(rows: datasets.Dataset, column: str) -> set[str]:
+    """Return a column's different values as text, if it holds text, classes, truth values or integers."""
     feature = rows.features[column]
-    if not (isinstance(feature, datasets.ClassLabel) or feature in _TEXT):
+    is_discrete = isinstance(feature, datasets.Value) and feature.dtype.startswith(_DISCRETE_TYPES)
+    if not (is_discrete or isinstance(feature, datasets.ClassLabel)):
         return set()
     return set(_as_text(read_column(rows, column).unique().to_pylist(), feature))
 
@@ -76,12 +90,12 @@ def read_split_names(rows: datasets.Dataset, key: str, settings: DataSettings) -
 
 
 def unknown_splits(names: set[str], settings: DataSettings) -> set[str]:
-    """Return the names whose rows would be dropped: `trian`, or `train2` beside `train`."""
+    """Return the names whose rows would be dropped: `trian`, or `train2` or `training` beside `train`."""
     roles = Counter(map(split_role, names))
     unknown = set()
     for name in names - {settings.train_split, settings.val_split}:
         role = split_role(name)
-        if role is None or (roles[role] > 1 and not is_plain_split_name(name)):
+        if role is None or (roles[role] > 1 and name != role):
             unknown.add(name)
     return unknown
 

@@ -42,6 +42,7 @@ def test_flags_name_the_columns_splits(table, load, clean, assert_same):
         ("split", [*SPLITS[:11], "tset"], "split is 'tset' in 1 row, such as row 11"),
         ("split", [None, *SPLITS[1:]], "split is blank"),
         ("split", [0] * 8 + [1] * 4, "split is '0' in 8 rows"),
+        ("is_training_image", [1] * 8 + [0] * 4, "'is_training_image' holds"),
         ("Usage", ["Training"] * 8 + ["PublicTest"] * 4, "'Usage' holds .* call that column split"),
     ],
 )

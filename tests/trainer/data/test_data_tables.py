@@ -93,6 +93,8 @@ def test_splits_come_from_folders_or_a_column(scans, table, load, assert_same):
         (with_splits(header="file_name,label,set"), "call that column split"),
         (with_splits(["trian", *SPLITS[1:]]), "split is 'trian' in 1 row, .*scan 00"),
         (with_splits(["train2", *SPLITS[1:]]), "split is 'train2'"),
+        (with_splits([*SPLITS[:7], "val", "test", "test", "testing", "testing"]), "split is 'testing' in 2"),
+        (with_splits(["False"] * 8 + ["True"] * 4, header="file_name,label,is_valid"), "'is_valid' holds"),
         (with_splits([*SPLITS[:10], "", " "]), "split is blank in 2 rows"),
         (with_splits(["0"] * 8 + ["1"] * 4), "split is '0' in 8 rows"),
         (as_csv(header="file,label"), "column file_name"),
