@@ -45,7 +45,7 @@ def check_number(
     if (
         isinstance(value, numbers.Real)
         and not isinstance(value, bool)
-        and math.isfinite(value)
+        and _is_finite(value)
         and (above is None or float(value) > above)
         and (at_least is None or float(value) >= at_least)
         and (below is None or float(value) < below)
@@ -55,6 +55,13 @@ def check_number(
     bounds = {"above": above, "at least": at_least, "below": below, "at most": at_most}
     allowed = " and ".join(f"{words} {bound:g}" for words, bound in bounds.items() if bound is not None)
     raise IGOError(f"{name} must be a finite number {allowed}, not {quoted(value)}")
+
+
+def _is_finite(value: numbers.Real) -> bool:
+    try:
+        return math.isfinite(value)
+    except OverflowError:  # An integer that no float can hold.
+        return False
 
 
 def check_whole(name: str, value: Any, *, at_least: int = 1, at_most: int | None = None) -> None:

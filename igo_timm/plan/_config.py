@@ -78,7 +78,7 @@ class IGOConfig:
 
     method: str | None = setting(
         None,
-        f"What lowers the noise: {', '.join(METHODS)}. Default: lr_batch; trade under an igo_ name that "
+        f"What lowers the noise: {', '.join(METHODS)}. Default: lr_batch; trade under an `igo_` name that "
         f"trades.",
     )
     # HfArgumentParser reads this and the two shapes as text, given this order in the union.

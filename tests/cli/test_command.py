@@ -204,3 +204,9 @@ def test_an_oversized_yaml_gets_one_short_line(command, text, words, tmp_path, c
 def test_the_demos_verdict_follows_its_results(errors, words):
     baseline, traded = {"optimizer steps": 100, "errors": 5}, {"optimizer steps": 60, "errors": errors}
     assert words in _conclusion(baseline, traded, images=444)
+
+
+def test_a_number_that_no_float_holds_is_a_mistake(tmp_path, capsys):
+    (tmp_path / "run.yaml").write_text(f"opt: igo_adamw\nepochs: {10**400}")
+    assert main(["plan", "-c", str(tmp_path / "run.yaml"), "--num-samples", "1000"]) == 2
+    assert "epochs must be a finite number" in capsys.readouterr().err

@@ -149,11 +149,11 @@ def select_for_scoring(
         can_tell = settings.val_split is None and (stored.held_out or stored.trained_keys)
         if can_tell and _may_have_trained_on(stored, evaluation, 1):
             evaluation = _never_trained_on(stored, evaluation)
-    elif settings.val_split is None and _trained_on_some(stored, evaluation, train):
-        is_runs_own = _limited(evaluation, evaluation, settings).eval.fingerprint() == stored.eval_fingerprint
-        if not is_runs_own:
-            _object_to_scoring(evaluation.split, settings)
-    return _limited(train or evaluation[np.arange(0)], evaluation, settings)
+    selection = _limited(train or evaluation[np.arange(0)], evaluation, settings)
+    is_other_data = selection.eval.fingerprint() != stored.eval_fingerprint
+    if is_other_data and settings.val_split is None and _trained_on_some(stored, evaluation, train):
+        _object_to_scoring(evaluation.split, settings)
+    return selection
 
 
 def _never_trained_on(run: DataInfo, samples: Samples) -> Samples:
