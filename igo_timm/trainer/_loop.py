@@ -18,6 +18,7 @@ import torch
 from tqdm.auto import tqdm
 
 from igo_timm._errors import Diverged, Interrupted
+from igo_timm._order import epoch_order
 from igo_timm.optim._baseline_rates import groups_kept
 from igo_timm.optim._rates import write_rates
 from igo_timm.plan._cutting import process_share
@@ -29,7 +30,6 @@ from igo_timm.trainer._model import start_training
 from igo_timm.trainer._run import TrainingRun, draw_curves
 from igo_timm.trainer._schedule import report_epochs
 from igo_timm.trainer._step import UpdateOutcome, mixer
-from igo_timm.trainer.data._order import epoch_order
 
 _logger = logging.getLogger(__name__)
 
