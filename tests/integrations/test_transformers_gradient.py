@@ -28,7 +28,9 @@ def assert_equals_plain_loop(
     assert kit.distance(trainer.model, expected) < tolerance < 1e-3 < kit.distance(start, expected)
     assert trainer.state.global_step == trainer.state.max_steps == len(rows)
     for key in rows[0]:
-        assert kit.logged(trainer, key) == pytest.approx([row[key] for row in rows], rel=1e-5)
+        assert kit.logged(trainer, key) == pytest.approx(
+            [row[key] for row in rows], rel=1e-5, abs=kit.LOGGED_DIGITS
+        )
 
 
 @pytest.mark.parametrize("method", ["lr_batch", "momentum_batch", "lr_momentum", "constant"])
@@ -285,5 +287,5 @@ def test_two_processes_equal_the_plain_loop_and_resume(tmp_path):
         for name, result in results.items():
             assert result["processes"] == 2
             assert result["weights"] < (1e-5 if name == "tokens" else 1e-12), name
-            assert result["loss"] < 1e-5, name
+            assert result["loss"] < 1e-5 + kit.LOGGED_DIGITS, name
         assert results["idle"]["batches"][1] > results["idle"]["batches"][0]

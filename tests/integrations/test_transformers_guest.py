@@ -137,6 +137,8 @@ def outcome(folder, config, model=lambda: kit.Classifier(0.3), data=POINTS, chec
 
 @pytest.mark.parametrize("name", SET_UPS)
 def test_at_the_baselines_batch_the_run_is_trainers_bit_for_bit(tmp_path, name):
+    if name == "shrinking sampler" and kit.VERSION_4:
+        pytest.skip("version 4 logs the epoch by each epoch's own length, and later ones by the first's")
     plain = outcome(tmp_path, None, **SET_UPS[name])
     assert outcome(tmp_path, IGOConfig(batch_schedule="0:1x"), **SET_UPS[name]) == plain
 

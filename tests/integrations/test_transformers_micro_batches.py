@@ -185,9 +185,10 @@ def test_a_loss_that_is_plain_to_see_gets_no_warning(tmp_path):
         kit.make_trainer(tmp_path, kit.bert(), SENTENCES, **run).train()
 
 
+@pytest.mark.skipif(kit.VERSION_4, reason="its BERT takes no count of items, so Trainer divides the loss")
 def test_the_user_hears_where_stock_trainer_does_not_divide_by_the_accumulation_steps(tmp_path):
     run = {"data": [{"input_ids": [2 + index % 9, 3, 4]} for index in range(48)], "num_train_epochs": 1}
-    run |= {"given": {"data_collator": kit.pad}, "gradient_accumulation_steps": 3}
+    run |= {"given": {"data_collator": kit.pad}, "gradient_accumulation_steps": 3, "max_grad_norm": 1e6}
     ours, stock = kit.make_trainer(tmp_path, kit.bert(), **run), kit.make_stock(tmp_path, kit.bert(), **run)
     with pytest.warns(UserWarning, match="BertForMaskedLM ignores num_items_in_batch.* 3 times the mean"):
         ours.train()

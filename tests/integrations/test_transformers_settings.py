@@ -1,7 +1,9 @@
 """How IGOTrainer takes its settings, what it says about them, and what it refuses."""
 
 import logging
+import os
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -171,7 +173,11 @@ def test_the_warm_up_of_splade_is_refused(tmp_path):
         "in place",
     ],
 )
+@mock.patch.dict(os.environ)  # Version 4 leaves the backend there.
 def test_cuda_graphs_are_refused_where_accumulation_would_start_in_mid_run(tmp_path, changes):
+    if changes == "module":
+        pytest.importorskip("accelerate", minversion="1.13")  # Before, it fails on a partly compiled model.
+
     class Started(Exception):
         pass
 

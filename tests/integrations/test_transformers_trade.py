@@ -108,7 +108,7 @@ def test_a_schedule_driven_by_a_metric_is_refused(tmp_path, name):
     ],
 )
 def test_a_growing_run_equals_a_plain_loop(tmp_path, build, data, loss, scale, given, multiple, limit):
-    loss = loss or kit.by_steps(kit.shuffled(data, 2), 8)
+    loss = loss or kit.by_trainers_steps(kit.shuffled(data, 2), 8)
     given = given | {"max_per_device_train_batch_size": limit}
     run = {"trade": {"batch_multiple": multiple}, "given": given, "optim": "sgd", "max_grad_norm": 0.7}
     ours = kit.make_traded(tmp_path, build(), data, **run)

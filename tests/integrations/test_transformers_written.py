@@ -199,7 +199,7 @@ def test_a_token_keeps_its_weight_wherever_the_updates_are_cut(tmp_path, schedul
         [0, *(update.end for update in whole._igo_course().timeline.updates())],
     )
     sizes = [end - start for start, end in itertools.pairwise(ends)]
-    loss = kit.by_steps(epochs, 8)
+    loss = (kit.by_trainers_steps if collate is kit.pad else kit.by_steps)(epochs, 8)
     expected = kit.loop_of_sizes(kit.llama(), epochs[0], sizes, lambda done: cosine(done, total=64), loss)
     assert kit.distance(whole.model, expected) < 1e-6
 

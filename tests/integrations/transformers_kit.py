@@ -19,6 +19,8 @@ from igo_timm.integrations.transformers._trainer import IGOTrainer
 from igo_timm.theory import IGOConfig
 
 VOCABULARY = 17
+VERSION_4 = transformers.__version__.startswith("4.")
+LOGGED_DIGITS = 1e-4 if VERSION_4 else 0  # It rounds the losses that it logs.
 BY_METRIC = [kind.value for kind in transformers.SchedulerType if kind in ("reduce_lr_on_plateau", "greedy")]
 
 
@@ -98,6 +100,21 @@ def token_loss(model, samples):
     return F.cross_entropy(logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten())
 
 
+def trainers_tokens(rows):
+    """Version 4 also counts each row's first label, which nothing predicts."""
+    return sum(len(row["input_ids"]) - (not VERSION_4) for row in rows)
+
+
+def by_trainers_steps(epochs, batch):
+    """As `by_steps`, with the count of tokens that Trainer divides by."""
+    return by_steps(
+        epochs,
+        batch,
+        lambda model, rows: token_loss(model, rows) * (len(rows[0]["input_ids"]) - 1) / trainers_tokens(rows),
+        trainers_tokens,
+    )
+
+
 def by_steps(
     epochs, batch, loss=token_loss, tokens=lambda part: sum(len(row["input_ids"]) - 1 for row in part)
 ):
@@ -165,6 +182,8 @@ def arguments(folder, cls=TrainingArguments, **changes):
         if changes.pop("train_sampling_strategy") != "group_by_length":
             pytest.skip("this Transformers has no such order")
         changes["group_by_length"] = True
+    if VERSION_4 and 0 < changes.get("warmup_steps", 0) < 1:
+        changes["warmup_ratio"] = changes.pop("warmup_steps")
     defaults = {
         "use_cpu": True,
         "report_to": [],

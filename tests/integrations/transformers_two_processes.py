@@ -67,7 +67,7 @@ def traded_tokens(folder):
         kit.llama(),
         kit.shuffled(data, 2),
         lambda step: 1 - step / 24,
-        kit.by_steps(kit.shuffled(data, 2), 4),
+        kit.by_trainers_steps(kit.shuffled(data, 2), 4),
         batch=4,
         multiple=1,
     )
@@ -87,7 +87,7 @@ def written(folder):
     sizes = [1] * 6 + [2] * 3 + [16, 16, 4] + [8] * 6
     samples = [sample for epoch in kit.shuffled(data, 2) for sample in epoch]
     expected = kit.loop_of_sizes(
-        kit.llama(), samples, sizes, lambda done: 1 - done // 4 / 24, kit.by_steps([samples], 4)
+        kit.llama(), samples, sizes, lambda done: 1 - done // 4 / 24, kit.by_trainers_steps([samples], 4)
     )
     again = kit.make_trainer(folder, kit.llama(), data, **run)
     again.train(str(folder / "written" / "checkpoint-10"))
@@ -142,5 +142,7 @@ def main(folder):
 
 if __name__ == "__main__":
     gc.freeze()  # As conftest.py does for the tests.
+    if kit.VERSION_4:  # It loads the optimizer onto "cpu:0", which torch does not know.
+        torch.serialization.register_package(0, lambda _: None, lambda storage, _: storage)
     main(Path(sys.argv[1]))
     torch.distributed.destroy_process_group()

@@ -57,6 +57,9 @@ class Gradient:
         with contextlib.ExitStack() as stack:
             stack.enter_context(replaced(self._trainer, training_step=self._run_slot))
             stack.enter_context(replaced(self._trainer.callback_handler, on_substep_end=self._end_slot))
+            if not overrides(self._trainer, "floating_point_ops"):
+                count = functools.partial(self._operations, self._trainer.floating_point_ops, {})
+                stack.enter_context(replaced(self._trainer, floating_point_ops=count))
             if self._weighs_losses and overrides(self._trainer, "training_step"):
                 trained = self._trained_parameters()
                 for parameter in trained[:1] + trained[-1:]:
@@ -170,6 +173,15 @@ class Gradient:
             for parameter in buffers:
                 stack.enter_context(parameter.register_post_accumulate_grad_hook(release))
             yield
+
+    def _operations(self, count: Callable[[Any], int], known: dict[int, int], inputs: Any) -> int:
+        """Return Trainer's count of operations. It walks the whole model, so that is done once for a size."""
+        main_input = inputs.get(self._input_name) if isinstance(inputs, Mapping) else None
+        if not isinstance(main_input, Tensor):
+            return count(inputs)
+        if main_input.numel() not in known:
+            known[main_input.numel()] = count(inputs)
+        return known[main_input.numel()]
 
     def _count(self, inputs: Any) -> None:
         """Add the operations and the tokens of a micro-batch that Trainer does not see to its totals."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from igo_timm.plan._plan import Stage
 
 PREFIX = "igo/"
+_MOST_WAITING = 256
 
 
 class RunLog:
@@ -84,20 +85,21 @@ class _MeanLoss:
         self._gather: Callable[[Tensor], Tensor] = trainer.accelerator.gather
         self._filters = trainer.args.logging_nan_inf_filter
         self._sums = torch.zeros(2, device=trainer.args.device)  # Of the weighted losses, and of the weights.
+        self._losses: list[Tensor] = []  # They are summed many at a time, which takes far fewer operations.
+        self._weights: list[tuple[float, float]] = []
         self.is_trainers = True
 
     def add(self, losses: list[Tensor], steps: float) -> None:
-        """Add an update, from the losses of its slots, without waiting for the device."""
-        stacked = torch.stack(losses)
-        if self._filters:
-            loss = stacked.where(stacked.isfinite(), torch.nan).nanmean() * len(losses)
-            pair = torch.stack([loss.nan_to_num(), loss.isfinite()])
-        else:
-            pair = torch.stack([stacked.sum(), torch.ones_like(stacked[0])])
-        self._sums.add_(pair, alpha=steps)
+        """Add an update, from the losses of its slots, whose sum is its loss."""
+        self._losses += [loss.detach() for loss in losses]
+        self._weights += [(steps, steps / len(losses))] * len(losses)
         self.is_trainers = self.is_trainers and steps == 1
+        if len(self._losses) >= _MOST_WAITING:
+            self._sum_up()
 
     def move_into(self, other: "_MeanLoss") -> None:
+        """Add these losses to another mean, and start anew."""
+        self._sum_up()
         other._sums += self._sums
         other.is_trainers = other.is_trainers and self.is_trainers
         self._sums.zero_()
@@ -107,5 +109,15 @@ class _MeanLoss:
         """Return the mean over all processes, given Trainer's own. Every process must make this call."""
         if self.is_trainers:
             return trainers
+        self._sum_up()
         total, weight = self._gather(self._sums[None]).sum(0).tolist()
         return total / weight if weight else trainers
+
+    def _sum_up(self) -> None:
+        if not self._losses:
+            return
+        losses = torch.stack(self._losses).flatten()
+        factors, shares = torch.tensor(self._weights, device=losses.device).T
+        terms = torch.stack([losses * factors, shares])
+        self._sums += (terms.where(losses.isfinite(), 0) if self._filters else terms).sum(1)
+        self._losses, self._weights = [], []

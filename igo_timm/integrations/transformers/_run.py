@@ -78,13 +78,20 @@ class TrainerRun(TrainerCallback):
         try:
             with replaced(
                 trainer,
-                get_train_dataloader=lambda: EpochLoader(get_loader()),
+                get_train_dataloader=functools.partial(self._get_loader, get_loader),
                 set_initial_training_values=functools.partial(self._begin_attempt, set_values),
             ):
                 yield
         finally:
             self._end_attempt()
             trainer.callback_handler.remove_callback(self)
+
+    def _get_loader(self, trainers_loader: Callable[[], Any]) -> EpochLoader:
+        trainer = self._trainer
+        if self._checkpoint is not None and not trainer.args.auto_find_batch_size:
+            # Older versions of Trainer go back to the checkpoint's micro-batch, whatever the arguments say.
+            trainer._train_batch_size = trainer.args.train_batch_size
+        return EpochLoader(trainers_loader())
 
     def _begin_attempt(
         self, trainers_values: Callable[..., Any], args: TrainingArguments, loader: Any, *others: Any
