@@ -7,7 +7,7 @@ import importlib
 
 from igo_timm._autoload import register
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "QHM": "optim._qhm",

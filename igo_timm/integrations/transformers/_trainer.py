@@ -40,14 +40,17 @@ class IGOTrainer(Trainer):
     or give that trainer to `igo_timm.attach`.
 
     Args:
+        *args: The base trainer's: `model`, `args`, `data_collator`, `train_dataset`, and so on.
         igo: Which batch sizes to take. Without it, the `IGO_TIMM_*` variables decide, and without those the
-            paper's method. Every argument not named here is the base trainer's.
+            paper's method.
         loss_unit: What a loss of your own is the mean over: `"token"` (labels other than -100), `"sample"`,
             or a function from a micro-batch's inputs to its count. Only the paper's methods need it.
         max_per_device_train_batch_size: The micro-batch grows with the batch, up to this size. It wins over
             the setting of that name in `igo`.
+        **kwargs: The base trainer's too.
 
-    Example:
+    Example::
+
         trainer = IGOTrainer(model=model, args=args, train_dataset=train, igo=IGOConfig(method="trade"))
         trainer.train()
     """
@@ -183,7 +186,8 @@ def attach(trainer: AnyTrainer, config: IGOConfig | None = None, *, loss_unit: L
     Returns:
         The same trainer.
 
-    Example:
+    Example::
+
         trainer = igo_timm.attach(SFTTrainer(model, args, train_dataset=train), IGOConfig(method="trade"))
         trainer.train()
     """
