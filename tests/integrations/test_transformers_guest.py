@@ -263,6 +263,25 @@ def test_an_optimizer_that_is_swapped_in_mid_run_is_refused(tmp_path):
         trainer.train()
 
 
+def test_a_change_of_the_accumulation_in_mid_run_is_refused(tmp_path):
+    class Doubling(TrainerCallback):
+        def on_epoch_end(self, args, *_, **__):
+            args.gradient_accumulation_steps *= 2
+
+    with pytest.raises(IGOError, match="gradient_accumulation_steps was changed"):
+        attached(tmp_path, "0:2x", given={"callbacks": [Doubling]}).train()
+
+
+def test_what_a_callback_sets_on_the_trainers_scheduler_takes_effect(tmp_path):
+    class Lower(TrainerCallback):
+        def on_epoch_end(self, *_, **__):
+            trainer.lr_scheduler.base_lrs = [0.01, 0.01]
+
+    trainer = attached(tmp_path, "0:1x", given={"callbacks": [Lower]}, **PLAIN_SGD)
+    trainer.train()
+    assert kit.logged(trainer, "learning_rate")[-1] == 0.01
+
+
 def test_an_epoch_of_another_length_is_refused_where_the_data_is_cut_anew(tmp_path):
     with pytest.raises(IGOError, match="sampler gave 16 samples in epoch 2, not 40"):
         attached(tmp_path, "0:7", cls=with_sampler(Pruning)).train()

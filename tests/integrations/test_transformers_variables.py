@@ -93,6 +93,8 @@ def test_a_config_in_code_wins(tmp_path, variables):
         ({"METHODS": "trade"}, "did you mean IGO_TIMM_METHOD?"),
         ({"DRY_RUN": "1"}, "IGO_TIMM_DRY_RUN needs IGO_TIMM_METHOD"),
         ({"DRYRUN": "1", "METHOD": "trade"}, "did you mean IGO_TIMM_DRY_RUN?"),
+        ({"SCHEDULE": "0:2x"}, "did you mean IGO_TIMM_BATCH_SCHEDULE?"),
+        ({"TRADE": "1"}, "IGO_TIMM_TRADE is not a setting"),
         ({"MAX_BATCH_SIZE": "64"}, "needs IGO_TIMM_METHOD"),
         ({"BATCH_SCHEDULE": "0:8", "RESCALE": "maybe"}, "rescale must be True or False"),
     ],

@@ -56,7 +56,7 @@ class DrivenScheduler:
         self, inner: Any, state_dict: Callable[[], dict[str, Any]], takes_metric: bool = False
     ) -> None:
         """A scheduler that `takes_metric` is still stepped by Trainer, after each evaluation."""
-        self.inner, self.state_dict, self._takes_metric = inner, state_dict, takes_metric
+        vars(self).update(inner=inner, state_dict=state_dict, _takes_metric=takes_metric)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -65,6 +65,9 @@ class DrivenScheduler:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.inner, name, value)
 
     def step(self, *args: Any, **kwargs: Any) -> None:
         if self._takes_metric:

@@ -150,12 +150,7 @@ class UpdateLoop(TrainerCallback):
         if not isinstance(iterator, EpochStart):  # The call is our source's, or a subclass's.
             return trainers_own(iterator, *args, **kwargs)
         trainer, driver = self._trainer, self._driver
-        same_optimizer = innermost(trainer.optimizer) is innermost(driver.optimizer)
-        if not same_optimizer or trainer.lr_scheduler is not self._scheduler:
-            raise IGOError(
-                "the trainer's optimizer or scheduler was replaced during the run, and the batch sizes were "
-                "planned for the first ones; add parameters with add_param_group, or start a second run"
-            )
+        self._check_unchanged()
         starts_epoch = iterator.is_new()
         if starts_epoch:
             self.source.begin_epoch()
@@ -181,6 +176,21 @@ class UpdateLoop(TrainerCallback):
             self._until_step.enter_context(clipping_scaled(trainer, factor))
         self._gradient.reserves_memory = self._steps_to_reserve > 0
         return self._gradient.fill_slots(self.source.take(update), self._weights.steps_in(update)), None
+
+    def _check_unchanged(self) -> None:
+        """Refuse to go on if a callback has changed what the run was planned for."""
+        trainer = self._trainer
+        same_optimizer = innermost(trainer.optimizer) is innermost(self._driver.optimizer)
+        if not same_optimizer or trainer.lr_scheduler is not self._scheduler:
+            raise IGOError(
+                "the trainer's optimizer or scheduler was replaced during the run, and the batch sizes were "
+                "planned for the first ones; add parameters with add_param_group, or start a second run"
+            )
+        if trainer.args.gradient_accumulation_steps != self._planner.data.accumulation:
+            raise IGOError(
+                "gradient_accumulation_steps was changed during the run; leave it as it is, and write the "
+                'batch sizes as a batch_schedule, such as "0:1x 1ep:2x"'
+            )
 
     def _resume_generation(self, first: Update) -> None:
         """Tell TRL's GRPO and RLOO their count of micro-batches, which they would take from the updates."""

@@ -11,6 +11,8 @@ from igo_timm.plan._config import SETTING_NAMES, IGOConfig
 _PREFIX = "IGO_TIMM_"
 _SETTINGS = {_PREFIX + name.upper(): name for name in SETTING_NAMES}
 _DRY_RUN = "IGO_TIMM_DRY_RUN"
+# The last two are read by the tests.
+_NO_SETTINGS = (_DRY_RUN, "IGO_TIMM_AUTOLOAD", "IGO_TIMM_CIFAR100", "IGO_TIMM_TRAIN_SCRIPT")
 _TRUTH = {"1": True, "true": True, "0": False, "false": False}
 
 
@@ -73,15 +75,17 @@ def attach_to_every_trainer(trainer_class: Any) -> None:
 
 
 def _given() -> dict[str, str]:
-    """Return the settings' variables that are not empty. A name that is nearly one of them is refused."""
-    given = {name: text.strip() for name, text in sorted(os.environ.items()) if name.startswith(_PREFIX)}
-    for name in given.keys() - {*_SETTINGS, _DRY_RUN}:
-        near = difflib.get_close_matches(
-            name.removeprefix(_PREFIX).lower(), (*SETTING_NAMES, "dry_run"), n=1, cutoff=0.75
+    """Return the settings' variables that are not empty. One that we do not know is refused."""
+    ours = {name: text.strip() for name, text in sorted(os.environ.items()) if name.startswith(_PREFIX)}
+    given = {name: text for name, text in ours.items() if text and name not in _NO_SETTINGS}
+    for name in given.keys() - _SETTINGS.keys():
+        word = name.removeprefix(_PREFIX).lower()
+        near = difflib.get_close_matches(word, (*SETTING_NAMES, "dry_run"), n=1)
+        advice = (
+            f"did you mean {_PREFIX}{near[0].upper()}?" if near else "the settings are those of IGOConfig"
         )
-        if near and given[name]:
-            raise IGOError(f"{name} is not a setting; did you mean {_PREFIX}{near[0].upper()}?")
-    return {name: text for name, text in given.items() if text and name in _SETTINGS}
+        raise IGOError(f"{name} is not a setting; {advice}")
+    return given
 
 
 def _parsed(setting: str, text: str) -> Any:
