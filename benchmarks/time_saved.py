@@ -200,9 +200,14 @@ def compare_trainers(case: str, args: argparse.Namespace) -> None:
     processes = int(os.environ.get("WORLD_SIZE", 1))
     keywords: dict[str, dict[str, Any]] = {
         "stock": {},
+        "constant batch": {"igo": igo_timm.IGOConfig(batch_schedule="0:1x")},
         "trade": {"igo": igo_timm.IGOConfig(method="trade")},
         "trade with a grown micro-batch": {
             "igo": igo_timm.IGOConfig(method="trade", batch_multiple=processes),
+            "max_per_device_train_batch_size": DEFAULT_GROWTH * SEQUENCES,
+        },
+        "boost with a grown micro-batch": {
+            "igo": igo_timm.IGOConfig(method="trade", batch_boost=2, batch_multiple=processes),
             "max_per_device_train_batch_size": DEFAULT_GROWTH * SEQUENCES,
         },
     }
