@@ -74,6 +74,18 @@ def traded_tokens(folder):
     return kit.distance(ours.model, expected)
 
 
+def counted_by_each_process(folder, size):
+    """Pairs are dealt out, so one process gets more than the other, or all. Every row has as many tokens."""
+    data = [{"input_ids": (row["input_ids"] * 2)[:4]} for row in kit.sentences(12)]
+    run = {"optim": "sgd", "lr_scheduler_type": "constant", "given": {"data_collator": kit.pad}}
+    run |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 1, "num_train_epochs": 1}
+    stock = kit.make_stock(folder, kit.llama(), data, average_tokens_across_devices=False, **run)
+    attach(stock, IGOConfig(batch_schedule={0: size})).train()
+    (samples,) = kit.shuffled(data, 1)
+    expected = kit.loop_of_sizes(kit.llama(), samples, [size] * (12 // size), lambda _: 1, kit.token_loss)
+    return kit.distance(stock.model, expected)
+
+
 def written(folder):
     """From under one sample a process to a grown micro-batch; then the last part again, at another batch."""
     data, config = kit.sentences(48), IGOConfig(batch_schedule="0:1 6:2 12:16 1ep:8")
@@ -134,6 +146,8 @@ def main(folder):
             doubled(folder, accelerator_config={"split_batches": True}),
             traded_tokens(folder),
             written(folder),
+            counted_by_each_process(folder, 2),
+            counted_by_each_process(folder, 6),
         ],
     }
     rank = kit.arguments(folder).process_index

@@ -168,8 +168,7 @@ class RecutSource(Source):
     def _weighed_alone(self) -> Iterator[MicroBatch]:
         """Weigh each round as it comes, which is right where every sample counts the same."""
         for whole in self._collated_rounds(self._position):
-            count = self._weights.count([whole.part])
-            yield self._micro_batch_of(whole, None if count is None else count / len(whole.places))
+            yield self._micro_batch_of(whole, self._weights.density([whole.part], len(whole.places)))
 
     def _weighed_by_step(self) -> Iterator[MicroBatch]:
         """Weigh each round once all the baseline steps that it lies in have been read and counted."""
@@ -187,8 +186,9 @@ class RecutSource(Source):
                 uncounted.append(piece)
                 number = steps.number_at(piece.places.start)
                 if piece.places.stop == steps.start_of(number + 1):
-                    count = self._weights.count([each.part for each in uncounted]) or 0.0
-                    densities[number] = count / sum(len(each.places) for each in uncounted)
+                    samples = sum(len(each.places) for each in uncounted)
+                    parts = [each.part for each in uncounted]
+                    densities[number] = self._weights.density(parts, samples) or 0.0
                     uncounted = []
             while unweighed and steps.number_at(unweighed[0][0].places.stop - 1) in densities:
                 ready, pieces = unweighed.popleft()

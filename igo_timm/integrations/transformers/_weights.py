@@ -58,16 +58,24 @@ class Weights:
         is_counted = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
         return is_counted and isinstance(labels, Tensor) and labels.numel() > samples
 
-    def count(self, parts: Sequence[Part]) -> float | None:
-        """Return what the loss of these parts together is divided by. Every process must make this call."""
+    def density(self, parts: Sequence[Part], all_samples: int) -> float | None:
+        """Return the count that the loss of these parts is divided by, for each sample, if it has one.
+
+        Every process must make this call, with its own parts of `all_samples` samples.
+        """
         counted = (inputs if samples else _unlabelled(inputs) for inputs, samples in parts)
         _, total = self._trainer.get_batch_samples(counted, len(parts), self._trainer.args.device)
-        return None if total is None else float(total)
+        if total is None:
+            return None
+        if not self._trainer.args.average_tokens_across_devices:
+            # The count is this process's alone, and it may hold more or less than its share.
+            all_samples = self._data.processes * sum(samples for _, samples in parts)
+        return float(total) / max(1, all_samples)
 
     def of_part(self, part: Part, places: range, density: float | None) -> Weighted:
         """Weigh this process's part of a round that holds the run's samples at `places`.
 
-        `density` is the `count` for each sample of the baseline steps that those belong to.
+        `density` is that of the baseline steps that those belong to.
         """
         (inputs, samples), baseline = part, self._baseline
         first, end = (baseline.start_of(baseline.number_at(places.start) + step) for step in (0, 1))
@@ -99,21 +107,18 @@ class MeanWeights(Weights):
 
     def of_step(self, batches: list[Any], sizes: list[int], items: Any, step: range) -> list[Weighted]:
         parts = list(zip(batches, sizes, strict=True))
-        density = self.count(parts) / max(1, len(step))
+        density = self.density(parts, len(step))
         return [self.of_part(part, step, density) for part in parts]
 
     def counts_tokens(self, part: Part) -> bool:
         return self._counter.varies(*part)
 
-    def count(self, parts: Sequence[Part]) -> float:
-        own = float(sum(self._counter.count(*part)[0] for part in parts))
-        if self._data.processes == 1:
-            return own
-        return (
-            self._trainer.accelerator.gather(torch.tensor([own], device=self._trainer.args.device))
-            .sum()
-            .item()
-        )
+    def density(self, parts: Sequence[Part], all_samples: int) -> float:
+        total = float(sum(self._counter.count(*part)[0] for part in parts))
+        if self._data.processes > 1:
+            own = torch.tensor([total], device=self._trainer.args.device)
+            total = self._trainer.accelerator.gather(own).sum().item()
+        return total / max(1, all_samples)
 
     def of_part(self, part: Part, places: range, density: float | None) -> Weighted:
         count, items = self._counter.count(*part)
