@@ -280,7 +280,7 @@ def test_two_processes_equal_the_plain_loop_and_resume(tmp_path):
     kit.run_on_two_processes("transformers_two_processes", tmp_path)
     for rank in "01":
         results = json.loads((tmp_path / f"rank{rank}.json").read_text())
-        assert results.pop("resumed") == 0
+        assert results.pop("resumed") == [0, 0]
         assert results.pop("constant") == [0] * 5
         assert results.pop("grown") == pytest.approx([0] * 6, abs=1e-6)
         assert results["uneven"]["batches"][0] == 16

@@ -388,8 +388,12 @@ def test_the_progress_bar_follows_the_samples(tmp_path):
     assert shown == [(part, part) for part in (0.125, 0.25, 0.375, 0.5, 1)]
 
 
-@pytest.mark.parametrize(("schedule", "updates"), [("0:1x 50%:2x", 2), ("0:1x", 0)])
-def test_the_first_updates_hold_the_memory_that_accumulating_will(tmp_path, monkeypatch, schedule, updates):
+@pytest.mark.parametrize(
+    ("schedule", "accumulation", "updates"), [("0:1x 50%:2x", 1, 2), ("0:4 50%:1x", 2, 2), ("0:1x", 1, 0)]
+)
+def test_the_first_updates_hold_the_memory_that_accumulating_will(
+    tmp_path, monkeypatch, schedule, accumulation, updates
+):
     def empty_like(*args, allocate=torch.empty_like, **kwargs):
         buffers.append(weakref.ref(buffer := allocate(*args, **kwargs)))
         return buffer
@@ -399,7 +403,7 @@ def test_the_first_updates_hold_the_memory_that_accumulating_will(tmp_path, monk
 
     buffers, held = [], []
     monkeypatch.setattr(torch, "empty_like", empty_like)
-    trainer = attached(tmp_path, schedule, data=POINTS, gradient_accumulation_steps=1, **PLAIN_SGD)
+    trainer = attached(tmp_path, schedule, data=POINTS, gradient_accumulation_steps=accumulation, **PLAIN_SGD)
     trainer.model.register_forward_hook(note)
     trainer.train()
     gradients = sum(parameter.numel() for parameter in trainer.model.parameters())

@@ -228,6 +228,19 @@ def test_a_micro_batch_that_cannot_be_cut_into_rows_may_not_outgrow_the_baseline
     assert trainer.state.global_step == 0
 
 
+def test_a_later_micro_batch_that_has_no_rows_is_not_cut(tmp_path):
+    """A sample with two images, say, would shift the images of the samples after it."""
+
+    def with_images(samples):
+        return kit.pad(samples) | {"images": [0] * (len(samples) + (len(samples) > 4))}
+
+    given = {"data_collator": with_images, "max_per_device_train_batch_size": 16}
+    config = IGOConfig(batch_schedule="0:4x")
+    trainer = kit.make_trainer(tmp_path, kit.llama(), kit.sentences(48), igo=config, given=given)
+    with pytest.raises(IGOError, match="one row for each sample"):
+        trainer.train()
+
+
 @pytest.mark.parametrize("config", [IGOConfig(batch_schedule="0:4 25%:32"), IGOConfig()])
 def test_trls_average_is_updated_at_the_baselines_steps(tmp_path, config):
     steps = []

@@ -26,11 +26,11 @@ def against_plain_loop(folder, build, data, epochs, loss=kit.classifier_loss, **
     }
 
 
-def resumed(folder):
-    whole = kit.make_trainer(folder, kit.Classifier(0.3), save_strategy="steps", save_steps=4)
+def resumed(folder, make=kit.make_trainer, **changes):
+    whole = make(folder, kit.Classifier(0.3), save_strategy="steps", save_steps=4, **changes)
     whole.train()
     whole.accelerator.wait_for_everyone()
-    again = kit.make_trainer(folder, kit.Classifier(0.3))
+    again = make(folder, kit.Classifier(0.3), **changes)
     again.train(str(folder / "checkpoint-4"))
     return kit.distance(whole.model, again.model)
 
@@ -133,7 +133,10 @@ def main(folder):
         "padded": against_plain_loop(
             folder, kit.Classifier, points, [e + e[:1] for e in epochs], igo=IGOConfig(optimizer="shb")
         ),
-        "resumed": resumed(folder),
+        "resumed": [
+            resumed(folder),
+            resumed(folder / "dispatched", kit.make_traded, accelerator_config={"dispatch_batches": True}),
+        ],
         "constant": [
             against_stock(folder, lambda: kit.Classifier(0.3), points),
             against_stock(folder, kit.Classifier, kit.Stream(points), max_steps=6),

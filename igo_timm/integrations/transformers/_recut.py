@@ -205,6 +205,12 @@ class RecutSource(Source):
         cuts = self._by_step(whole.places)
         if len(cuts) == 1:
             return [whole]
+        if not has_rows(whole.inputs, len(whole.collated)):  # The first batch may have had them by chance.
+            raise IGOError(
+                "this micro-batch must be cut into rows to weigh its tokens as the baseline does, but not "
+                "all its inputs have one row for each sample; keep every batch size a multiple of "
+                f"{self._data.round_size}, and leave max_per_device_train_batch_size out"
+            )
         pieces, row = [], 0
         for places in cuts:
             own = [at for at in whole.own if at in places]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate import skip_first_batches
+from accelerate.data_loader import DataLoaderDispatcher
 from torch.utils.data import DataLoader, IterableDataset
 
 from igo_timm._seeding import generators_kept
@@ -272,10 +273,13 @@ class LoaderSource(Source):
             self._open_pass()
 
     def _may_skip_unread(self) -> bool:
-        """Workers that draw random numbers only reach the same ones again by reading the same samples."""
+        """Return whether skipping batches by their indices leaves the loader as reading them would."""
         loader = self._data.loader
         if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
             return False
+        if isinstance(loader, DataLoaderDispatcher):  # Accelerate would skip one process's share of a round.
+            return False
+        # Workers that draw random numbers only reach the same ones again by reading the same samples.
         return not (self._has_workers and workers_draw(loader, self._samples_in(0)))
 
     @staticmethod

@@ -56,11 +56,10 @@ class UpdateLoop(TrainerCallback):
         # DeepSpeed steps within the last backward pass, so its gradient cannot be scaled afterwards.
         weighs_losses = not self._has_trainers_weights or trainer.is_deepspeed_enabled
         self._gradient = Gradient(trainer, self._weights, planner.data.accumulation, weighs_losses)
-        accumulates = any(self.source.count_rounds(update) > 1 for update in self._course.timeline.kinds())
-        starts_to_accumulate = accumulates and planner.data.accumulation == 1
-        self._steps_to_reserve = _STEPS_TO_PEAK_MEMORY * (
-            starts_to_accumulate and not trainer.is_deepspeed_enabled
-        )
+        rounds = [self.source.count_rounds(update) for update in self._course.timeline.kinds()]
+        accumulates_later = rounds[:1] == [1] and max(rounds) > 1
+        reserves_memory = accumulates_later and not trainer.is_deepspeed_enabled
+        self._steps_to_reserve = _STEPS_TO_PEAK_MEMORY if reserves_memory else 0
         self._update: Update | None = None
         self._until_step = contextlib.ExitStack()
         self._ends_epoch = False
@@ -125,7 +124,8 @@ class UpdateLoop(TrainerCallback):
         self.source.finish_update()
         state.epoch = self.source.epochs_done
         self.has_trained = True
-        self._steps_to_reserve -= not skipped
+        if not skipped:
+            self._steps_to_reserve -= 1
         control.should_training_stop |= update.end >= self._course.timeline.total_samples
 
     def on_epoch_end(
