@@ -143,6 +143,30 @@ def test_at_the_baselines_batch_the_run_is_trainers_bit_for_bit(tmp_path, name):
     assert outcome(tmp_path, IGOConfig(batch_schedule="0:1x"), **SET_UPS[name]) == plain
 
 
+class Doubling(DataLoader):
+    def __iter__(self):
+        return (batch | {"x": 2 * batch["x"]} for batch in super().__iter__())
+
+
+OWN_LOADERS = {
+    "subclass": lambda _: Doubling(POINTS, 4),
+    "ready batches": lambda _: DataLoader(list(DataLoader(POINTS, 4)), batch_size=None),
+    "own generator": lambda _: DataLoader(POINTS, 3, shuffle=True, generator=torch.Generator()),
+}
+
+
+@pytest.mark.parametrize("name", OWN_LOADERS)
+def test_a_loader_of_ones_own_resumes_exactly(tmp_path, name):
+    def run(checkpoint=None):
+        own = subclass(get_train_dataloader=OWN_LOADERS[name])
+        trainer = attached(tmp_path, "0:1x 90%:2x", kit.Classifier(0.3), POINTS, cls=own, **SAVING)
+        trainer.train(checkpoint and str(tmp_path / checkpoint))
+        return trainer.model
+
+    whole = run()
+    assert [kit.distance(whole, run(f"checkpoint-{step}")) for step in (4, 8)] == [0, 0]
+
+
 def test_the_scheduler_waits_for_an_update_that_overflowed_as_in_trainer(tmp_path, monkeypatch):
     class Overflow(TrainerCallback):
         def on_optimizer_step(self, args, state, control, optimizer, **_):

@@ -25,6 +25,7 @@ class TrainingData:
         loaded_round: The samples in a round of this loader, which `auto_find_batch_size` may have lowered.
         rounds: The loader's length, if it has one.
         sampler: The order that the loader cuts into equal batches. None for any other loader.
+        shuffler: What draws the order under any loader, perhaps from a `generator` of its own.
         is_stream: Whether the loader cuts the trainer's iterable data set into equal batches.
         length: The samples in an epoch, before any are dropped or added. None if that is unknown.
         drop_last: Whether the loader drops an epoch's last round if it is short.
@@ -49,6 +50,7 @@ class TrainingData:
         self.sampler: Any = (
             batches.sampler if cuts_evenly and not iterable and self.rounds is not None else None
         )
+        self.shuffler: Any = getattr(batches, "sampler", batches)
         self.is_stream = iterable and cuts_evenly and not overrides(trainer, "get_train_dataloader")
 
         self.length = None if self.rounds is None else self.rounds * self.loaded_round

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate import skip_first_batches
-from accelerate.data_loader import DataLoaderDispatcher
+from accelerate.data_loader import DataLoaderShard
 from torch.utils.data import DataLoader, IterableDataset
 
 from igo_timm._seeding import generators_kept
@@ -149,7 +149,7 @@ class LoaderSource(Source):
     def stored_place(self) -> Place:
         place, rounds = self.place, self._data.rounds
         if rounds is not None and place.read >= rounds * self._data.round_size:
-            return Place(place.epoch + 1, at_start=snapshot(self._data.sampler))
+            return Place(place.epoch + 1, at_start=snapshot(self._data.shuffler))
         return place
 
     def count_rounds(self, update: Update) -> int:
@@ -158,7 +158,7 @@ class LoaderSource(Source):
     def skip_epoch(self) -> None:
         if self._batches is not None:
             self._end_pass()
-        self.place = Place(self._pass, at_start=snapshot(self._data.sampler))
+        self.place = Place(self._pass, at_start=snapshot(self._data.shuffler))
 
     def close(self) -> None:
         self._batches = None
@@ -223,7 +223,7 @@ class LoaderSource(Source):
 
     def _open_pass(self) -> None:
         self._data.set_epoch(self._pass)
-        self._at_start = snapshot(self._data.sampler)
+        self._at_start = snapshot(self._data.shuffler)
         self._batches = iter(self._data.loader)
 
     def _end_pass(self) -> None:
@@ -240,7 +240,7 @@ class LoaderSource(Source):
         with generators_kept(torch.device("cpu")):
             if place.epoch:
                 self._start_persistent_workers(data.loader)
-            restore(place.at_start, data.sampler)
+            restore(place.at_start, data.shuffler)
             if not rounds:
                 return
             used = (rounds - 1) % data.accumulation + 1
@@ -262,7 +262,7 @@ class LoaderSource(Source):
                 loader.set_epoch(self._pass)
             if self._pass:
                 self._start_persistent_workers(loader)
-            restore(self._at_start, data.sampler)
+            restore(self._at_start, data.shuffler)
             self._batches = iter(loader)
         while self._batches is not None:
             self._rounds_read += sum(1 for _ in itertools.islice(self._batches, rounds - self._rounds_read))
@@ -275,9 +275,10 @@ class LoaderSource(Source):
     def _may_skip_unread(self) -> bool:
         """Return whether skipping batches by their indices leaves the loader as reading them would."""
         loader = self._data.loader
-        if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        # Accelerate would rebuild a subclass without its methods, and skip too little of a dispatched round.
+        if type(loader) not in (DataLoader, DataLoaderShard):
             return False
-        if isinstance(loader, DataLoaderDispatcher):  # Accelerate would skip one process's share of a round.
+        if loader.batch_sampler is None or isinstance(loader.dataset, IterableDataset):
             return False
         # Workers that draw random numbers only reach the same ones again by reading the same samples.
         return not (self._has_workers and workers_draw(loader, self._samples_in(0)))
