@@ -31,6 +31,8 @@ SCALES: dict[str, dict[str, Any]] = {
     "cpu": {"epochs": 10, "batch_size": 64},
     "smoke": {"epochs": 2, "batch_size": 64},
 }
+# The two other scales are the paper's, for this many epochs.
+EPOCHS = {"short": 30, "small_net": 200} | {scale: settings["epochs"] for scale, settings in SCALES.items()}
 
 
 def largest_rise(loss: Callable[[Tensor], Tensor], weights: Tensor, radius: Tensor | float) -> float:
@@ -69,17 +71,17 @@ def batch_loss(model: nn.Module, images: Tensor, labels: Tensor, weights: Tensor
 
 @dataclass(frozen=True)
 class Sharpness:
-    """An `on_epoch` callback that adds the model's sharpness to the row of every `every`-th epoch."""
+    """An `on_epoch` callback that adds the model's sharpness to its row, halfway and at the end."""
 
     images: np.ndarray
     labels: np.ndarray
     training_images: int
-    every: int
+    epochs: int
 
     def __call__(self, row: dict[str, Any], model: nn.Module) -> None:
         if row["samples"] != self.training_images:
             raise igo_timm.IGOError("sharpness is measured on training images, so train on all of them")
-        if (row["epoch"] + 1) % self.every:
+        if row["epoch"] + 1 not in (self.epochs // 2, self.epochs):
             return
         model.eval()
         weights = torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
@@ -107,14 +109,15 @@ def first_images(dataset: str) -> tuple[np.ndarray, np.ndarray, int]:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--dataset", default="uoft-cs/cifar100")
-    dataset = parser.parse_known_args(argv)[0].dataset
+    parser.add_argument("--scale", default="cpu")
+    parser.add_argument("--epochs", type=int)
+    flags, _ = parser.parse_known_args(argv)  # The callback needs these. `run_experiment` reads them too.
 
     def grid(scale: str, model: str) -> list[dict[str, Any]]:
-        settings = SCALES[scale]
-        callback = Sharpness(*first_images(dataset), every=settings["epochs"] // 2)
+        callback = Sharpness(*first_images(flags.dataset), epochs=flags.epochs or EPOCHS[flags.scale])
         return [
             {"group": "SHB", "label": method, "opt": "igo_shb", "method": method, "on_epoch": callback}
-            | settings
+            | SCALES[scale]
             for method in METHODS
         ]
 

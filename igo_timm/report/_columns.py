@@ -1,6 +1,6 @@
 """The names in an epoch's row, which tell what we record from what a user's callback added."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 _TRAINING = ("epoch", "lr", "momentum", "batch_size", "delta", "updates", "samples", "skipped_updates")
@@ -13,21 +13,19 @@ _NOISE = (
 )
 _TOTALS = ("seconds", "epochs", "epochs_done", "samples_done", "updates_done", "seconds_done")
 _RUN_DESCRIPTION = ("run", "group", "label", "seed", "seeds", "state", "diverged")
-_OWN_COLUMNS = frozenset(_TRAINING + _SCORES + _STOPPING + _NOISE + _TOTALS + _RUN_DESCRIPTION)
+_CRITICAL_BATCH = ("steps", "sfo", "too_early", "not_reached")
+_OWN_COLUMNS = {*_TRAINING, *_SCORES, *_STOPPING, *_NOISE, *_TOTALS, *_RUN_DESCRIPTION, *_CRITICAL_BATCH}
 
 
-def is_free_name(name: object, neighbours: Collection[object] = ()) -> bool:
-    """Return whether a user's number may take this name, in a row that also has the names `neighbours`.
+def is_free_name(name: object) -> bool:
+    """Return whether a user's number may take this name: no row or table of ours could use it.
 
-    Tables keep each column's standard deviation over seeds under its name with `_std`, so those are taken.
+    Tables keep each column's standard deviation over seeds under its name with `_std`.
 
-    >>> is_free_name("sharpness"), is_free_name("train_loss"), is_free_name("norm_std", ["norm"])
+    >>> is_free_name("sharpness"), is_free_name("train_loss"), is_free_name("sharpness_std")
     (True, False, False)
     """
-    if not isinstance(name, str):
-        return False
-    stem = name.removesuffix("_std")
-    return stem not in _OWN_COLUMNS and (stem == name or stem not in neighbours)
+    return isinstance(name, str) and name not in _OWN_COLUMNS and not name.endswith("_std")
 
 
 def added_columns(rows: Iterable[Mapping[str, Any]]) -> list[str]:

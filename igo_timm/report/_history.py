@@ -39,9 +39,8 @@ class History:
         }
 
     def added_results(self) -> dict[str, Any]:
-        """Return the last value of each number that a callback added."""
-        names = added_columns(self.rows)
-        return {name: row[name] for row in self.rows for name in names if name in row}
+        """Return each number that a callback added, as of the last row. An earlier value is no result."""
+        return {name: self.rows[-1].get(name) for name in added_columns(self.rows)}
 
 
 def own_history(metrics: Rows, state: str | None = None) -> History:

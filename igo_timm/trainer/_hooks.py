@@ -64,8 +64,9 @@ def added_numbers(row: Mapping[str, Any], edited: Mapping[str, Any]) -> dict[str
         if name in row and value is row[name]:
             continue
         number = _plain(value)
-        if not is_free_name(name, edited):
-            warnings.warn(f"on_epoch's {name!r} is not stored: that name is taken.", stacklevel=2)
+        if not is_free_name(name):
+            cause = "that name is taken, as is any that ends in _std"
+            warnings.warn(f"on_epoch's {name!r} is not stored: {cause}.", stacklevel=2)
         elif isinstance(number, int | float):
             added[name] = number if math.isfinite(number) else None  # JSON has no NaN.
         elif number is not None:

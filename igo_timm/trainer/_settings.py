@@ -299,7 +299,7 @@ def check_run(model: object = DEFAULT_MODEL, **settings: Any) -> RunSettings:
     train.setdefault("model_ema_warmup", bool(train.get("model_ema")) and "model_ema_decay" not in train)
     if keeps_schedule(settings):
         if plan.get("batch_schedule") is None:
-            plan["method"] = "trade"
+            plan["method"] = plan.get("method") or "trade"
         if plan.get("method") == "trade" or split_optimizer_name(train.get("opt", TrainSettings.opt))[1]:
             train["sched"] = train.get("sched") or "cosine"  # timm's own default.
     train_settings = TrainSettings(**train)

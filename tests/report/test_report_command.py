@@ -25,7 +25,7 @@ def make_run(folder, *accuracies):
 def test_a_callbacks_numbers_are_reported_under_their_own_names(tmp_path, capsys):
     plain, measured = make_run(tmp_path / "plain", 50), make_run(tmp_path / "measured", 30, 40)
     first, last = map(json.loads, (measured / "metrics.jsonl").read_text().splitlines())
-    (measured / "metrics.jsonl").write_text(f"{json.dumps(first | {'=$a|b$': 0.25})}\n{json.dumps(last)}\n")
+    (measured / "metrics.jsonl").write_text(f"{json.dumps(first)}\n{json.dumps(last | {'=$a|b$': 0.25})}\n")
     report(plain, measured, "--output", tmp_path / "out")
     rows = csv.DictReader((tmp_path / "out/summary.csv").read_text().splitlines())
     assert [row["'=$a|b$"] for row in rows] == ["", "0.25"]

@@ -63,6 +63,8 @@ def test_any_single_number_is_stored_as_json(toy_images, tmp_path):
     [
         ({"eval_top1": -1.0}, "name is taken"),
         ({"updates_to_threshold": 1}, "name is taken"),
+        ({"steps": 777}, "name is taken"),
+        ({"norm_std": 0.5}, "name is taken"),
         ({"note": "text"}, "not a single number"),
         ({"norms": torch.ones(2)}, "not a single number"),
     ],

@@ -14,6 +14,7 @@ from igo_timm.report._panels import (
     Series,
     by_epoch,
     curve_panels,
+    is_number,
     last_quarter,
     mean_and_spread,
 )
@@ -85,7 +86,7 @@ def run_columns(outcome: RunOutcome) -> dict[str, Any]:
 
 
 def final_results(metrics: Rows) -> dict[str, Any]:
-    """Return a run's totals and last scores, with the last value of each number that a callback added."""
+    """Return a run's totals and last scores, and the numbers that a callback added to its last epoch."""
     results = own_history(metrics).results()
     return {key: results[key] for key in ("epochs", *_RESULTS, *added_columns(metrics))}
 
@@ -95,10 +96,14 @@ def added_by_callbacks(outcomes: Sequence[RunOutcome]) -> list[str]:
 
 
 def summarised(rows: Rows, *keys: str) -> dict[str, float | None]:
-    """The mean of each key, and under `<key>_std` its standard deviation."""
+    """Return the mean of each key, and under `<key>_std` its standard deviation.
+
+    Both are None unless every row has a finite value, since a mean of the others would hide the gap.
+    """
     summary = {}
     for key in keys:
-        summary[key], summary[f"{key}_std"] = mean_and_spread(row.get(key) for row in rows)
+        values = [row.get(key) for row in rows]
+        summary[key], summary[f"{key}_std"] = mean_and_spread(values if all(map(is_number, values)) else [])
     return summary
 
 

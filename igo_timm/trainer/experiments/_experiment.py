@@ -126,7 +126,8 @@ class Pages:
             return row | {"note": "its section may be missing or behind"}
         summary = experiment.summary(outcomes)
         summary.update(experiment.folder)
-        self._table = next(iter(summary.tables.values()))
+        has_results = left < len(outcomes) or not outcomes
+        self._table = next(iter(summary.tables.values())) if has_results else [row]
         if outcomes:
             self.slowest = max(self.slowest, time.monotonic() - start)
         return row

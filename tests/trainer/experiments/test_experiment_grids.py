@@ -561,6 +561,18 @@ def test_a_callbacks_numbers_reach_the_tables_and_figures(scripted, summary, fig
     assert (panel.y_label, panel.series[-1].y[-1]) == ("width", 16.5)
 
 
+@pytest.mark.parametrize("gap", [{}, {"width": None}], ids=["not measured", "not finite"])
+def test_a_number_that_one_seed_lacks_at_its_end_has_no_mean(scripted, gap):
+    def rows(**settings):
+        first, last = Scripted.rows(scripted, **settings)
+        return [first | {"width": 9}, last | ({"width": 1} if settings["seed"] else gap)]
+
+    scripted.rows = rows
+    assert scripted("--seeds", "2") == 0
+    assert [row["width"] for row in table(scripted.output / "summary.csv")] == ["", "", ""]
+    assert [row["width"] for row in table(scripted.output / "runs.csv")] == ["", "", "", "1", "1", "1"]
+
+
 def test_a_run_that_its_callback_stops_goes_on_with_the_next_command(toy_images, tmp_path, monkeypatch):
     def on_epoch(row, model):
         row["twice"] = 2 * row["epoch"]
