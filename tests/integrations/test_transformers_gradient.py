@@ -289,3 +289,7 @@ def test_two_processes_equal_the_plain_loop_and_resume(tmp_path):
             assert result["weights"] < (1e-5 if name == "tokens" else 1e-12), name
             assert result["loss"] < 1e-5 + kit.LOGGED_DIGITS, name
         assert results["idle"]["batches"][1] > results["idle"]["batches"][0]
+    for name, run in kit.ordered_by_the_split().items():
+        alone = kit.make_traded(tmp_path, max_steps=3, gradient_accumulation_steps=4, **run)
+        with pytest.raises(IGOError, match=r"order.*ignore_data_skip=True"):
+            alone.train(str(tmp_path / name / "checkpoint-2"))

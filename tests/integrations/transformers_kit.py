@@ -260,6 +260,18 @@ def loop_of_sizes(model, samples, sizes, factor, loss=classifier_loss):
     return model
 
 
+def ordered_by_the_split():
+    """Settings under which the order of the samples depends on the number of processes."""
+    import datasets
+
+    stream = datasets.Dataset.from_list(sentences(64)).to_iterable_dataset(num_shards=4)
+    text = {"model": llama(), "data": stream, "given": {"data_collator": pad}}
+    return {
+        "unseeded": {"accelerator_config": {"use_seedable_sampler": False}},
+        "shards": text | {"accelerator_config": {"dispatch_batches": False}},
+    }
+
+
 def run_on_two_processes(module, *arguments, **environment):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

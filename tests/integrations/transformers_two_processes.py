@@ -82,7 +82,8 @@ def counted_by_each_process(folder, size):
     stock = kit.make_stock(folder, kit.llama(), data, average_tokens_across_devices=False, **run)
     attach(stock, IGOConfig(batch_schedule={0: size})).train()
     (samples,) = kit.shuffled(data, 1)
-    expected = kit.loop_of_sizes(kit.llama(), samples, [size] * (12 // size), lambda _: 1, kit.token_loss)
+    loss = kit.by_trainers_steps([samples], 4)
+    expected = kit.loop_of_sizes(kit.llama(), samples, [size] * (12 // size), lambda _: 1, loss)
     return kit.distance(stock.model, expected)
 
 
@@ -106,7 +107,14 @@ def written(folder):
     return max(kit.distance(each.model, expected) for each in (whole, again))
 
 
+def leave_checkpoints(folder):
+    """Save runs whose order depends on the number of processes, for one process to try."""
+    for name, run in kit.ordered_by_the_split().items():
+        kit.make_traded(folder / name, save_strategy="steps", save_steps=2, max_steps=3, **run).train()
+
+
 def main(folder):
+    leave_checkpoints(folder)
     points, sentences = kit.points(103), kit.sentences(45)
     epochs = kit.shuffled(points, 2)
     results = {

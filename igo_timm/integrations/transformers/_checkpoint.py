@@ -43,7 +43,7 @@ def place_state(place: Place, data: TrainingData, args: TrainingArguments) -> di
     """Return what scheduler.pt holds of a place in the data."""
     grouping = data.sampler.batch_size if isinstance(data.sampler, LengthGroupedSampler) else None
     counts = {"epoch": place.epoch, "read": place.read, "recut": place.recut}
-    return counts | {"processes": args.world_size, "grouping": grouping}
+    return counts | {"processes": args.world_size, "grouping": grouping, "stream_parts": data.stream_parts}
 
 
 def save_loader_generators(folder: str, place: Place, args: TrainingArguments) -> None:
@@ -196,7 +196,23 @@ class Checkpoint:
             else:
                 self._check_order(data.sampler, within_epoch=read > 0 and not stored["recut"])
                 snapshots = {"at_start": None if stored["recut"] else {}}
-            return Place(stored["epoch"], stored["read"], stored["recut"], **snapshots)
+            place = Place(stored["epoch"], stored["read"], stored["recut"], **snapshots)
+            if place.read and not place.recut:
+                self._check_split(stored, place, data)
+            return place
+
+    def _check_split(self, stored: dict[str, Any], place: Place, data: TrainingData) -> None:
+        """Refuse to go on within an epoch whose order would be another on today's processes."""
+        if place.at_start:  # Accelerate gives an unseeded sampler a generator only on several processes.
+            had_generator = place.at_start["sampler"] is not None
+            if had_generator != (getattr(data.sampler, "generator", None) is not None):
+                self._check_order(data.sampler, within_epoch=True)
+        if stored["stream_parts"] != data.stream_parts:
+            raise IGOError(
+                f"{self.folder} was saved by {stored['processes']} process(es), and under "
+                f"dispatch_batches=False this stream's order depends on their number. Resume with as many "
+                f"and the same dispatch_batches, or set ignore_data_skip=True to start the stream again"
+            )
 
     def _check_order(self, sampler: Any, within_epoch: bool) -> None:
         """Refuse a sampler that draws from generators whose state at the epoch's start is lost."""

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from accelerate.data_loader import BatchSamplerShard
+from accelerate.data_loader import BatchSamplerShard, DataLoaderShard, IterableDatasetShard
 from torch.utils.data import IterableDataset
 from transformers import Trainer
 from transformers.trainer_utils import has_length
@@ -27,6 +27,7 @@ class TrainingData:
         sampler: The order that the loader cuts into equal batches. None for any other loader.
         shuffler: What draws the order under any loader, perhaps from a `generator` of its own.
         is_stream: Whether the loader cuts the trainer's iterable data set into equal batches.
+        stream_parts: The number of processes among which a stream's shards are dealt, which sets its order.
         length: The samples in an epoch, before any are dropped or added. None if that is unknown.
         drop_last: Whether the loader drops an epoch's last round if it is short.
         padded: Whether Accelerate fills up that round with the epoch's first samples.
@@ -52,6 +53,9 @@ class TrainingData:
         )
         self.shuffler: Any = getattr(batches, "sampler", batches)
         self.is_stream = iterable and cuts_evenly and not overrides(trainer, "get_train_dataloader")
+        each_reads_its_own = self.is_stream and type(loader) is DataLoaderShard
+        deals_shards = each_reads_its_own and not isinstance(loader.dataset, IterableDatasetShard)
+        self.stream_parts = self.processes if deals_shards else 1
 
         self.length = None if self.rounds is None else self.rounds * self.loaded_round
         self.drop_last = self.padded = False

@@ -102,6 +102,11 @@ class Planner:
                     f"{reason}, so the data would have to be cut anew, but this run's epochs have differed "
                     f"in length; keep the batch sizes that it had, or set ignore_data_skip=True"
                 )
+            if data.stream_parts > 1 and place.read and not place.recut:
+                raise IGOError(
+                    f"{reason}, so the stream would have to be cut anew, but each process has read its own "
+                    f"shards of it; keep the batch sizes that it had, or set ignore_data_skip=True"
+                )
             kind = StreamedSource if data.is_stream else IndexedSource
             source = kind(trainer, data, weights, baseline, timeline, self._micro_batch_limit, place)
             source.start(position)
