@@ -192,3 +192,13 @@ def test_reading_the_plan_beforehand_fixes_nothing(tmp_path):
     assert kit.logged(trainer, "learning_rate")[0] == 0.02
     with pytest.raises(AttributeError):
         trainer.plan = None
+
+
+def test_an_epoch_cannot_be_stopped_within_an_update(tmp_path):
+    class StopsEarly(TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            control.should_epoch_stop = True
+
+    igo, given = IGOConfig(batch_schedule="0:1x"), {"callbacks": [StopsEarly()]}
+    with pytest.raises(IGOError, match="set it in on_step_end"):
+        kit.make_trainer(tmp_path, igo=igo, given=given, gradient_accumulation_steps=2).train()

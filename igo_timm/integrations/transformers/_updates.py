@@ -133,6 +133,11 @@ class UpdateLoop(TrainerCallback):
     ) -> None:
         self._until_step.close()
         if control.should_epoch_stop and not (self._ends_epoch or control.should_training_stop):
+            if self._update is not None and self.log.samples < self._update.end:
+                raise IGOError(
+                    "a callback set should_epoch_stop within an update, which cannot be cut short; "
+                    "set it in on_step_end"
+                )
             self.source.skip_epoch()
         self._ends_epoch = False
 
