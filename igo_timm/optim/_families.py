@@ -86,6 +86,7 @@ class OptimizerFamily:
         rule: The powers of k, and the fresh gradient's share.
         is_heavy_ball: Whether its step is SGD's, which is linear in the gradient.
         is_plain_adam: Whether its step is exactly Adam's, which uses β₁ for nothing but the momentum.
+        may_overwrite_gradients: Whether its step may write into the gradients, as timm 1.0.29's Muon does.
         is_torchao: Whether it compiles its step for each weight decay, and keeps a quantized state.
     """
 
@@ -101,6 +102,7 @@ class OptimizerFamily:
         self._has_known_step = inspect.unwrap(type(self._optimizer).step) is inspect.unwrap(base.step)
         self.is_heavy_ball = self._has_known_step and self._matches(_HEAVY_BALL)
         self.is_plain_adam = self._has_known_step and self._matches(_PLAIN_ADAM)
+        self.may_overwrite_gradients = self._matches(r"timm\.Muon")
         self.is_torchao = self._name.startswith("torchao.")
 
     def check_length(self, steps: int) -> None:

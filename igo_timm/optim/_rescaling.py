@@ -271,6 +271,8 @@ class Rescaling:
             means = [self.optimizer.state[each][momentum.key] for each in alike]
             gradients = _gradients(alike)
             _mix(means, gradients, share, sign * length_before * self._kernel_factor)
+            if self.family.may_overwrite_gradients:
+                gradients = [gradient.clone() for gradient in gradients]
             self._undo.callback(_mix, means, gradients, share / (share - 1), sign * length_after)
 
     def _by_steps_taken(self, parameters: list[Tensor], momentum: Momentum) -> dict[float, list[Tensor]]:

@@ -440,3 +440,16 @@ def test_every_optimizer_moves_and_decays_as_in_the_baseline_run_or_is_refused(n
     # Muon's larger rate also reaches the vector, which falls back on AdamW: k^0.25 is 1.2 to 1.4 here.
     assert ratios == pytest.approx([1, 1.3 if "muon" in name else 1, 1], abs=0.15)
     assert rare < 10
+
+
+def test_a_muon_that_overwrites_its_gradients_keeps_its_momentum():
+    def overwrite(optimizer, *_):
+        optimizer.param_groups[0]["params"][0].grad.zero_()
+
+    def overwriting(params):
+        optimizer = timm.optim.Muon(params, lr=LR)
+        optimizer.register_step_post_hook(overwrite)  # Before ours, so as a part of the step.
+        return optimizer
+
+    plain, _ = rescaled_run(lambda params: timm.optim.Muon(params, lr=LR))
+    assert_equal(rescaled_run(overwriting)[0], plain)
