@@ -14,9 +14,9 @@ from igo_timm.cli._yaml import read_yaml
 from igo_timm.integrations.timm._preview import SCRIPT_FLAGS, preview_script
 from igo_timm.plan._config import PLAN_SETTING_NAMES, IGOConfig
 from igo_timm.plan._plan import stage_rows
-from igo_timm.plan._run_schedule import RunSchedule, plan_course
+from igo_timm.plan._run_schedule import RunSchedule, make_run_schedule
 from igo_timm.plan._timeline import Limits, Timeline
-from igo_timm.report._plan import course_text, plot_course
+from igo_timm.report._plan import plot_schedule, schedule_text
 from igo_timm.trainer._defaults import check_optimizer
 from igo_timm.trainer._settings import TrainSettings, check_run, gather_settings, keeps_schedule
 
@@ -104,7 +104,7 @@ def _preview_trainer(args: argparse.Namespace, typed: dict[str, Any]) -> tuple[R
         checked = check_run(**typed)
         from igo_timm.trainer._schedule import create_driver, toy_optimizer
 
-        return create_driver(toy_optimizer(checked), checked, num_samples).course, []
+        return create_driver(toy_optimizer(checked), checked, num_samples).run_schedule, []
     settings = TrainSettings(**{name: typed[name] for name in _RUN_FLAGS if name in typed})
     if settings.sched is not None and not settings.follows_plan:
         raise IGOError(f"--sched {settings.sched} is no plan; to trade that schedule, add --method trade")
@@ -114,20 +114,20 @@ def _preview_trainer(args: argparse.Namespace, typed: dict[str, Any]) -> tuple[R
     notes = [] if settings.follows_plan else [f"To follow this plan, {settings.opt} needs --sched igo."]
     if settings.warmup_epochs:
         notes.append(f"Warm-up scales the plan's lr for {settings.warmup_epochs:g} epochs.")
-    return plan_course(config, baseline, Limits(), lr=settings.lr), notes
+    return make_run_schedule(config, baseline, Limits(), lr=settings.lr), notes
 
 
-def _show(args: argparse.Namespace, course: RunSchedule, notes: Sequence[str] = ()) -> None:
+def _show(args: argparse.Namespace, run_schedule: RunSchedule, notes: Sequence[str] = ()) -> None:
     """Print the schedule as a table or as JSON, and draw it if `--plot` asks."""
     if args.plot:
         try:
-            plot_course(course, args.plot)
+            plot_schedule(run_schedule, args.plot)
         except (OSError, ValueError) as error:
             raise IGOError(f"cannot write {args.plot}: {error}") from error
     if args.json:
-        print(json.dumps(stage_rows(course.plan), indent=1))
-        for note in (course.headline, *course.plan.notes, *notes):
+        print(json.dumps(stage_rows(run_schedule.plan), indent=1))
+        for note in (run_schedule.headline, *run_schedule.plan.notes, *notes):
             _logger.info(note)
     else:
-        whole = course.sets_rates and len(course.plan) <= _LONGEST_TABLE
-        print(course_text(course, _LONGEST_TABLE if whole else _EXCERPT_ROWS), *notes, sep="\n")
+        whole = run_schedule.sets_rates and len(run_schedule.plan) <= _LONGEST_TABLE
+        print(schedule_text(run_schedule, _LONGEST_TABLE if whole else _EXCERPT_ROWS), *notes, sep="\n")

@@ -58,25 +58,25 @@ class LoopDescription(NamedTuple):
 class Driver:
     """Plans a run's updates, and sets the optimizer up for each of them.
 
-    For each update of `course.timeline`, a training loop calls `begin`, computes the gradient, clips it by
-    `clip_factor`, calls `optimizer.step()`, and then `end`. A checkpoint stores `state_dict`. To resume, the
-    loop calls `plan_from`, and `restore` once the optimizer's state is loaded too.
+    For each update of `run_schedule.timeline`, a training loop calls `begin`, computes the gradient, clips
+    it by `clip_factor`, calls `optimizer.step()`, and then `end`. A checkpoint stores `state_dict`. To
+    resume, the loop calls `plan_from`, and `restore` once the optimizer's state is loaded too.
 
     Args:
         optimizer: The run's optimizer, at its starting rates.
         config: The settings. What the optimizer decides, such as the momentum, is read from it.
         loop: What the training loop says of itself.
-        past: A checkpoint's state, which is given to `plan_from`.
+        resume_state: A checkpoint's state, which is given to `plan_from`.
         preview: Whether to forecast the rates even where the run does not need that, so as to show them.
 
     Attributes:
-        course: The run's schedule.
+        run_schedule: The run's schedule.
 
     >>> import torch
     >>> optimizer = torch.optim.AdamW([torch.zeros(1)])
     >>> cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1000)
     >>> loop = LoopDescription(Timeline.fixed(32, 32_000, 32_000), scheduler=cosine)
-    >>> Driver(optimizer, IGOConfig(method="trade"), loop).course.headline
+    >>> Driver(optimizer, IGOConfig(method="trade"), loop).run_schedule.headline
     '1,000 updates become 561; the batch grows from 32 to 128'
     """
 
@@ -85,7 +85,7 @@ class Driver:
         optimizer: Optimizer,
         config: IGOConfig,
         loop: LoopDescription,
-        past: ResumeState | None = None,
+        resume_state: ResumeState | None = None,
         *,
         preview: bool = False,
     ) -> None:
@@ -101,7 +101,7 @@ class Driver:
             ]
         source = PaperRates if config.kind is RunKind.PLAN else UserRates
         self._rates: RateSource = source(optimizer, self._config, loop, lr)
-        self.plan_from(past)
+        self.plan_from(resume_state)
 
     @property
     def lr(self) -> float:
@@ -116,7 +116,7 @@ class Driver:
     def begin(self, update: Update) -> None:
         """Set the rates and the rescaling for an update."""
         self.restore()  # For a loop that cannot tell when its user loads the optimizer.
-        self._begin(update.start, self.course.counted_samples(update))
+        self._begin(update.start, self.run_schedule.counted_samples(update))
 
     def begin_whole(self, update: Update, position: int) -> None:
         """Set the learning rates as for a full batch at `position`, so that they can be logged."""
@@ -168,7 +168,7 @@ class Driver:
 
     def stage(self, update: Update) -> Stage:
         """Describe the update that has begun, for the logs. A plan's rate is that before its warm-up."""
-        return self._rates.stage(self.course, update, lambda: max(self.rates_used()))
+        return self._rates.stage(self.run_schedule, update, lambda: max(self.rates_used()))
 
     def state_dict(self, position: int) -> dict[str, Any]:
         """Return what a checkpoint must store of the run after `position` samples."""
@@ -176,82 +176,86 @@ class Driver:
             return self._to_restore.to_dict()
         return ResumeState(
             position=position,
-            updates=self.course.timeline.count_before(position),
-            batches=self.course.timeline.batches,
+            updates=self.run_schedule.timeline.count_before(position),
+            batches=self.run_schedule.timeline.batches,
             settings=self._settings,
-            plan=self.course.binding_plan,
+            plan=self.run_schedule.binding_plan,
             default_growth=self._default_growth,
-            rescaled_to=self.course.rescaled_to if self._rescalings else None,
+            rescaled_to=self.run_schedule.rescaled_to if self._rescalings else None,
             rates=self._rates.state_dict(),
         ).to_dict()
 
-    def plan_from(self, past: ResumeState | None) -> None:
+    def plan_from(self, resume_state: ResumeState | None) -> None:
         """Plan the run, or what a checkpoint has left of it, and refuse settings that it cannot go on under.
 
         This is the first half of resuming. The optimizer's state may be loaded before or after it.
         """
         rate_power = self._rescalings[0].family.rule.rate_power if self._rescalings else None
-        course = self._rates.plan(past, rate_power, preview=self._preview)
-        if course.timeline.batches != course.baseline.batches:
+        run_schedule = self._rates.plan(resume_state, rate_power, preview=self._preview)
+        if run_schedule.timeline.batches != run_schedule.baseline.batches:
             for rescaling in self._rescalings:
-                rescaling.family.check_length(course.baseline.total_updates)
+                rescaling.family.check_length(run_schedule.baseline.total_updates)
         settings = self._settings_to_store()
-        if past is not None:
+        if resume_state is not None:
             fixed = {"optimizer", *self._loop.fixed}
-            if changes := past.refused_changes(settings, course.binding_plan, fixed):
+            if changes := resume_state.refused_changes(settings, run_schedule.binding_plan, fixed):
                 raise _refusal(changes, self._loop.remedies)
-        self.course, self._settings = course, settings
-        self._default_growth = past.default_growth if past else DEFAULT_GROWTH
+        self.run_schedule, self._settings = run_schedule, settings
+        self._default_growth = resume_state.default_growth if resume_state else DEFAULT_GROWTH
         # A plan's rates follow from the position alone, so they leave nothing to restore.
-        self._to_restore = past if course.binding_plan is None else None
+        self._to_restore = resume_state if run_schedule.binding_plan is None else None
 
     def restore(self) -> None:
         """Fit the loaded optimizer and the scheduler to the checkpoint that `plan_from` was given.
 
         This is the second half of resuming. It does nothing without a checkpoint, or if it was done already.
         """
-        past, self._to_restore = self._to_restore, None
-        if past is None:
+        resume_state, self._to_restore = self._to_restore, None
+        if resume_state is None:
             return
-        if past.rescaled_groups is not None:
-            restore_groups(self.optimizer, past.rescaled_groups, self._first_groups)
-        self._fit_optimizer_state(past)
-        same_scheduler = all(change.name != "sched" for change in past.changes(self._settings))
-        self._rates.restore(past, same_scheduler=same_scheduler)
-        self._log_changes(past)
+        if resume_state.rescaled_groups is not None:
+            restore_groups(self.optimizer, resume_state.rescaled_groups, self._first_groups)
+        self._fit_optimizer_state(resume_state)
+        same_scheduler = all(change.name != "sched" for change in resume_state.changes(self._settings))
+        self._rates.restore(resume_state, same_scheduler=same_scheduler)
+        self._log_changes(resume_state)
 
-    def _fit_optimizer_state(self, past: ResumeState) -> None:
+    def _fit_optimizer_state(self, resume_state: ResumeState) -> None:
         """Rescale the optimizer's state if the resumed run begins or ends rescaling its steps."""
-        if not past.position or bool(self._rescalings) == bool(past.rescaled_to):
+        if not resume_state.position or bool(self._rescalings) == bool(resume_state.rescaled_to):
             return
         # The state holds the noise of a batch of `before`, and will now be fed that of `now`.
-        if past.rescaled_to:
-            before, now = past.rescaled_to, self.course.timeline.batches.at(past.position)
-            noise_model = past.settings["noise_model"]
+        if resume_state.rescaled_to:
+            before, now = (
+                resume_state.rescaled_to,
+                self.run_schedule.timeline.batches.at(resume_state.position),
+            )
+            noise_model = resume_state.settings["noise_model"]
         else:
-            before, now = past.last_batch, self.course.rescaled_to
+            before, now = resume_state.last_batch, self.run_schedule.rescaled_to
             noise_model = self._config.noise_model
         for part, family in self._families(noise_model):
             rescale_state(part, family, before / now)
 
-    def _log_changes(self, past: ResumeState) -> None:
+    def _log_changes(self, resume_state: ResumeState) -> None:
         """Say which settings differ from the checkpoint's, and what that does to the batch and the rate."""
-        changes = past.noted_changes(self._settings)
-        update = next(self.course.timeline.updates(past.position), None)
-        if not (changes and update and past.position and self._loop.logs):
+        changes = resume_state.noted_changes(self._settings)
+        update = next(self.run_schedule.timeline.updates(resume_state.position), None)
+        if not (changes and update and resume_state.position and self._loop.logs):
             return
-        self._begin(update.start, self.course.counted_samples(update))
+        self._begin(update.start, self.run_schedule.counted_samples(update))
         rate = f"is {max(self.rates_used()):.4g}"
-        if past.rates:
-            last_rate = max(past.rates["lr"])
-            if past.rescaled_to:
-                _, family = self._families(past.settings["noise_model"])[0]
-                last_rate *= (past.last_batch / past.rescaled_to) ** family.rule.rate_power
+        if resume_state.rates:
+            last_rate = max(resume_state.rates["lr"])
+            if resume_state.rescaled_to:
+                _, family = self._families(resume_state.settings["noise_model"])[0]
+                last_rate *= (resume_state.last_batch / resume_state.rescaled_to) ** family.rule.rate_power
             rate = f"goes from {last_rate:.4g} to {max(self.rates_used()):.4g}"
         self.end()
+        total = self.run_schedule.timeline.total_samples
         _logger.warning(
-            f"Resuming after {past.position:,} of {self.course.timeline.total_samples:,} samples: "
-            f"{'; '.join(map(str, changes))}. The batch goes from {past.last_batch:,} to "
+            f"Resuming after {resume_state.position:,} of {total:,} samples: "
+            f"{'; '.join(map(str, changes))}. The batch goes from {resume_state.last_batch:,} to "
             f"{update.batch_size:,}, and the learning rate {rate}."
         )
 
@@ -259,9 +263,9 @@ class Driver:
         self.move_to(position)
         if self._rescalings:
             groups = innermost(self.optimizer).param_groups
-            peaks = dict(zip(map(id, groups), self.course.peaks, strict=False))
+            peaks = dict(zip(map(id, groups), self.run_schedule.peaks, strict=False))
             for rescaling in self._rescalings:
-                rescaling.set(samples / self.course.rescaled_to, peaks, self._config.batch_boost)
+                rescaling.set(samples / self.run_schedule.rescaled_to, peaks, self._config.batch_boost)
 
     def _families(self, noise_model: str | None) -> list[tuple[Optimizer, OptimizerFamily]]:
         """Pair each optimizer that takes a step, which is usually just one, with its family."""

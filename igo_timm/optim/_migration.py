@@ -32,7 +32,7 @@ def renamed(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in named.items() if name not in ("num_samples", "plan")}
 
 
-def planned_past(settings: Mapping[str, Any], plan: Mapping[str, Any] | None) -> ResumeState:
+def upgrade_planned(settings: Mapping[str, Any], plan: Mapping[str, Any] | None) -> ResumeState:
     """Convert a checkpoint of format 1 that was made under one of the paper's methods.
 
     Its position and updates stay 0: the loop works them out from today's plan, which must be the same.
@@ -47,7 +47,7 @@ def planned_past(settings: Mapping[str, Any], plan: Mapping[str, Any] | None) ->
     )
 
 
-def traded_past(
+def upgrade_traded(
     trade: Mapping[str, Any], settings: Mapping[str, Any], groups: Sequence[dict[str, Any]] = ()
 ) -> ResumeState:
     """Convert a traded checkpoint of format 1. It keeps its batch sizes, and its cap of eight batches."""
@@ -66,7 +66,7 @@ def traded_past(
     )
 
 
-def run_folder_past(checkpoint: Mapping[str, Any], config: Mapping[str, Any]) -> ResumeState:
+def upgrade_run_folder(checkpoint: Mapping[str, Any], config: Mapping[str, Any]) -> ResumeState:
     """Convert a checkpoint of format 1 from a run folder of our trainer, given that folder's config.json.
 
     The first release kept its plan in config.json alone.
@@ -75,14 +75,14 @@ def run_folder_past(checkpoint: Mapping[str, Any], config: Mapping[str, Any]) ->
     total = settings["epochs"] * samples
     with reading():
         if checkpoint.get("trade"):
-            return traded_past(checkpoint["trade"], {})
+            return upgrade_traded(checkpoint["trade"], {})
         if config["plan"]:
             rows = [
                 {"start": -(-index * total // len(config["plan"])), "values": row}
                 for index, row in enumerate(config["plan"])
             ]
             kept = {"total_samples": total, "lr_takes_over": None, "notes": [], "stages": rows}
-            return planned_past({"method": settings["method"]}, checkpoint.get("plan") or kept)
+            return upgrade_planned({"method": settings["method"]}, checkpoint.get("plan") or kept)
         history, within = checkpoint["history"], (checkpoint["unfinished_epoch"] or {"done": 0})["done"]
         first = (
             checkpoint["plan"]["stages"][0]["values"] if "plan" in checkpoint else (history or [settings])[0]

@@ -13,7 +13,7 @@ from igo_timm.optim._rates import PlanRates
 from igo_timm.plan._config import IGOConfig, RunKind
 from igo_timm.plan._plan import Stage
 from igo_timm.plan._resume_state import ResumeState
-from igo_timm.plan._run_schedule import RunSchedule, plan_course, user_stage
+from igo_timm.plan._run_schedule import RunSchedule, make_run_schedule, user_stage
 from igo_timm.plan._timeline import Update
 
 if TYPE_CHECKING:
@@ -39,15 +39,17 @@ class RateSource(ABC):
         """The object that sets the rates, which a training loop may show as its scheduler."""
 
     @abstractmethod
-    def plan(self, past: ResumeState | None, rate_power: float | None, *, preview: bool) -> RunSchedule:
-        """Decide the batch sizes of the run, or of what a checkpoint's `past` has left of it."""
+    def plan(
+        self, resume_state: ResumeState | None, rate_power: float | None, *, preview: bool
+    ) -> RunSchedule:
+        """Decide the batch sizes of the run, or of what a checkpoint's `resume_state` has left of it."""
 
     @abstractmethod
     def move_to(self, position: int) -> None:
         """Give the groups the rates of the update that starts after `position` samples."""
 
     @abstractmethod
-    def stage(self, course: RunSchedule, update: Update, lr_used: Callable[[], float]) -> Stage:
+    def stage(self, run_schedule: RunSchedule, update: Update, lr_used: Callable[[], float]) -> Stage:
         """Describe an update for the logs. `lr_used` reads its highest rate, which may wait for a GPU."""
 
     @abstractmethod
@@ -59,7 +61,7 @@ class RateSource(ABC):
         """Return what a checkpoint must store to `restore` the rates."""
 
     @abstractmethod
-    def restore(self, past: ResumeState, *, same_scheduler: bool) -> None:
+    def restore(self, resume_state: ResumeState, *, same_scheduler: bool) -> None:
         """Bring the rates to a checkpoint's place, once the optimizer's state is loaded."""
 
 
@@ -72,19 +74,21 @@ class PaperRates(RateSource):
     def scheduler(self) -> PlanRates:
         return self._rates
 
-    def plan(self, past: ResumeState | None, rate_power: float | None, *, preview: bool) -> RunSchedule:
-        course = plan_course(self._config, self._loop.baseline, self._loop.limits, lr=self.lr)
+    def plan(
+        self, resume_state: ResumeState | None, rate_power: float | None, *, preview: bool
+    ) -> RunSchedule:
+        run_schedule = make_run_schedule(self._config, self._loop.baseline, self._loop.limits, lr=self.lr)
         if not hasattr(self, "_rates"):  # Planning again gives the same plan, and the loop holds these rates.
-            self._rates = PlanRates(self._optimizer, course.plan, *self._loop.warmup)
-        return course
+            self._rates = PlanRates(self._optimizer, run_schedule.plan, *self._loop.warmup)
+        return run_schedule
 
     def move_to(self, position: int) -> None:
         if (clock := self._loop.clock) is not None:
             position = clock.start_of(clock.number_at(position))
         self._rates.move_to(position)
 
-    def stage(self, course: RunSchedule, update: Update, lr_used: Callable[[], float]) -> Stage:
-        return course.plan.stage_at(update.start)
+    def stage(self, run_schedule: RunSchedule, update: Update, lr_used: Callable[[], float]) -> Stage:
+        return run_schedule.plan.stage_at(update.start)
 
     def skip(self, update: Update) -> None:
         pass
@@ -92,7 +96,7 @@ class PaperRates(RateSource):
     def state_dict(self) -> None:
         return None
 
-    def restore(self, past: ResumeState, *, same_scheduler: bool) -> None:
+    def restore(self, resume_state: ResumeState, *, same_scheduler: bool) -> None:
         pass
 
 
@@ -110,31 +114,35 @@ class UserRates(RateSource):
     def scheduler(self) -> Any:
         return self._rates.scheduler
 
-    def plan(self, past: ResumeState | None, rate_power: float | None, *, preview: bool) -> RunSchedule:
-        if past is not None:
-            self._check_length(past)
-            self._rates.recall_start(past.rates)
-            if past.rates and self._rates.began_at(past.rates["lr"]):
+    def plan(
+        self, resume_state: ResumeState | None, rate_power: float | None, *, preview: bool
+    ) -> RunSchedule:
+        if resume_state is not None:
+            self._check_length(resume_state)
+            self._rates.recall_start(resume_state.rates)
+            if resume_state.rates and self._rates.began_at(resume_state.rates["lr"]):
                 # The optimizer was loaded before we saw it, so what it held was no starting rate.
-                self.lr = past.settings.get("lr", self.lr)
+                self.lr = resume_state.settings.get("lr", self.lr)
         forecasts = self._config.kind is RunKind.TRADE or (preview and not self._rates.watches_metric)
-        return plan_course(
+        return make_run_schedule(
             self._config,
             self._loop.baseline,
             self._loop.limits,
             lr=self.lr,
             rate_power=rate_power,
             forecast=self._rates.forecast if forecasts else None,
-            past=past,
+            resume_state=resume_state,
         )
 
     def move_to(self, position: int) -> None:
         self._rates.move_to(self._scheduler_position(position))
 
-    def stage(self, course: RunSchedule, update: Update, lr_used: Callable[[], float]) -> Stage:
-        index = course.plan.stage_at(update.start).stage
-        samples = update.batch_size if course.rate_power is None else course.counted_samples(update)
-        stage = user_stage(self._config, course.rate_power, index, lr_used(), samples)
+    def stage(self, run_schedule: RunSchedule, update: Update, lr_used: Callable[[], float]) -> Stage:
+        index = run_schedule.plan.stage_at(update.start).stage
+        samples = (
+            update.batch_size if run_schedule.rate_power is None else run_schedule.counted_samples(update)
+        )
+        stage = user_stage(self._config, run_schedule.rate_power, index, lr_used(), samples)
         return dataclasses.replace(stage, batch_size=update.batch_size)
 
     def skip(self, update: Update) -> None:
@@ -145,11 +153,11 @@ class UserRates(RateSource):
     def state_dict(self) -> dict[str, Any]:
         return self._rates.state_dict() | {"skipped": self._skipped_steps}
 
-    def restore(self, past: ResumeState, *, same_scheduler: bool) -> None:
-        self._skipped_steps = past.rates.get("skipped", 0) if past.rates else 0
-        lr_factor = self.lr / (past.settings.get("lr") or self.lr or 1)
-        position = self._scheduler_position(past.position)
-        self._rates.resume(past.rates, position, lr_factor, same_kind=same_scheduler)
+    def restore(self, resume_state: ResumeState, *, same_scheduler: bool) -> None:
+        self._skipped_steps = resume_state.rates.get("skipped", 0) if resume_state.rates else 0
+        lr_factor = self.lr / (resume_state.settings.get("lr") or self.lr or 1)
+        position = self._scheduler_position(resume_state.position)
+        self._rates.resume(resume_state.rates, position, lr_factor, same_kind=same_scheduler)
 
     def _scheduler_position(self, position: int) -> int:
         """Return the sample at which the scheduler stands, which is behind the run's after skipped steps."""
@@ -157,9 +165,9 @@ class UserRates(RateSource):
             return position
         return self._clock.start_of(max(self._clock.number_at(position) - self._skipped_steps, 0))
 
-    def _check_length(self, past: ResumeState) -> None:
-        if past.position > (total := self._loop.baseline.total_samples):
+    def _check_length(self, resume_state: ResumeState) -> None:
+        if resume_state.position > (total := self._loop.baseline.total_samples):
             raise IGOError(
-                f"cannot resume: the checkpoint has trained on {past.position:,} samples, and this run has "
-                f"only {total:,}; give it more epochs or steps"
+                f"cannot resume: the checkpoint has trained on {resume_state.position:,} samples, and this "
+                f"run has only {total:,}; give it more epochs or steps"
             )

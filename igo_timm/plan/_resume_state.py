@@ -111,16 +111,21 @@ class ResumeState:
                     f"this state has format {version}, and igo_timm reads {FORMAT_VERSION}; upgrade it"
                 )
             plan = None if stored["plan"] is None else Plan.from_dict(stored["plan"])
-            past = cls(
+            resume_state = cls(
                 batches=BatchSchedule.of(stored["batches"]),
                 plan=plan,
                 **{name: stored[name] for name in _STORED},
             )
-            past = dataclasses.replace(past, settings={**_LATER_SETTINGS, **past.settings})
-            check_whole(
-                "the state's position", past.position, at_least=0, at_most=past.settings["total_samples"]
+            resume_state = dataclasses.replace(
+                resume_state, settings={**_LATER_SETTINGS, **resume_state.settings}
             )
-        return past
+            check_whole(
+                "the state's position",
+                resume_state.position,
+                at_least=0,
+                at_most=resume_state.settings["total_samples"],
+            )
+        return resume_state
 
     def on_epochs_of(self, samples: int) -> Self:
         """Move the state to the same epoch, and place in it, in a run whose epochs have `samples` samples.

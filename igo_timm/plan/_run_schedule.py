@@ -80,7 +80,7 @@ class RunSchedule:
         return self.forecast.lr_at(position) * growth ** (self.rate_power or 0)
 
 
-def plan_course(
+def make_run_schedule(
     config: IGOConfig,
     baseline: Timeline,
     limits: Limits,
@@ -88,7 +88,7 @@ def plan_course(
     lr: float,
     rate_power: float | None = None,
     forecast: Callable[[], "Forecast"] | None = None,
-    past: ResumeState | None = None,
+    resume_state: ResumeState | None = None,
 ) -> RunSchedule:
     """Decide a run's batch sizes: by the paper's plan, by the trade, or as the user wrote them.
 
@@ -99,14 +99,14 @@ def plan_course(
         lr: The starting learning rate.
         rate_power: The power of k by which a step's rate is multiplied, or None if steps are not rescaled.
         forecast: A function that foresees the user's rates. The trade needs it.
-        past: A checkpoint's state. What it has run keeps the batch sizes that it had.
+        resume_state: A checkpoint's state. What it has run keeps the batch sizes that it had.
 
     >>> baseline = Timeline.fixed(16, 640, 640)
-    >>> plan_course(IGOConfig(batch_schedule="0:8 50%:32"), baseline, Limits(), lr=1).headline
+    >>> make_run_schedule(IGOConfig(batch_schedule="0:8 50%:32"), baseline, Limits(), lr=1).headline
     '40 updates become 50; the batch grows from 8 to 32'
     """
     if config.kind is RunKind.PLAN:
-        return _paper_course(config, baseline, limits, lr)
+        return _paper_schedule(config, baseline, limits, lr)
 
     rates = forecast() if forecast else None
     peaks: tuple[float, ...] = ()
@@ -116,20 +116,22 @@ def plan_course(
         batches, notes = written_batches(
             text, baseline, limits, config.batch_multiple, config.tokens_per_sample
         )
-        timeline = _timeline_after(past, baseline, batches)
-        if past and past.rescaled_to and not is_relative(text):
-            rescaled_to = past.rescaled_to  # Sizes in samples stay on fewer machines, so the rates must too.
+        timeline = _timeline_after(resume_state, baseline, batches)
+        if resume_state and resume_state.rescaled_to and not is_relative(text):
+            rescaled_to = (
+                resume_state.rescaled_to
+            )  # Sizes in samples stay on fewer machines, so the rates must too.
     elif rates is None:
         raise IGOError("method trade follows a schedule of your own, and none was given here")
     else:
-        timeline, notes = _traded_timeline(config, baseline, limits, rates, past)
+        timeline, notes = _traded_timeline(config, baseline, limits, rates, resume_state)
         peaks = tuple(rates.rates.max(axis=0).tolist())
     if rate_power is not None:
         rule = {1.0: "k", 0.5: "sqrt(k)", 0.0: "1"}.get(rate_power, f"k^{rate_power:g}")
         notes.insert(0, f"At k times the baseline's batch, the learning rate is the baseline's times {rule}.")
 
     timeline = _as_run(timeline)
-    course = RunSchedule(
+    run_schedule = RunSchedule(
         timeline,
         baseline,
         Plan((), None, None, ()),  # Its stages need the rates, which `lr_at` works out from the rest.
@@ -140,14 +142,14 @@ def plan_course(
         rescaled_to=rescaled_to,
     )
     stages = tuple(
-        user_stage(config, rate_power, index, course.lr_at(start) if rates else math.nan, size)
+        user_stage(config, rate_power, index, run_schedule.lr_at(start) if rates else math.nan, size)
         for index, (start, size) in enumerate(timeline.batches.entries)
     )
     plan = Plan(stages, baseline.total_samples, None, tuple(notes), uneven_starts=timeline.batches.starts)
-    return dataclasses.replace(course, plan=plan)
+    return dataclasses.replace(run_schedule, plan=plan)
 
 
-def _paper_course(config: IGOConfig, baseline: Timeline, limits: Limits, lr: float) -> RunSchedule:
+def _paper_schedule(config: IGOConfig, baseline: Timeline, limits: Limits, lr: float) -> RunSchedule:
     """Schedule a run under one of the paper's methods. It resumes only under the same plan."""
     epoch, total = baseline.epoch_samples, baseline.total_samples
     config = with_settings(
@@ -165,28 +167,30 @@ def _paper_course(config: IGOConfig, baseline: Timeline, limits: Limits, lr: flo
 
 
 def _traded_timeline(
-    config: IGOConfig, baseline: Timeline, limits: Limits, rates: "Forecast", past: ResumeState | None
+    config: IGOConfig, baseline: Timeline, limits: Limits, rates: "Forecast", resume_state: ResumeState | None
 ) -> tuple[Timeline, list[str]]:
     """Return the trade's updates, and notes on what keeps it from saving more."""
     from igo_timm.plan._trade import trade_notes, traded_batches  # The commands start without NumPy.
 
-    default_growth = past.default_growth if past else DEFAULT_GROWTH
+    default_growth = resume_state.default_growth if resume_state else DEFAULT_GROWTH
     cap = config.batch_cap(baseline.first_batch) or default_growth * baseline.first_batch
     multiple = config.batch_multiple or limits.multiple
     batches = traded_batches(rates, baseline, cap, multiple, limits, config.batch_boost)
-    timeline = _timeline_after(past, baseline, batches)
+    timeline = _timeline_after(resume_state, baseline, batches)
     if config.batch_multiple:  # The user has chosen it, so the notes advise no finer one.
         limits = limits._replace(multiple=multiple, finest=None)
     return timeline, list(trade_notes(timeline, rates, baseline, cap, limits, config.batch_boost))
 
 
-def _timeline_after(past: ResumeState | None, baseline: Timeline, batches: BatchSchedule) -> Timeline:
-    """Cut the baseline's samples by `batches`, from where a checkpoint's `past` ends."""
-    if past is None:
+def _timeline_after(resume_state: ResumeState | None, baseline: Timeline, batches: BatchSchedule) -> Timeline:
+    """Cut the baseline's samples by `batches`, from where a checkpoint's `resume_state` ends."""
+    if resume_state is None:
         return dataclasses.replace(baseline, batches=batches)
-    finished = past.position >= baseline.total_samples
-    batches = past.batches if finished else past.batches.then(batches, past.position)
-    return dataclasses.replace(baseline, batches=batches, origin=(past.updates, past.position))
+    finished = resume_state.position >= baseline.total_samples
+    batches = resume_state.batches if finished else resume_state.batches.then(batches, resume_state.position)
+    return dataclasses.replace(
+        baseline, batches=batches, origin=(resume_state.updates, resume_state.position)
+    )
 
 
 def user_stage(

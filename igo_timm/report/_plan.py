@@ -13,25 +13,27 @@ from igo_timm.report._tables import Rows, text_table
 _DRAWN_UPDATES = 1500  # More than a panel has pixels across.
 
 
-def course_text(course: RunSchedule, most: int = 12) -> str:
+def schedule_text(run_schedule: RunSchedule, most: int = 12) -> str:
     """Describe a run's schedule as text: its headline, a table, and its notes.
 
     The table has up to `most` stages, and also the updates at the peak rate and at the end.
     """
-    plan, timeline, forecast = course.plan, course.timeline, course.forecast
+    plan, timeline, forecast = run_schedule.plan, run_schedule.timeline, run_schedule.forecast
     ahead = [index for index, start in enumerate(plan.starts) if start >= timeline.origin[1]]
     shown = {ahead[place] for place in _spaced(len(ahead), most)} | {plan.lr_takes_over} - {None}
     positions = {plan.starts[index] for index in shown if index is not None} | {timeline.origin[1]}
     if forecast is not None:
         marked = (timeline.count_before(forecast.peak_position), timeline.total_updates - 1)
         positions |= {timeline.start_of(min(number, marked[1])) for number in marked}
-    rows = [_row(course, position) for position in sorted(positions) if position < timeline.total_samples]
+    rows = [
+        _row(run_schedule, position) for position in sorted(positions) if position < timeline.total_samples
+    ]
     known = [name for name in (rows or [{}])[0] if any(row[name] is not None for row in rows)]
     table = text_table([{name: row[name] for name in known} for row in rows])
     left_out = (
         [f"The table shows {len(shown)} of the {len(ahead):,} stages."] if len(shown) < len(ahead) else []
     )
-    return "\n".join([course.headline, table, *left_out, *plan.notes])
+    return "\n".join([run_schedule.headline, table, *left_out, *plan.notes])
 
 
 def plan_excerpt(rows: Rows) -> Rows:
@@ -53,12 +55,14 @@ def plan_summary(plan: Plan) -> str:
     return f"{len(plan)} stage{'s' * (len(plan) > 1)}: {', '.join(parts)}"
 
 
-def _row(course: RunSchedule, position: int) -> dict[str, Any]:
+def _row(run_schedule: RunSchedule, position: int) -> dict[str, Any]:
     """Build the table's row for the update at `position`, with None for what does not apply to this run."""
-    timeline, plan, lr = course.timeline, course.plan, course.lr_at(position)
+    timeline, plan, lr = run_schedule.timeline, run_schedule.plan, run_schedule.lr_at(position)
     stage, epochs = plan.stage_at(position), timeline.total_samples / timeline.epoch_samples
     own = (
-        {"stage": stage.stage, "momentum": stage.momentum, "delta": stage.delta} if course.sets_rates else {}
+        {"stage": stage.stage, "momentum": stage.momentum, "delta": stage.delta}
+        if run_schedule.sets_rates
+        else {}
     )
     return {
         "stage": own.get("stage"),
@@ -66,7 +70,9 @@ def _row(course: RunSchedule, position: int) -> dict[str, Any]:
         "epoch": position // timeline.epoch_samples + 1 if epochs > 1 else None,
         "% done": 100 * position // timeline.total_samples,
         "batch_size": stage.batch_size,
-        "baseline lr": course.forecast.lr_at(position) if course.forecast and course.rate_power else None,
+        "baseline lr": run_schedule.forecast.lr_at(position)
+        if run_schedule.forecast and run_schedule.rate_power
+        else None,
         "lr": None if math.isnan(lr) else lr,
         "momentum": own.get("momentum"),
         "delta": own.get("delta"),
@@ -74,16 +80,16 @@ def _row(course: RunSchedule, position: int) -> dict[str, Any]:
     }
 
 
-def plot_course(course: RunSchedule, path: str | Path) -> None:
+def plot_schedule(run_schedule: RunSchedule, path: str | Path) -> None:
     """Draw a run's schedule, and save the figure at `path`."""
     from igo_timm.report._figures import plot_panels
 
-    plot_panels(course_panels(course), path, title=course.headline, columns=2)
+    plot_panels(schedule_panels(run_schedule), path, title=run_schedule.headline, columns=2)
 
 
-def course_panels(course: RunSchedule) -> list[Panel]:
+def schedule_panels(run_schedule: RunSchedule) -> list[Panel]:
     """Build a panel for each setting that the run changes, against samples and beside the baseline's."""
-    plan, forecast = course.plan, course.forecast
+    plan, forecast = run_schedule.plan, run_schedule.forecast
 
     def line(label: str, timeline: Timeline, value_at: Any, style: Style = "steps") -> Series:
         starts = _drawn_starts(timeline)
@@ -91,15 +97,15 @@ def course_panels(course: RunSchedule) -> list[Panel]:
         return Series(label, [*starts, timeline.total_samples], [*values, values[-1]], style=style)
 
     def stages(name: str, label: str = "this run", style: Style = "steps") -> Series:
-        return line(label, course.timeline, lambda start: getattr(plan.stage_at(start), name), style)
+        return line(label, run_schedule.timeline, lambda start: getattr(plan.stage_at(start), name), style)
 
-    baseline = line("baseline", course.baseline, course.baseline.batches.at, "dashed_steps")
+    baseline = line("baseline", run_schedule.baseline, run_schedule.baseline.batches.at, "dashed_steps")
     panels = [Panel("Samples", "Batch size", [stages("batch_size"), baseline])]
     if not math.isnan(plan[0].lr):
-        rates = [line("this run", course.timeline, course.lr_at)]
-        rates += [line("baseline", course.baseline, forecast.lr_at, "dashed_steps")] if forecast else []
+        rates = [line("this run", run_schedule.timeline, run_schedule.lr_at)]
+        rates += [line("baseline", run_schedule.baseline, forecast.lr_at, "dashed_steps")] if forecast else []
         panels.append(Panel("Samples", "Learning rate", rates))
-    if course.sets_rates:
+    if run_schedule.sets_rates:
         noise = [stages("delta"), stages("target", "target", "dashed_steps")]
         panels += [
             Panel("Samples", "Momentum", [stages("momentum")]),

@@ -47,21 +47,21 @@ def check_new_settings(run: RunSettings, loss: Loss | None) -> None:
                 warnings.warn(f"{flag_of(name)} has no effect {switch}.", stacklevel=3)
 
 
-def check_new_run(settings: TrainSettings, course: RunSchedule, micro_batch_size: int) -> None:
+def check_new_run(settings: TrainSettings, run_schedule: RunSchedule, micro_batch_size: int) -> None:
     """Check what shows only once the batches are known: too few updates, or too small a micro-batch."""
-    if settings.mixes and min(micro_batch_size, max(course.timeline.batches.sizes)) < 2:
+    if settings.mixes and min(micro_batch_size, max(run_schedule.timeline.batches.sizes)) < 2:
         raise IGOError(
             "--mixup and --cutmix cannot mix micro-batches of one image; raise --micro-batch-size or "
             "--batch-size"
         )
-    updates, baseline_updates = course.timeline.total_updates, course.baseline.total_updates
+    updates, baseline_updates = run_schedule.timeline.total_updates, run_schedule.baseline.total_updates
     stale = settings.model_ema_decay ** (baseline_updates - 1)
     if settings.model_ema and not settings.model_ema_warmup and stale > _STALE_AVERAGE:
         raise IGOError(
             f"the average that is scored and saved would end as {stale:.0%} the starting weights; lower "
             f"--model-ema-decay, or add --model-ema-warmup"
         )
-    trade_warns_itself = bool(course.peaks) and updates < baseline_updates
+    trade_warns_itself = bool(run_schedule.peaks) and updates < baseline_updates
     if updates < _FEW_UPDATES and not trade_warns_itself:
         growth = ", cap the batch with --max-batch-size" if updates < baseline_updates else ""
         warnings.warn(

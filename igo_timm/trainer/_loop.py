@@ -116,8 +116,8 @@ class TrainingLoop:
         watched = sys.stderr.isatty() or sys.stdout.isatty()  # `accelerate launch` relays stderr by a pipe.
         # The bar counts samples: updates grow, so their count would misjudge the time left.
         self._bar = tqdm(
-            total=run.driver.course.timeline.total_samples,
-            initial=run.driver.course.timeline.start_of(run.updates),
+            total=run.driver.run_schedule.timeline.total_samples,
+            initial=run.driver.run_schedule.timeline.start_of(run.updates),
             unit="img",
             unit_scale=True,
             leave=False,
@@ -175,7 +175,7 @@ class TrainingLoop:
 
     def _updates(self, epoch: int) -> list[Update]:
         """With those that a resumed run has behind it, which its timeline leaves out."""
-        run, timeline = self._run, self._run.driver.course.timeline
+        run, timeline = self._run, self._run.driver.run_schedule.timeline
         position = timeline.start_of(run.updates)
         origin = (sum(row["updates"] for row in run.history), epoch * timeline.epoch_samples)
         done = dataclasses.replace(timeline, origin=origin, longest_tail=0).updates(stop=position)

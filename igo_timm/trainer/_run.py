@@ -87,7 +87,7 @@ class TrainingRun:
         self.stepper = self._create_stepper(optimizer)
         self.average = None
         if self.settings.model_ema and not self.finished:
-            self.average = WeightAverage(self.model, self.settings, self.driver.course)
+            self.average = WeightAverage(self.model, self.settings, self.driver.run_schedule)
 
         # Bring them to where the run stopped.
         if self.finished:
@@ -177,7 +177,7 @@ class TrainingRun:
         multiple = few_shapes_multiple(run_settings, batch_size, processes.device.type, earlier)
         rounded = with_multiple(run_settings, multiple)
         self.driver = create_driver(optimizer, rounded, len(split), measured, resume_state)
-        schedule = self.driver.course
+        schedule = self.driver.run_schedule
         self.passes = chooser.passes(micro_batch_size, schedule.plan, few_shapes=multiple is not None)
         if not self.finished:
             chooser.check_growth(self.passes, schedule.plan)
@@ -202,7 +202,7 @@ class TrainingRun:
             }
         has_plan = self.settings.follows_plan or not self._run_settings.plan.sets_rates
         return fixed | {  # What a resumed run may change.
-            "plan": stage_rows(self.driver.course.plan) if has_plan else None,
+            "plan": stage_rows(self.driver.run_schedule.plan) if has_plan else None,
             "dataset": dataset_name(dataset),
             "settings": self._run_settings.flat(),
             "micro_batch_size": self.passes.size,
@@ -285,7 +285,7 @@ class TrainingRun:
             "average": self.average and self.average.module.state_dict(),
             "optimizer": self.stepper.optimizer.state_dict(),
             "scaler": self.stepper.scaler.state_dict(),
-            "igo": self.driver.state_dict(self.driver.course.timeline.start_of(self.updates)),
+            "igo": self.driver.state_dict(self.driver.run_schedule.timeline.start_of(self.updates)),
             "history": self.history,
             "unfinished_epoch": self.unfinished_epoch,
             "held": self.held,

@@ -87,7 +87,7 @@ def create_driver(
     run: RunSettings,
     num_samples: int,
     measured: dict[str, Any] | None = None,
-    past: ResumeState | None = None,
+    resume_state: ResumeState | None = None,
 ) -> Driver:
     """Create the run's scheduler and its driver. `measured` holds the constants of `variance=auto`."""
     settings, config = run.train, with_constants(run.plan, measured)
@@ -97,7 +97,10 @@ def create_driver(
         baseline = Timeline.fixed(settings.batch_size, num_samples, total)
         warmup = settings.warmup_epochs * num_samples
         return Driver(
-            optimizer, config, LoopDescription(baseline, warmup=(warmup, 0.0), remedies=_REMEDIES), past
+            optimizer,
+            config,
+            LoopDescription(baseline, warmup=(warmup, 0.0), remedies=_REMEDIES),
+            resume_state,
         )
     baseline = Timeline.fixed(first_batch(run, num_samples), num_samples, total, joins=True)
     if config.sets_rates:  # A plain run has a batch schedule of one entry.
@@ -116,7 +119,7 @@ def create_driver(
         logs=os.environ.get("RANK", "0") == "0",
         discards_gradients=True,
     )
-    return Driver(optimizer, config, loop, past, preview=True)
+    return Driver(optimizer, config, loop, resume_state, preview=True)
 
 
 def report_epochs(driver: Driver, rows: Sequence[Mapping[str, Any]]) -> None:

@@ -260,15 +260,15 @@ class CompiledLoss:
 class WeightAverage:
     """The moving average of the weights, whose horizon in samples does not move with the batch."""
 
-    def __init__(self, model: nn.Module, settings: TrainSettings, course: RunSchedule) -> None:
+    def __init__(self, model: nn.Module, settings: TrainSettings, run_schedule: RunSchedule) -> None:
         if any(parameter.element_size() < 4 for parameter in model.parameters()):
             raise IGOError("model_ema needs weights in fp32, where its small steps are not rounded away")
-        self._model, self._course = model, course
+        self._model, self._run_schedule = model, run_schedule
         self._ema = ModelEmaV3(model, decay=settings.model_ema_decay, use_warmup=settings.model_ema_warmup)
         self.module: nn.Module = self._ema.module
 
     @torch.no_grad()
     def follow(self, update: Update) -> None:
         """Average in the weights after an update, with the decay of the k updates that it stands for."""
-        decay = self._ema.get_decay(self._course.baseline.count_before(update.end))
-        self._ema.apply_update_(self._model, decay ** self._course.growth(update))
+        decay = self._ema.get_decay(self._run_schedule.baseline.count_before(update.end))
+        self._ema.apply_update_(self._model, decay ** self._run_schedule.growth(update))

@@ -18,7 +18,7 @@ from igo_timm._errors import IGOError, OutOfMemory, quoted
 from igo_timm._seeding import generators_kept
 from igo_timm.plan._config import DEFAULT_METHOD, IGOConfig
 from igo_timm.plan._plan import Plan
-from igo_timm.report._plan import course_text, plan_summary
+from igo_timm.report._plan import plan_summary, schedule_text
 from igo_timm.trainer._advice import check_new_settings
 from igo_timm.trainer._folder import earlier_config, lock_folder, read_config
 from igo_timm.trainer._hooks import Callback, Hooks, Loss
@@ -139,7 +139,7 @@ def train(
                 load_weights(run.model, run.average.module.state_dict())
     if processes.is_main:
         _conclude(run)
-    return RunResult(folder, run.history, run.driver.course.plan, run.finished)
+    return RunResult(folder, run.history, run.driver.run_schedule.plan, run.finished)
 
 
 def _named_folder(output: str | os.PathLike[str] | None, resume: object) -> Path | None:
@@ -213,21 +213,21 @@ def _new_folder(settings: RunSettings) -> Path:
 
 def _announce(run: TrainingRun) -> None:
     """Log what the run is about to do: its plan, its settings, and where it resumes."""
-    settings, course = run.settings, run.driver.course
-    plan = course.plan
+    settings, run_schedule = run.settings, run.driver.run_schedule
+    plan = run_schedule.plan
     if settings.verbose:
-        _logger.info("%s", course_text(course))
-    elif course.sets_rates:
+        _logger.info("%s", schedule_text(run_schedule))
+    elif run_schedule.sets_rates:
         _logger.info("Method %s in %s.", run.config["settings"]["method"], plan_summary(plan))
     elif run.config["plan"]:
-        _logger.info("%s.", course.headline)
+        _logger.info("%s.", run_schedule.headline)
     _logger.info(
         "Training in %s: %s, lr %g, %d epochs, %d updates, %s on %d × %s, micro-batch %s.",
         run.folder,
         f"{settings.opt} on the classifier alone" if settings.freeze_backbone else settings.opt,
         settings.lr,
         settings.epochs,
-        course.timeline.total_updates,
+        run_schedule.timeline.total_updates,
         run.numerics.precision,
         run.processes.count,
         run.processes.device_name,

@@ -37,7 +37,9 @@ def upgrade_data(stored: dict[str, Any]) -> dict[str, Any]:
 
 def upgrade_checkpoint(stored: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
     """Return a checkpoint's state with all of today's keys, and with a `ResumeState` under `igo`."""
-    from igo_timm.optim._migration import run_folder_past  # It loads torch, which reading a config must not.
+    from igo_timm.optim._migration import (
+        upgrade_run_folder,  # It loads torch, which reading a config must not.
+    )
 
-    igo = ResumeState.from_dict(stored["igo"]) if "igo" in stored else run_folder_past(stored, config)
+    igo = ResumeState.from_dict(stored["igo"]) if "igo" in stored else upgrade_run_folder(stored, config)
     return {"held": {}, **stored, "igo": igo}

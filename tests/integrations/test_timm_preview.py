@@ -76,23 +76,23 @@ def test_a_yaml_as_windows_saves_it_gives_the_same_preview(plan):
 def test_a_key_that_the_script_ignores_is_pointed_out(tmp_path):
     (tmp_path / "my.yaml").write_text("opt: igo_shb\nbatch-size: 8\n")
     with pytest.warns(UserWarning, match="ignores the key 'batch-size'"):
-        course = preview_script(read_yaml(tmp_path / "my.yaml"), 50_000)
-    assert course.baseline.first_batch == 128
+        run_schedule = preview_script(read_yaml(tmp_path / "my.yaml"), 50_000)
+    assert run_schedule.baseline.first_batch == 128
 
 
 def test_a_later_scripts_yaml_is_previewed_without_the_split():
     settings = {"opt": "igo_adamw", "batch_size": 4, "epochs": 1, "opt_kwargs": {"batch_schedule": "0:28"}}
-    course = preview_script(settings | {"stop_epoch": None, "save_epochs": []}, 48)
-    assert [update.size for update in course.timeline.updates()] == [28, 20]
+    run_schedule = preview_script(settings | {"stop_epoch": None, "save_epochs": []}, 48)
+    assert [update.size for update in run_schedule.timeline.updates()] == [28, 20]
 
 
 def test_the_papers_plan_avoids_the_sizes_at_which_the_script_splits_an_update():
-    course = preview_script({"opt": "igo_shb", "lr": 0.1, "batch_size": 256, "epochs": 200}, 50_000)
-    for stage in course.plan:
+    run_schedule = preview_script({"opt": "igo_shb", "lr": 0.1, "batch_size": 256, "epochs": 200}, 50_000)
+    for stage in run_schedule.plan:
         steps = stage.batch_size // 256
         last = 195 % steps  # In that update, the script steps at every multiple of its length.
         assert not any(done % last == 0 for done in range(195 - last + 2, 195))
-    assert course.plan[-1].batch_size > 12_000
+    assert run_schedule.plan[-1].batch_size > 12_000
 
 
 def test_repeated_augmentation_shortens_the_epoch_as_timms_sampler_does():

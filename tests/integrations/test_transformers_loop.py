@@ -48,7 +48,7 @@ def test_each_stage_applies_the_values_of_make_plan(tmp_path, settings):
     name = settings.get("optimizer", "adamw")
     run = {"batch_size": 8, "batch_multiple": 4, "num_samples": 103, "epochs": 2}
     plan = make_plan(config, optimizer=name, lr=0.05, **run)
-    updates = list(trainer._igo_driver.course.timeline.updates())
+    updates = list(trainer._igo_driver.run_schedule.timeline.updates())
     assert trainer.plan.stages == plan.stages
     stages = [plan.stage_at(update.start) for update in updates]
     assert set(stages) == set(plan)
@@ -117,7 +117,7 @@ def test_fractional_intervals_count_real_updates(tmp_path):
         load_best_model_at_end=True,
     )
     trainer.train()
-    updates = trainer._igo_course().timeline.total_updates
+    updates = trainer._igo_run_schedule().timeline.total_updates
     half, quarter, history = math.ceil(updates / 2), math.ceil(updates / 4), trainer.state.log_history
     assert trainer.state.max_steps == updates < 26
     assert [row["step"] for row in history if "loss" in row] == list(range(quarter, updates + 1, quarter))

@@ -154,7 +154,7 @@ def test_intervals_keep_their_length_in_samples(tmp_path, intervals):
     run |= intervals | {"eval_strategy": "steps", "save_strategy": "steps"}
     ours, stock = kit.make_traded(tmp_path / "ours", **run), kit.make_stock(tmp_path / "stock", **run)
     ours.train(), stock.train()
-    ends = [update.end for update in ours._igo_course().timeline.updates()]
+    ends = [update.end for update in ours._igo_run_schedule().timeline.updates()]
 
     def first_to_reach(steps):
         return sorted({min(end for end in ends if end >= 8 * step) for step in steps})

@@ -196,7 +196,7 @@ def test_a_token_keeps_its_weight_wherever_the_updates_are_cut(tmp_path, schedul
     whole.train()
     epochs, ends = (
         kit.shuffled(data, 1),
-        [0, *(update.end for update in whole._igo_course().timeline.updates())],
+        [0, *(update.end for update in whole._igo_run_schedule().timeline.updates())],
     )
     sizes = [end - start for start, end in itertools.pairwise(ends)]
     loss = (kit.by_trainers_steps if collate is kit.pad else kit.by_steps)(epochs, 8)

@@ -22,15 +22,15 @@ def weights(seed=0):
     return torch.nn.Parameter(torch.randn(4, 4, dtype=torch.float64, generator=torch.manual_seed(seed)))
 
 
-def drive(optimizer, scheduler, config=TRADE, steps=40, batch=4, past=None):
+def drive(optimizer, scheduler, config=TRADE, steps=40, batch=4, resume_state=None):
     baseline = Timeline.fixed(batch, batch * steps, batch * steps)
-    return Driver(optimizer, config, LoopDescription(baseline, scheduler=scheduler), past)
+    return Driver(optimizer, config, LoopDescription(baseline, scheduler=scheduler), resume_state)
 
 
 def run(driver, between=lambda update: None, stop=None):
     """Each update's first sample, and the rates that the groups hold at it."""
     seen = {}
-    for update in driver.course.timeline.updates(stop=stop):
+    for update in driver.run_schedule.timeline.updates(stop=stop):
         between(update)
         driver.begin(update)
         seen[update.start] = [float(group["lr"]) for group in driver.optimizer.param_groups]
@@ -120,13 +120,18 @@ def test_the_groups_hold_the_usual_loops_rates_and_without_growth_its_weights(na
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_resuming_is_exact_in_either_order_of_loading(name, loaded_first):
     whole, first = drive(*build(name)), drive(*build(name))
-    rates, stop = run(whole), whole.course.timeline.start_of(whole.course.timeline.total_updates - 4)
+    rates, stop = (
+        run(whole),
+        whole.run_schedule.timeline.start_of(whole.run_schedule.timeline.total_updates - 4),
+    )
     run(first, stop=stop)
     optimizer = torch.optim.AdamW([{"params": [each]} for each in weights_of(first.optimizer)], lr=0.05)
     optimizer.param_groups[1]["lr"] = 0.02
     if loaded_first:
         optimizer.load_state_dict(first.optimizer.state_dict())
-    second = drive(optimizer, SCHEDULES[name](optimizer), past=ResumeState.from_dict(first.state_dict(stop)))
+    second = drive(
+        optimizer, SCHEDULES[name](optimizer), resume_state=ResumeState.from_dict(first.state_dict(stop))
+    )
     optimizer.load_state_dict(first.optimizer.state_dict())
     assert run(second) == {start: rates[start] for start in rates if start >= stop}
     torch.testing.assert_close(weights_of(optimizer), weights_of(whole.optimizer), rtol=0, atol=0)
@@ -135,7 +140,7 @@ def test_resuming_is_exact_in_either_order_of_loading(name, loaded_first):
 def test_a_rate_that_the_user_changed_survives_a_resume():
     first = drive(*build("milestones"))
     run(first, lambda update: update.number == 2 and first.optimizer.param_groups[0].update(lr=0.01), stop=20)
-    second = drive(*build("milestones"), past=ResumeState.from_dict(first.state_dict(20)))
+    second = drive(*build("milestones"), resume_state=ResumeState.from_dict(first.state_dict(20)))
     assert run(second)[36] == pytest.approx([0.001, 0.002])
 
 
@@ -183,7 +188,7 @@ def test_every_update_has_the_baselines_noise_and_no_rate_passes_the_peak(seed):
     own_rates, shares = np.array(
         [(rates[u.number], 1 / u.size) for u in baseline.updates() for _ in range(u.size)]
     ).T
-    updates, power = list(driver.course.timeline.updates()), 1 if isinstance(optimizer, SHB) else 0.5
+    updates, power = list(driver.run_schedule.timeline.updates()), 1 if isinstance(optimizer, SHB) else 0.5
     assert [u.start for u in updates] + [total] == [0, *(u.end for u in updates)]
     for update, following in zip(updates, [*updates[1:], updates[-1]], strict=True):
         driver.begin(update)
@@ -201,7 +206,7 @@ def test_every_update_has_the_baselines_noise_and_no_rate_passes_the_peak(seed):
 def test_a_rate_that_fell_to_a_tenth_allows_ten_batches():
     optimizer = SHB([weights()], lr=0.3)
     config = IGOConfig(method="trade", max_batch_size=999, batch_multiple=4)
-    assert drive(optimizer, lr_scheduler.StepLR(optimizer, 20), config).course.plan[-1].batch_size == 40
+    assert drive(optimizer, lr_scheduler.StepLR(optimizer, 20), config).run_schedule.plan[-1].batch_size == 40
 
 
 def test_timms_scheduler_keeps_layer_decay():
@@ -214,12 +219,12 @@ def test_timms_scheduler_keeps_layer_decay():
 def test_a_run_of_a_billion_steps_is_forecast_from_a_few():
     optimizer, asked = SHB([weights()]), []
     scheduler = lr_scheduler.LambdaLR(optimizer, lambda step: asked.append(step) or 1 - step / 10**9)
-    course = drive(optimizer, scheduler, steps=10**9, batch=1).course
-    assert course.timeline.batches.starts == pytest.approx(
+    run_schedule = drive(optimizer, scheduler, steps=10**9, batch=1).run_schedule
+    assert run_schedule.timeline.batches.starts == pytest.approx(
         [0, 10**9 / 2, 2 * 10**9 / 3, 3 * 10**9 / 4], rel=1e-4
     )
     assert len(asked) < 200_000
-    assert len(course.forecast.steps) < 2000
+    assert len(run_schedule.forecast.steps) < 2000
 
 
 def test_a_tensor_rate_is_filled_in_place_and_left_alone_by_the_forecast():
@@ -262,7 +267,9 @@ def test_what_cannot_be_foreseen_is_refused_but_serves_a_written_schedule(schedu
 def test_rescaling_a_written_schedule_also_works_under_the_baselines_batch():
     optimizer = torch.optim.AdamW([weights()], lr=0.1)
     driver = drive(optimizer, None, IGOConfig(batch_schedule="0:1 50%:16", rescale=True))
-    rates = [driver.begin(update) or driver.rates_used()[0] for update in driver.course.timeline.updates()]
+    rates = [
+        driver.begin(update) or driver.rates_used()[0] for update in driver.run_schedule.timeline.updates()
+    ]
     assert rates == pytest.approx([0.1 * math.sqrt(1 / 4)] * 80 + [0.2] * 5)
 
 
@@ -272,7 +279,10 @@ def resumed(first, stop, scheduler=lambda optimizer: None, lr=0.1, loaded_first=
     if loaded_first:
         optimizer.load_state_dict(first.optimizer.state_dict())
     second = drive(
-        optimizer, scheduler(optimizer), past=ResumeState.from_dict(first.state_dict(stop)), **settings
+        optimizer,
+        scheduler(optimizer),
+        resume_state=ResumeState.from_dict(first.state_dict(stop)),
+        **settings,
     )
     optimizer.load_state_dict(first.optimizer.state_dict())
     return second
@@ -291,12 +301,12 @@ def test_a_rescaled_written_schedule_keeps_its_steps_on_half_the_machines():
 def test_adams_squares_fit_the_noise_as_soon_as_rescaling_ends_or_begins(rescaled_first, later):
     optimizer = torch.optim.AdamW([weight := weights()], lr=0.1)
     first = drive(optimizer, None, IGOConfig(batch_schedule="0:16", rescale=rescaled_first))
-    for update in first.course.timeline.updates(stop=80):
+    for update in first.run_schedule.timeline.updates(stop=80):
         first.begin(update)
         weight.grad = torch.full_like(weight, 16**-0.5)  # As noise, of variance 1 a sample.
         optimizer.step()
     second = resumed(first, 80, config=IGOConfig(batch_schedule={0: later}, rescale=not rescaled_first))
-    second.begin(next(second.course.timeline.updates()))
+    second.begin(next(second.run_schedule.timeline.updates()))
     squares = second.optimizer.state[weight]["exp_avg_sq"] / (1 - 0.999**5)
     assert squares.mean().item() == pytest.approx(1 / later if rescaled_first else 1 / 4)
 
@@ -323,7 +333,7 @@ def test_a_scheduler_with_other_settings_is_followed_from_the_resume_on(caplog):
 def test_the_trades_cap_may_be_relative():
     optimizer = torch.optim.SGD([weights()], lr=0.1)
     driver = drive(optimizer, lambda done: 1 - done, IGOConfig(method="trade", max_batch_size="2.5x"))
-    assert max(driver.course.timeline.batches.sizes) == 10
+    assert max(driver.run_schedule.timeline.batches.sizes) == 10
 
 
 def test_the_driver_refuses_trainers_micro_batch_limit():
@@ -336,7 +346,7 @@ def test_the_driver_refuses_trainers_micro_batch_limit():
 def test_only_a_rescaled_step_lowers_the_clipping_threshold(rescale, factor):
     config = IGOConfig(batch_schedule="0:4x", rescale=rescale)
     driver = drive(torch.optim.SGD([weights()], lr=0.1), None, config)
-    driver.begin(next(driver.course.timeline.updates()))
+    driver.begin(next(driver.run_schedule.timeline.updates()))
     assert driver.clip_factor() == factor
 
 
@@ -347,7 +357,7 @@ def test_scaling_the_gradients_equals_lowering_the_threshold(kind, clip):
         weight = weights()
         optimizer = kind([weight], lr=0.01, weight_decay=0.1)
         driver = drive(optimizer, None, IGOConfig(batch_schedule="0:1x 25%:3x", rescale=True))
-        for update in driver.course.timeline.updates():
+        for update in driver.run_schedule.timeline.updates():
             driver.begin(update)
             weight.grad = weight.detach().sin()
             if scales_gradients:
@@ -368,22 +378,22 @@ BOOSTED = IGOConfig(method="trade", batch_boost=2)
 
 
 def test_a_boost_multiplies_the_batch_from_the_first_sample_under_the_same_cap():
-    course = drive(torch.optim.SGD([weights()], lr=0.1), warm_then_linear, BOOSTED).course
+    run_schedule = drive(torch.optim.SGD([weights()], lr=0.1), warm_then_linear, BOOSTED).run_schedule
     rates = [warm_then_linear(step / 40) for step in range(40)]
-    for update in course.timeline.updates():
+    for update in run_schedule.timeline.updates():
         assert update.batch_size == min(16, math.floor(4 * 2 / max(rates[update.start // 4 :]) + 1e-6))
 
 
 @pytest.mark.parametrize(("kind", "power"), [(torch.optim.SGD, 1), (torch.optim.AdamW, 0.5)])
 def test_a_boost_lifts_the_rate_over_the_baselines_peak(kind, power):
     driver = drive(kind([weights()], lr=0.1), lambda done: 1.0, BOOSTED)
-    driver.begin(next(driver.course.timeline.updates()))
+    driver.begin(next(driver.run_schedule.timeline.updates()))
     assert driver.rates_used() == [pytest.approx(0.1 * 2**power)]
 
 
 def test_a_boost_that_the_cap_holds_back_is_noted():
     config = IGOConfig(method="trade", batch_boost="8")
-    notes = drive(torch.optim.SGD([weights()], lr=0.1), warm_then_linear, config).course.plan.notes
+    notes = drive(torch.optim.SGD([weights()], lr=0.1), warm_then_linear, config).run_schedule.plan.notes
     assert any("asks for a first batch of 32" in note for note in notes)
 
 
@@ -392,9 +402,9 @@ def test_a_resumed_run_may_take_up_a_boost(caplog):
     run(first, stop=8)
     stored = first.state_dict(8)
     del stored["settings"]["batch_boost"]  # As in a checkpoint from before the setting.
-    second = drive(first.optimizer, warm_then_linear, BOOSTED, past=ResumeState.from_dict(stored))
+    second = drive(first.optimizer, warm_then_linear, BOOSTED, resume_state=ResumeState.from_dict(stored))
     run(second, stop=9)
-    assert second.course.timeline.batches.entries[:2] == [(0, 4), (8, 8)]
+    assert second.run_schedule.timeline.batches.entries[:2] == [(0, 4), (8, 8)]
     assert "batch_boost was 1.0, now 2" in caplog.text
 
 
@@ -425,13 +435,13 @@ def test_each_optimizer_behind_a_wrapper_is_traded_as_it_would_be_alone():
 
 @pytest.mark.parametrize("resumes", [False, True])
 def test_a_skipped_step_holds_the_scheduler_back(resumes):
-    def start(past=None):
+    def start(resume_state=None):
         optimizer = torch.optim.SGD([weights()], lr=1.0)
         scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
-        return drive(optimizer, scheduler, IGOConfig(batch_schedule="0:1x"), past=past)
+        return drive(optimizer, scheduler, IGOConfig(batch_schedule="0:1x"), resume_state=resume_state)
 
     driver, rates = start(), []
-    for update in driver.course.timeline.updates(stop=20):
+    for update in driver.run_schedule.timeline.updates(stop=20):
         if resumes and update.number == 3:
             driver = start(ResumeState.from_dict(driver.state_dict(update.start)))
         driver.begin(update)

@@ -406,7 +406,7 @@ def second_half(build, cap, steps=STEPS, decay=0.03):
         Timeline.fixed(2, 2 * steps, 2 * steps), scheduler=lambda done: math.cos(done * math.pi / 2) ** 2
     )
     driver = Driver(optimizer, IGOConfig(method="trade", max_batch_size=cap, batch_multiple=2), loop)
-    for update in driver.course.timeline.updates():
+    for update in driver.run_schedule.timeline.updates():
         if update.start == steps:
             halfway = [x.detach().clone() for x in tensors]
         driver.begin(update)

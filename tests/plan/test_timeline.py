@@ -5,14 +5,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from igo_timm import IGOConfig, IGOError
-from igo_timm.plan._run_schedule import plan_course
+from igo_timm.plan._run_schedule import make_run_schedule
 from igo_timm.plan._timeline import BatchSchedule, Limits, Timeline
 
 
 @pytest.mark.parametrize(("method", "updates"), [("constant", 2340), ("lr_batch", 1437)])
 def test_cifar_update_counts(method, updates):
-    course = plan_course(IGOConfig(method=method), Timeline.fixed(256, 50_000, 600_000), Limits(), lr=0.1)
-    assert course.timeline.total_updates == updates
+    run_schedule = make_run_schedule(
+        IGOConfig(method=method), Timeline.fixed(256, 50_000, 600_000), Limits(), lr=0.1
+    )
+    assert run_schedule.timeline.total_updates == updates
 
 
 @pytest.mark.parametrize(

@@ -6,14 +6,14 @@ import yaml
 from transformers import HfArgumentParser
 
 from igo_timm import IGOConfig, IGOError, IGOScheduler, make_plan
-from igo_timm.plan._run_schedule import plan_course
+from igo_timm.plan._run_schedule import make_run_schedule
 from igo_timm.plan._timeline import Limits, Timeline
 
 EPOCH, TOTAL = 10**9, 10**10
 
 
-def course(schedule, baseline=Timeline.fixed(64, EPOCH, TOTAL), limits=Limits(), **settings):  # noqa: B008
-    return plan_course(IGOConfig(batch_schedule=schedule, **settings), baseline, limits, lr=0.1)
+def run_schedule(schedule, baseline=Timeline.fixed(64, EPOCH, TOTAL), limits=Limits(), **settings):  # noqa: B008
+    return make_run_schedule(IGOConfig(batch_schedule=schedule, **settings), baseline, limits, lr=0.1)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def course(schedule, baseline=Timeline.fixed(64, EPOCH, TOTAL), limits=Limits(),
     ],
 )
 def test_every_spelling_gives_the_same_batches(schedule):
-    assert course(schedule).timeline.batches.entries == [(0, 64), (EPOCH, 128)]
+    assert run_schedule(schedule).timeline.batches.entries == [(0, 64), (EPOCH, 128)]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_every_spelling_gives_the_same_batches(schedule):
 )
 def test_a_fault_names_its_entry(schedule, message):
     with pytest.raises(IGOError) as error:
-        course(schedule)
+        run_schedule(schedule)
     assert message in str(error.value)
 
 
@@ -82,13 +82,13 @@ def test_settings_of_two_sources_are_refused(settings, message):
 
 
 def test_tokens_count_plain_positions_only():
-    batches = course("0:768 250B:1536 5%:3072", tokens_per_sample=4096).timeline.batches
+    batches = run_schedule("0:768 250B:1536 5%:3072", tokens_per_sample=4096).timeline.batches
     assert batches.sizes == (768, 1536, 3072)
     assert batches.starts[1:] == pytest.approx((250e9 / 4096, TOTAL / 20), abs=1536)
 
 
 def test_a_ramp_follows_a_straight_line_up_and_down():
-    batches = course("0:64 1ep:..256 2ep:..128", limits=Limits(16)).timeline.batches
+    batches = run_schedule("0:64 1ep:..256 2ep:..128", limits=Limits(16)).timeline.batches
     for tenths, size in ((0, 64), (3, 112), (5, 160), (9, 224), (10, 256), (15, 192), (19, 144), (20, 128)):
         assert batches.at(tenths * EPOCH // 10 + 1000) == size
 
@@ -97,7 +97,7 @@ def test_an_entry_past_the_end_is_named_and_a_ramp_to_it_is_cut_short():
     with pytest.warns(
         UserWarning, match="ends at sample 10,000,000,000, before batch_schedule's '20B:..192'"
     ):
-        assert course("0:64 20B:..192", limits=Limits(16)).plan[-1].batch_size == 112
+        assert run_schedule("0:64 20B:..192", limits=Limits(16)).plan[-1].batch_size == 112
 
 
 def test_a_config_survives_flags_pickle_and_json():
@@ -142,13 +142,13 @@ def test_what_knows_only_the_papers_methods_points_to_the_loader(settings):
     ],
 )
 def test_relative_sizes_count_the_baselines_batches(relative, absolute):
-    assert course(relative).timeline == course(absolute).timeline
+    assert run_schedule(relative).timeline == run_schedule(absolute).timeline
 
 
 @pytest.mark.parametrize("joins", [False, True])
 def test_one_x_is_the_baseline(joins):
     baseline = Timeline.fixed(12, 100, 250, joins=joins)
-    assert course("0:1x", baseline, batch_multiple=5).timeline == baseline
+    assert run_schedule("0:1x", baseline, batch_multiple=5).timeline == baseline
 
 
 @pytest.mark.parametrize("size", ["0x", "x", "-2x", "2xx", "1e3x", "2 x", "0x10"])
@@ -185,10 +185,10 @@ def test_a_plan_refuses_trainers_micro_batch_limit():
     ],
 )
 def test_a_ramp_takes_finer_steps_where_whole_micro_batches_would_leave_it_standing(schedule, sizes):
-    assert course(schedule, limits=Limits(8)).timeline.batches.sizes == sizes
+    assert run_schedule(schedule, limits=Limits(8)).timeline.batches.sizes == sizes
 
 
 @pytest.mark.parametrize("arguments", [{"batch_multiple": 8}, {"limits": Limits(8, whole_epochs=True)}])
 def test_a_ramp_that_cannot_move_is_named(arguments):
     with pytest.warns(UserWarning, match="'100%:..1' never moves"):
-        course("0:8 100%:..1", **arguments)
+        run_schedule("0:8 100%:..1", **arguments)

@@ -114,7 +114,7 @@ def test_timms_schedule_is_kept_whole(read, script, changes):
     scheduler, epochs = create_scheduler_v2(optimizer, **options, updates_per_epoch=10)
     assert run.train.epochs == epochs
     for epoch in range(epochs):
-        for update in ours.course.timeline.updates(80 * epoch, 80 * (epoch + 1)):
+        for update in ours.run_schedule.timeline.updates(80 * epoch, 80 * (epoch + 1)):
             ours.begin(update)
             assert ours.optimizer.param_groups[0]["lr"] == optimizer.param_groups[0]["lr"]
             scheduler.step_update(update.number + 1)

@@ -28,13 +28,13 @@ def passes_on_cifar(settings, device, processes=1, fits=2**20):
     """The sizes of the first process's passes, on a device that holds `fits` samples."""
     run = check_run(**settings)
     multiple = few_shapes_multiple(run, 256, device, None)
-    course = create_driver(
+    run_schedule = create_driver(
         create_optimizer(nn.Linear(2, 2), run), with_multiple(run, multiple), 50_000
-    ).course
+    ).run_schedule
     trial = SimpleNamespace(largest_micro_batch=lambda size, _: min(size, fits))
     chooser = PassChooser(run.train, trial, SimpleNamespace(count=processes, largest=list), None)
-    passes = chooser.passes(chooser.size(256), course.plan, multiple is not None)
-    shares = (process_share(0, update.size, 0, processes) for update in course.timeline.updates())
+    passes = chooser.passes(chooser.size(256), run_schedule.plan, multiple is not None)
+    shares = (process_share(0, update.size, 0, processes) for update in run_schedule.timeline.updates())
     return [len(places) for share in shares for places in passes.cut(share)]
 
 

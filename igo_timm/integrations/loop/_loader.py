@@ -19,7 +19,7 @@ from igo_timm.optim._baseline_rates import watches_metric
 from igo_timm.optim._driver import Driver, LoopDescription
 from igo_timm.optim._groups import config_of
 from igo_timm.optim._link import stepping_optimizers
-from igo_timm.optim._migration import planned_past, traded_past
+from igo_timm.optim._migration import upgrade_planned, upgrade_traded
 from igo_timm.optim._rates import Rates
 from igo_timm.plan._config import IGOConfig
 from igo_timm.plan._make_plan import DEFAULT_BATCH_SIZE
@@ -172,8 +172,8 @@ class IGOLoader:
             logs=self._replicas.rank == 0,
         )
         self._driver = Driver(optimizer, config, loop)
-        _warn_of_another_length(schedule, self._driver.course.forecast, clock or baseline)
-        _logger.info("\n".join([self._driver.course.headline, *self.plan.notes]))
+        _warn_of_another_length(schedule, self._driver.run_schedule.forecast, clock or baseline)
+        _logger.info("\n".join([self._driver.run_schedule.headline, *self.plan.notes]))
         self._seed = self._replicas.gather(source.default_seed() if seed is None else int(seed))[0]
         self._position = 0
         self._written: float | None = None
@@ -182,7 +182,7 @@ class IGOLoader:
     @property
     def plan(self) -> Plan:
         """The run's stages, each with its batch size, learning rate and momentum."""
-        return self._driver.course.plan
+        return self._driver.run_schedule.plan
 
     @property
     def epoch(self) -> int:
@@ -222,7 +222,7 @@ class IGOLoader:
             pairs = self._pairs(update, share)
             try:
                 yield LoadedUpdate(
-                    update, self._driver.stage(update), self._driver.course.growth(update), pairs
+                    update, self._driver.stage(update), self._driver.run_schedule.growth(update), pairs
                 )
             finally:
                 self._driver.end()
@@ -254,18 +254,18 @@ class IGOLoader:
         if not isinstance(state_dict, Mapping) or not state_dict.keys() >= {"format_version", "seed"}:
             raise IGOError("this is not the state of an IGOLoader, or it is damaged")
         with reading():
-            past, position = self._past_of(state_dict), state_dict["position"]
+            resume_state, position = self._resume_state_of(state_dict), state_dict["position"]
             seed, checksum = state_dict["seed"], state_dict["order_checksum"]
-        if not past.followed_a_plan:
-            past = past.on_epochs_of(self._timeline.epoch_samples)
-            position = past.position
-        self._driver.plan_from(past)
+        if not resume_state.followed_a_plan:
+            resume_state = resume_state.on_epochs_of(self._timeline.epoch_samples)
+            position = resume_state.position
+        self._driver.plan_from(resume_state)
         if self._timeline.start_of(self._timeline.count_before(position)) != position:
             raise IGOError(f"no update starts at the state's position, sample {position}")
         self._position, self._seed, self._source.order_checksum = position, seed, checksum
         self._written, self._begun = None, False
 
-    def _past_of(self, state: Mapping[str, Any]) -> ResumeState:
+    def _resume_state_of(self, state: Mapping[str, Any]) -> ResumeState:
         """Read a stored state, and upgrade it if it has the first release's format."""
         if state["format_version"] != 1:
             return ResumeState.from_dict(state)
@@ -273,12 +273,14 @@ class IGOLoader:
         # That format tells the data by its epoch, which a dropped last batch shortens.
         settings["dataset_length"] = settings["epoch_samples"] + source.sampled - source.epoch_samples
         return (
-            traded_past(state, settings) if settings.pop("traded") else planned_past(settings, state["plan"])
+            upgrade_traded(state, settings)
+            if settings.pop("traded")
+            else upgrade_planned(settings, state["plan"])
         )
 
     @property
     def _timeline(self) -> Timeline:
-        return self._driver.course.timeline
+        return self._driver.run_schedule.timeline
 
     @property
     def _epoch_end(self) -> int:

@@ -68,9 +68,9 @@ def preview_script(settings: Mapping[str, Any], num_samples: int, world_size: in
             f"{args.opt} under --sched {args.sched} follows no plan; to trade that schedule, add "
             f"--opt {with_igo(args.opt)}"
         )
-    course = _course_by_factories(run)
-    notes = (*course.plan.notes, *run.notes(course))
-    return dataclasses.replace(course, plan=dataclasses.replace(course.plan, notes=notes))
+    run_schedule = _schedule_by_factories(run)
+    notes = (*run_schedule.plan.notes, *run.notes(run_schedule))
+    return dataclasses.replace(run_schedule, plan=dataclasses.replace(run_schedule.plan, notes=notes))
 
 
 def script_args(settings: Mapping[str, Any], world_size: int) -> argparse.Namespace:
@@ -132,7 +132,7 @@ def _loader_length(args: argparse.Namespace, num_samples: int) -> int:
     return share // args.batch_size
 
 
-def _course_by_factories(run: ScriptRun) -> RunSchedule:
+def _schedule_by_factories(run: ScriptRun) -> RunSchedule:
     """Call timm's factories as train.py does, and return the schedule that our scheduler plans."""
     import timm.optim
     import timm.scheduler
@@ -153,4 +153,4 @@ def _course_by_factories(run: ScriptRun) -> RunSchedule:
         raise
     except Exception as error:  # timm checks few of these settings, so a bad one may raise anything.
         raise IGOError(f"timm cannot create {args.opt} under --sched {args.sched}: {error}") from error
-    return scheduler.driver.course
+    return scheduler.driver.run_schedule

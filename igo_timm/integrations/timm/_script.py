@@ -112,7 +112,7 @@ def take_stored(optimizer: Any) -> tuple[ResumeState | None, list[dict[str, int]
     Returns:
         The resume state, or None if the checkpoint has none, and each past epoch's counts.
     """
-    from igo_timm.optim._migration import planned_past, traded_past
+    from igo_timm.optim._migration import upgrade_planned, upgrade_traded
 
     stored, planned, traded = (
         optimizer.param_groups[0].pop(key, None) for key in (STORED, "igo_plan", "igo_trade")
@@ -121,9 +121,9 @@ def take_stored(optimizer: Any) -> tuple[ResumeState | None, list[dict[str, int]
         if stored:
             return ResumeState.from_dict(stored), stored["epochs"]
         if planned:
-            return planned_past(planned, planned.get("plan")), []
+            return upgrade_planned(planned, planned.get("plan")), []
         if traded:
-            return traded_past(
+            return upgrade_traded(
                 traded, traded["inputs"] | {"the optimizer": with_igo(traded["inputs"]["the optimizer"])}
             ), []
     return None, []
@@ -132,12 +132,16 @@ def take_stored(optimizer: Any) -> tuple[ResumeState | None, list[dict[str, int]
 def leave_stored_plan(optimizer: Any) -> None:
     """Undo what igo_timm left in a restored optimizer, for a run that goes on without igo_timm."""
     groups = getattr(optimizer, "param_groups", None)
-    if groups and any(key.startswith(STORED) for key in groups[0]) and (past := take_stored(optimizer)[0]):
+    if (
+        groups
+        and any(key.startswith(STORED) for key in groups[0])
+        and (resume_state := take_stored(optimizer)[0])
+    ):
         from igo_timm.optim._migration import restore_groups
 
-        if past.rescaled_groups is not None:
-            restore_groups(optimizer, past.rescaled_groups, groups)
-        momentum = " Momentum stays where the plan left it." if past.followed_a_plan else ""
+        if resume_state.rescaled_groups is not None:
+            restore_groups(optimizer, resume_state.rescaled_groups, groups)
+        momentum = " Momentum stays where the plan left it." if resume_state.followed_a_plan else ""
         warnings.warn(
             f"The checkpoint was made under igo_timm, and this run goes on without it, at a fixed "
             f"batch.{momentum}",

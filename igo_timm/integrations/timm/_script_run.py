@@ -86,15 +86,15 @@ class ScriptRun:
         short = self.loader_length % (batch_size // self.micro_batch)
         return self.can_split and short > 0 and 0 < self.loader_length % short < short - 1
 
-    def notes(self, course: "RunSchedule") -> Iterator[str]:
+    def notes(self, run_schedule: "RunSchedule") -> Iterator[str]:
         """Yield remarks for the log on where the script departs from the run's schedule."""
-        own, baseline = self._count_updates(course.timeline), self._count_updates(course.baseline)
-        if (own, baseline) != (course.timeline.total_updates, course.baseline.total_updates):
+        own, baseline = self._count_updates(run_schedule.timeline), self._count_updates(run_schedule.baseline)
+        if (own, baseline) != (run_schedule.timeline.total_updates, run_schedule.baseline.total_updates):
             yield (
                 f"At the starting batch size, train.py 1.0.29 splits an epoch's last update in two: there, "
                 f"{baseline:,} updates become {own:,}."
             )
-        if course.sets_rates and (warmup := getattr(self.args, "warmup_epochs", 0)):
+        if run_schedule.sets_rates and (warmup := getattr(self.args, "warmup_epochs", 0)):
             yield f"Warm-up scales the plan's lr for {warmup:g} epochs; --warmup-epochs 0 turns it off."
 
     def _count_updates(self, timeline: Timeline) -> int:

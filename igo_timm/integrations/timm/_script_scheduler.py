@@ -24,7 +24,7 @@ from igo_timm.plan._noise import with_igo
 from igo_timm.plan._plan import plan_differences
 from igo_timm.plan._resume_state import ResumeState
 from igo_timm.plan._timeline import Timeline, Update
-from igo_timm.report._plan import course_text
+from igo_timm.report._plan import schedule_text
 
 # A restored optimizer overrides these flags, so a resumed run that changed one would silently ignore it.
 _RESTORED_FLAGS = ("lr", "momentum", "weight_decay")
@@ -67,22 +67,24 @@ class ScriptScheduler(Scheduler):
         self._ahead: Iterator[Update] = iter(())
         self._optimizer_steps = self._told = 0  # In this epoch: the steps, and the calls of `step_update`.
         config = run.checked(_typed_config(optimizer, run.args), epochs)
-        past, self._records = take_stored(optimizer)
-        self._has_own_state = past is not None
+        resume_state, self._records = take_stored(optimizer)
+        self._has_own_state = resume_state is not None
 
         inner = innermost(optimizer)
         inner.register_step_pre_hook(self._before_update)  # Before the rescaling, which reads the rates.
         self.driver = Driver(optimizer, config, self._loop(config, options), preview=True)
         inner.register_step_post_hook(self._after_update)
         inner.register_state_dict_post_hook(self._store)
-        self._epoch = self._resume(past)
-        course = self.driver.course
-        run.check_compiling(course.timeline.batches)
-        if getattr(run.args, "model_ema", False) and course.timeline.batches.sizes != (run.first_batch,):
+        self._epoch = self._resume(resume_state)
+        run_schedule = self.driver.run_schedule
+        run.check_compiling(run_schedule.timeline.batches)
+        if getattr(run.args, "model_ema", False) and run_schedule.timeline.batches.sizes != (
+            run.first_batch,
+        ):
             self._keep_horizon(find_ema(run.args))
         if (request := plan_request(optimizer)) is not None:
             request.refusal = None
-        run.log("\n".join([course_text(course), *run.notes(course)]))
+        run.log("\n".join([schedule_text(run_schedule), *run.notes(run_schedule)]))
         self._open(self._epoch)
 
     def step(self, epoch: float, metric: float | None = None) -> None:
@@ -90,10 +92,12 @@ class ScriptScheduler(Scheduler):
         if epoch != math.floor(epoch):
             return
         self._hide_rates()
-        course = self.driver.course
+        run_schedule = self.driver.run_schedule
         # The script starts at another epoch than our state says, as when it resumes from a plain checkpoint.
         joins = not self._started and epoch != self._epoch
-        if not course.sets_rates and (joins or epoch * self._run.epoch_samples < course.timeline.origin[1]):
+        if not run_schedule.sets_rates and (
+            joins or epoch * self._run.epoch_samples < run_schedule.timeline.origin[1]
+        ):
             self._join(int(epoch))
         if self._users is not None and watches_metric(self._users):
             self._users.step(int(epoch), metric)
@@ -145,12 +149,12 @@ class ScriptScheduler(Scheduler):
             discards_gradients=True,
         )
 
-    def _resume(self, past: ResumeState | None) -> int:
+    def _resume(self, resume_state: ResumeState | None) -> int:
         """Go on from a checkpoint's state, and return the first epoch to run, or 0 if that is unknown."""
-        args, course = self._run.args, self.driver.course
-        if past is None:
+        args, run_schedule = self._run.args, self.driver.run_schedule
+        if resume_state is None:
             resumed = getattr(args, "resume", "") and not getattr(args, "no_resume_opt", False)
-            if resumed and course.sets_rates and innermost(self.optimizer).state:
+            if resumed and run_schedule.sets_rates and innermost(self.optimizer).state:
                 warnings.warn(
                     "The checkpoint was not made under a plan, so the run joins this plan part of the way "
                     "through. To run all of it from those weights, use --initial-checkpoint in place of "
@@ -158,13 +162,15 @@ class ScriptScheduler(Scheduler):
                     stacklevel=2,
                 )
             return 0
-        if past.followed_a_plan:  # Its batches may round otherwise, on other processes or data.
+        if resume_state.followed_a_plan:  # Its batches may round otherwise, on other processes or data.
             derived = {"epoch_samples", "total_samples", "warmup_samples"}
-            if past.migrated:
+            if resume_state.migrated:
                 derived |= {"nu", "variant"}
-            settings = {name: value for name, value in past.settings.items() if name not in derived}
-            self.driver.plan_from(dataclasses.replace(past, settings=settings, plan=None, migrated=True))
-            if past.plan and (changes := plan_differences(past.plan, course.plan)):
+            settings = {name: value for name, value in resume_state.settings.items() if name not in derived}
+            self.driver.plan_from(
+                dataclasses.replace(resume_state, settings=settings, plan=None, migrated=True)
+            )
+            if resume_state.plan and (changes := plan_differences(resume_state.plan, run_schedule.plan)):
                 warnings.warn(
                     f"This script, micro-batch and data set round the batch sizes otherwise than the "
                     f"checkpoint's did, so the run goes on under a plan that differs: "
@@ -172,11 +178,13 @@ class ScriptScheduler(Scheduler):
                     stacklevel=2,
                 )
             return 0
-        past = past.on_epochs_of(self._run.epoch_samples)
+        resume_state = resume_state.on_epochs_of(self._run.epoch_samples)
         if getattr(args, "start_epoch", None) is not None:
-            past = dataclasses.replace(past, position=args.start_epoch * self._run.epoch_samples)
-        self.driver.plan_from(past)
-        return past.position // self._run.epoch_samples
+            resume_state = dataclasses.replace(
+                resume_state, position=args.start_epoch * self._run.epoch_samples
+            )
+        self.driver.plan_from(resume_state)
+        return resume_state.position // self._run.epoch_samples
 
     def _join(self, epoch: int) -> None:
         """Plan the run from `epoch` on, taking the epochs before it for those of a plain run."""
@@ -186,7 +194,7 @@ class ScriptScheduler(Scheduler):
         total = self._epochs * run.epoch_samples
         earlier = Timeline.fixed(earlier_batch or run.first_batch, run.epoch_samples, total)
         self.driver.plan_from(ResumeState.of_baseline(earlier, min(epoch * run.epoch_samples, total)))
-        run.log(self.driver.course.headline)
+        run.log(self.driver.run_schedule.headline)
 
     def _open(self, epoch: int) -> None:
         """Set the script's accumulation for `epoch`, and prepare that epoch's first update."""
@@ -196,7 +204,7 @@ class ScriptScheduler(Scheduler):
             self._run.args.grad_accum_steps = self._run.first_steps
             self._scale_clipping(1.0)
             return
-        self._ahead = self.driver.course.timeline.epoch(epoch)
+        self._ahead = self.driver.run_schedule.timeline.epoch(epoch)
         self._begin(next(self._ahead))
         self._run.args.grad_accum_steps = self._update.batch_size // self._run.micro_batch
 
@@ -214,11 +222,11 @@ class ScriptScheduler(Scheduler):
         """Before each optimizer step, check that the script follows us, and log a new batch size."""
         if self._hidden_rates is not None:
             self._hide_rates()
-            if not self._told and not self.driver.course.sets_rates:
+            if not self._told and not self.driver.run_schedule.sets_rates:
                 raise IGOError(f"the script must call scheduler.step_update after each update; {SUPPORTED}")
         self._started = True
         self._optimizer_steps += 1
-        self._run.check_pace(self.driver.course.timeline, self._epoch, self._optimizer_steps)
+        self._run.check_pace(self.driver.run_schedule.timeline, self._epoch, self._optimizer_steps)
         if (batch := self._update.batch_size) != self._announced:
             self._announced, micro_batch = batch, self._run.micro_batch
             parts = f"{batch // micro_batch} x {micro_batch}"
@@ -271,10 +279,10 @@ class ScriptScheduler(Scheduler):
         baseline_decay = ema.get_decay
 
         def get_decay(step: int | None = None) -> float:
-            update, course = self._update, self.driver.course
+            update, run_schedule = self._update, self.driver.run_schedule
             if step is not None and update.batch_size != self._run.first_batch:
-                step = course.baseline.count_before(update.end)
-            return baseline_decay(step) ** course.growth(update)
+                step = run_schedule.baseline.count_before(update.end)
+            return baseline_decay(step) ** run_schedule.growth(update)
 
         ema.get_decay = get_decay
 

@@ -23,7 +23,7 @@ from igo_timm._errors import IGOError
 from igo_timm.integrations.transformers._data import TrainingData
 from igo_timm.integrations.transformers._generators import save_snapshots
 from igo_timm.integrations.transformers._source import Place
-from igo_timm.optim._migration import planned_past, traded_past
+from igo_timm.optim._migration import upgrade_planned, upgrade_traded
 from igo_timm.plan._plan import reading
 from igo_timm.plan._resume_state import ResumeState
 from igo_timm.plan._timeline import BatchSchedule, Timeline
@@ -124,25 +124,25 @@ class Checkpoint:
 
     def is_finished(self, steps: Timeline) -> bool:
         """Return whether it ended a run that today's `steps` make no longer."""
-        past = self._ours()
-        if past is None:
+        resume_state = self._ours()
+        if resume_state is None:
             return self.state.global_step >= steps.total_updates
-        if past.followed_a_plan:
+        if resume_state.followed_a_plan:
             return self.state.global_step >= self.state.max_steps
-        return past.position >= steps.total_samples and not self._ignores_data
+        return resume_state.position >= steps.total_samples and not self._ignores_data
 
     def steps(self) -> dict[str, Any] | None:
         """Return what the steps in its arguments were, if we saved it beside a schedule of the user's."""
-        past = self._ours()
-        if past is None or past.followed_a_plan:
+        resume_state = self._ours()
+        if resume_state is None or resume_state.followed_a_plan:
             return None
-        sizes = {name: past.settings[name] for name in ("batch_size", "total_samples")}
+        sizes = {name: resume_state.settings[name] for name in ("batch_size", "total_samples")}
         with reading():
             if "steps" in self.scheduler:
                 return sizes | self.scheduler["steps"]
         return sizes | {"step_size": sizes["batch_size"], "warmup_steps": None}
 
-    def past(
+    def resume_state(
         self,
         args: TrainingArguments,
         data: TrainingData,
@@ -159,21 +159,23 @@ class Checkpoint:
             settings: Today's seeds and data, as a run stores them.
             sets_rates: Whether today's run follows one of the paper's methods.
         """
-        past = self._ours()
-        if past is None and sets_rates:
+        resume_state = self._ours()
+        if resume_state is None and sets_rates:
             raise IGOError(
                 f"{self.folder} holds no plan, as another trainer saved it; resume it with "
                 f'IGOConfig(method="trade") or a batch_schedule, or load its model and start a new run'
             )
-        past = past or self._plain_past(args, data, steps)
+        resume_state = resume_state or self._plain_resume_state(args, data, steps)
         if not self._ignores_data:
-            return past
-        before = past.settings.get("epoch_samples", steps.epoch_samples)
-        if not past.followed_a_plan and before != steps.epoch_samples:
-            past = _on_other_epochs(
-                past, Timeline.fixed(steps.first_batch, before, past.settings["total_samples"]), steps
+            return resume_state
+        before = resume_state.settings.get("epoch_samples", steps.epoch_samples)
+        if not resume_state.followed_a_plan and before != steps.epoch_samples:
+            resume_state = _on_other_epochs(
+                resume_state,
+                Timeline.fixed(steps.first_batch, before, resume_state.settings["total_samples"]),
+                steps,
             )
-        return dataclasses.replace(past, settings={**past.settings, **settings})
+        return dataclasses.replace(resume_state, settings={**resume_state.settings, **settings})
 
     def place(self, args: TrainingArguments, data: TrainingData, position: int, epoch_samples: int) -> Place:
         """Return how far the data had been read at sample `position`, and prepare the sampler to go on."""
@@ -223,7 +225,9 @@ class Checkpoint:
                 f"that epoch repeat some samples and miss others"
             )
 
-    def _plain_past(self, args: TrainingArguments, data: TrainingData, steps: Timeline) -> ResumeState:
+    def _plain_resume_state(
+        self, args: TrainingArguments, data: TrainingData, steps: Timeline
+    ) -> ResumeState:
         """Build the resume state for a checkpoint that was saved without igo_timm."""
         first = self._arguments() or args
         loaded = (self.state.train_batch_size or args.train_batch_size) * first.world_size
@@ -270,16 +274,16 @@ class Checkpoint:
             if "igo" not in saved or "format_version" in saved["igo"]:
                 return saved.get("igo") and ResumeState.from_dict(saved["igo"])
             if "trade" in saved:
-                return traded_past(saved["trade"], saved["igo"], saved["groups"])
-            return planned_past(saved["igo"], saved.get("plan"))
+                return upgrade_traded(saved["trade"], saved["igo"], saved["groups"])
+            return upgrade_planned(saved["igo"], saved.get("plan"))
 
 
-def _on_other_epochs(past: ResumeState, before: Timeline, now: Timeline) -> ResumeState:
+def _on_other_epochs(resume_state: ResumeState, before: Timeline, now: Timeline) -> ResumeState:
     """Move a run to data of another length. As in Trainer, it has done as many of the baseline's steps."""
 
     def moved(position: int) -> int:
         number = before.number_at(position)
         return min(now.start_of(number) + position - before.start_of(number), now.start_of(number + 1))
 
-    batches = BatchSchedule.of((moved(start), size) for start, size in past.batches.entries)
-    return dataclasses.replace(past, position=moved(past.position), batches=batches)
+    batches = BatchSchedule.of((moved(start), size) for start, size in resume_state.batches.entries)
+    return dataclasses.replace(resume_state, position=moved(resume_state.position), batches=batches)

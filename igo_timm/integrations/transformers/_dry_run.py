@@ -35,19 +35,21 @@ class _Measured(Exception):
     """Leaves Trainer's loop, and any saving that would follow it."""
 
 
-def dry_run(trainer: Any, config: IGOConfig, course: RunSchedule, train: Callable[[IGOConfig], Any]) -> str:
+def dry_run(
+    trainer: Any, config: IGOConfig, run_schedule: RunSchedule, train: Callable[[IGOConfig], Any]
+) -> str:
     """Measure a trainer's updates, and return the report. Its weights are spoilt afterwards.
 
     Args:
         trainer: The trainer. None of its callbacks is called, so it logs, evaluates and saves nothing.
         config: The settings of the planned run.
-        course: That run's schedule.
+        run_schedule: That run's schedule.
         train: A function that trains the trainer under other settings.
     """
-    first, sizes = course.baseline.first_batch, course.timeline.batches.sizes
+    first, sizes = run_schedule.baseline.first_batch, run_schedule.timeline.batches.sizes
     other = max(sizes) if max(sizes) > first else min(sizes)
     kept = {name: getattr(config, name) for name in _KEPT_SETTINGS}
-    switch = course.baseline.start_of(_UNTIMED + _TIMED)
+    switch = run_schedule.baseline.start_of(_UNTIMED + _TIMED)
     trial = IGOConfig(batch_schedule={0: first, switch: other}, rescale=config.rescales, **kept)
     timer = _Timer(trainer, {first, other})
     with (
@@ -58,10 +60,12 @@ def dry_run(trainer: Any, config: IGOConfig, course: RunSchedule, train: Callabl
         train(trial)
     small, large = timer.cost(first), timer.cost(other)
 
-    before, after = (predicted_seconds(each, small, large) for each in (course.baseline, course.timeline))
+    before, after = (
+        predicted_seconds(each, small, large) for each in (run_schedule.baseline, run_schedule.timeline)
+    )
     peak = max(small.peak_bytes, large.peak_bytes)
     lines = [
-        f"igo_timm's dry run: {course.headline}.",
+        f"igo_timm's dry run: {run_schedule.headline}.",
         f"  baseline: {_duration(before)}, and {small.peak_bytes / 2**30:.2f} GiB at the peak",
         f"  this run: {_duration(after)}, and {peak / 2**30:.2f} GiB at the peak",
         f"That is {before / after:.2f} times as fast, without evaluating and saving. An update took "
@@ -100,7 +104,7 @@ class _Timer(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         driver: Driver = self._trainer._igo_driver
-        timeline, now = driver.course.timeline, _now(self._device)
+        timeline, now = driver.run_schedule.timeline, _now(self._device)
         size = timeline.start_of(state.global_step) - timeline.start_of(state.global_step - 1)
         if size in self._costs:
             self._costs[size].append(Cost(size, now - self._last, self._peak_bytes()))

@@ -59,13 +59,13 @@ class Planner:
             self.config, innermost(optimizer) if trainer.is_deepspeed_enabled else bare
         )
         config, lr = starting_point(optimizer, config_of(optimizer, self.config))
-        past = None
+        resume_state = None
         if self._checkpoint is not None:
-            past = self._checkpoint.past(
+            resume_state = self._checkpoint.resume_state(
                 trainer.args, self.data, baseline.steps, baseline.data_settings, config.sets_rates
             )
         config, loop = baseline.describe(config, scheduler, lr, checks.batch_limits(trainer, self.data))
-        return Driver(optimizer, config, loop, past, preview=preview)
+        return Driver(optimizer, config, loop, resume_state, preview=preview)
 
     def weights(self) -> Weights:
         """Return the rule by which the micro-batches' losses count."""
@@ -76,15 +76,15 @@ class Planner:
             )
         return Weights(trainer, self.data, steps)
 
-    def source(self, course: RunSchedule, weights: Weights, position: int, place: Place) -> Source:
+    def source(self, run_schedule: RunSchedule, weights: Weights, position: int, place: Place) -> Source:
         """Return the source of the micro-batches from sample `position` on, which is at `place`."""
-        trainer, data, baseline, timeline = self._trainer, self.data, self.baseline, course.timeline
+        trainer, data, baseline, timeline = self._trainer, self.data, self.baseline, run_schedule.timeline
         obstacle, reason = (
             checks.recutting_obstacle(trainer, data),
-            self._reason_to_recut(course, position, place),
+            self._reason_to_recut(run_schedule, position, place),
         )
         # The paper's methods need every batch full, and the loader's last of a stream may be short.
-        prefers_recut = course.sets_rates and data.is_stream and not obstacle
+        prefers_recut = run_schedule.sets_rates and data.is_stream and not obstacle
         source: Source
         if reason is None and not prefers_recut:
             source = LoaderSource(trainer, data, weights, baseline.updates, baseline.epochs, position, place)
@@ -113,9 +113,9 @@ class Planner:
         engines.check_cuda_graphs(trainer, map(source.count_rounds, timeline.kinds()))
         return source
 
-    def _reason_to_recut(self, course: RunSchedule, position: int, place: Place) -> str | None:
+    def _reason_to_recut(self, run_schedule: RunSchedule, position: int, place: Place) -> str | None:
         """Say why the trainer's loader cannot feed the rest of this run, if it cannot."""
-        data, timeline = self.data, course.timeline
+        data, timeline = self.data, run_schedule.timeline
         unit = checks.batch_limits(self._trainer, data).multiple
         ahead = [update for update in timeline.kinds() if update.start >= timeline.origin[1]]
         micro_batch = data.round_size // data.processes
@@ -160,6 +160,6 @@ def preview(trainer: Any, config: IGOConfig, loss_unit: LossUnit) -> RunSchedule
             trainer.lr_scheduler = engines.preview_deepspeed_scheduler(trainer, trainer.optimizer, steps)
         elif not config.sets_rates:
             trainer.create_scheduler(num_training_steps=steps, optimizer=trainer.optimizer)
-        course = planner.drive(trainer.optimizer, trainer.lr_scheduler, preview=True).course
-        planner.source(course, planner.weights(), 0, Place())
-    return course
+        run_schedule = planner.drive(trainer.optimizer, trainer.lr_scheduler, preview=True).run_schedule
+        planner.source(run_schedule, planner.weights(), 0, Place())
+    return run_schedule

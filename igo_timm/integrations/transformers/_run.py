@@ -190,20 +190,20 @@ class TrainerRun(TrainerCallback):
             checkpoint.state.global_step if checkpoint else 0
         ):
             raise foreign_loop(trainer)
-        course = self._driver.course
+        run_schedule = self._driver.run_schedule
         if self.loop is not None and self._trained_state is not None:
             vars(state).update(vars(self._trained_state), train_batch_size=state.train_batch_size)
             place, log = self.loop.source.stored_place(), self.loop.log
             log.distrust_trainers_loss()
         elif checkpoint is not None:
-            position = course.timeline.start_of(state.global_step)
-            place = checkpoint.place(args, self._planner.data, position, course.timeline.epoch_samples)
+            position = run_schedule.timeline.start_of(state.global_step)
+            place = checkpoint.place(args, self._planner.data, position, run_schedule.timeline.epoch_samples)
             log = RunLog(trainer, position, checkpoint.scheduler.get("seconds", 0.0))
         else:
             place, log = Place(), RunLog(trainer, 0, 0.0)
-            if course.sets_rates:  # Intervals that are given as a part of the run count real updates.
-                state.compute_steps(args, course.timeline.total_updates)
-        state.max_steps = course.timeline.total_updates
+            if run_schedule.sets_rates:  # Intervals that are given as a part of the run count real updates.
+                state.compute_steps(args, run_schedule.timeline.total_updates)
+        state.max_steps = run_schedule.timeline.total_updates
 
         handler = trainer.callback_handler
         handler.train_dataloader, handler.lr_scheduler = self._planner.data.loader, self._scheduler.inner

@@ -69,11 +69,11 @@ def check_optimizer(config: IGOConfig, optimizer: Any) -> Optimizer:
     return optimizer
 
 
-def remarks(args: TrainingArguments, course: RunSchedule) -> list[str]:
+def remarks(args: TrainingArguments, run_schedule: RunSchedule) -> list[str]:
     """The settings that bear on the paper's method, which the user should hear of once."""
-    if not course.sets_rates:
+    if not run_schedule.sets_rates:
         return []
-    plan, warmup = course.plan, ", and keeps its warm-up" if warmup_setting(args) else ""
+    plan, warmup = run_schedule.plan, ", and keeps its warm-up" if warmup_setting(args) else ""
     said = [
         f"The plan replaces lr_scheduler_type={scheduler_type(args)}{warmup}. It has {plan_summary(plan)}."
     ]
@@ -94,14 +94,14 @@ def remarks(args: TrainingArguments, course: RunSchedule) -> list[str]:
 
 
 def card_settings(
-    config: IGOConfig, args: TrainingArguments, course: RunSchedule, lr: float
+    config: IGOConfig, args: TrainingArguments, run_schedule: RunSchedule, lr: float
 ) -> dict[str, Any]:
     """The `TrainingArguments` that Trainer's model card prints, as they really were."""
-    if course.sets_rates:
-        ran = f"igo_timm, method {config.resolved().method} in {plan_summary(course.plan)}"
+    if run_schedule.sets_rates:
+        ran = f"igo_timm, method {config.resolved().method} in {plan_summary(run_schedule.plan)}"
     else:
         how = f"with the batch schedule {config.batch_schedule}" if config.batch_schedule else "traded"
-        ran = f"{scheduler_type(args)}, {how} by igo_timm: {course.headline}"
+        ran = f"{scheduler_type(args)}, {how} by igo_timm: {run_schedule.headline}"
     return {
         "learning_rate": lr,
         "lr_scheduler_type": SimpleNamespace(value=ran),

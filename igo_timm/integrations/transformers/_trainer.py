@@ -26,7 +26,7 @@ from igo_timm.optim._link import warn_of_adam_settings
 from igo_timm.plan._config import IGOConfig, with_settings
 from igo_timm.plan._plan import Plan
 from igo_timm.plan._run_schedule import RunSchedule
-from igo_timm.report._plan import course_text, plot_course
+from igo_timm.report._plan import plot_schedule, schedule_text
 
 logger = logging.getLogger(__name__)
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
@@ -75,7 +75,7 @@ class IGOTrainer(Trainer):
     @property
     def plan(self) -> Plan:
         """The stages of the current or last run. Before any run, those that `train()` would follow."""
-        return self._igo_course().plan
+        return self._igo_run_schedule().plan
 
     def print_plan(self, figure: str | Path | None = None) -> None:
         """Show the plan, before training or after. It raises whatever `train()` would refuse.
@@ -83,11 +83,11 @@ class IGOTrainer(Trainer):
         Args:
             figure: A path such as plan.png, to draw the plan there too.
         """
-        course = self._igo_course()
+        run_schedule = self._igo_run_schedule()
         if self.is_world_process_zero():
-            print(course_text(course), *remarks(self.args, course), sep="\n")
+            print(schedule_text(run_schedule), *remarks(self.args, run_schedule), sep="\n")
             if figure is not None:
-                plot_course(course, figure)
+                plot_schedule(run_schedule, figure)
 
     def train(
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
@@ -121,7 +121,7 @@ class IGOTrainer(Trainer):
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """Write the base trainer's card, with the schedule and the optimizer that really ran."""
         driver = self._igo_driver
-        ran = card_settings(self._igo_config, self.args, driver.course, driver.lr) if driver else {}
+        ran = card_settings(self._igo_config, self.args, driver.run_schedule, driver.lr) if driver else {}
         # The card lists every key beside an evaluation's loss as a score.
         with (
             replaced(self.args, **ran),
@@ -148,23 +148,23 @@ class IGOTrainer(Trainer):
             with TrainerRun(self, trial, None, None, keep_driver).installed():
                 super(IGOTrainer, self).train()
 
-        course = preview(self, self._igo_config, self._igo_loss_unit)
-        report = dry_run(self, self._igo_config, course, train)
+        run_schedule = preview(self, self._igo_config, self._igo_loss_unit)
+        report = dry_run(self, self._igo_config, run_schedule, train)
         if self.is_world_process_zero():
             print(report, flush=True)
         raise SystemExit(0)
 
-    def _igo_course(self) -> RunSchedule:
+    def _igo_run_schedule(self) -> RunSchedule:
         if self._igo_driver is not None:
-            return self._igo_driver.course
+            return self._igo_driver.run_schedule
         return preview(self, self._igo_config, self._igo_loss_unit)
 
     def _igo_begin(self, driver: Driver) -> None:
         """Keep the driver of the run that begins, and tell the user what that run will do."""
-        self._igo_driver, course = driver, driver.course
+        self._igo_driver, run_schedule = driver, driver.run_schedule
         if not self.is_world_process_zero():
             return
-        for remark in (course.headline, *course.plan.notes, *remarks(self.args, course)):
+        for remark in (run_schedule.headline, *run_schedule.plan.notes, *remarks(self.args, run_schedule)):
             if remark not in self._igo_remarks:
                 self._igo_remarks.add(remark)
                 logger.warning(remark)

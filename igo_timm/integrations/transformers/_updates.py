@@ -49,14 +49,16 @@ class UpdateLoop(TrainerCallback):
     def __init__(self, trainer: Any, planner: Planner, driver: Driver, log: RunLog, place: Place) -> None:
         """The run goes on from `log.samples`, which is at `place` in the data."""
         self._trainer, self._planner, self._driver, self.log = trainer, planner, driver, log
-        self._course, self._scheduler = driver.course, trainer.lr_scheduler
+        self._run_schedule, self._scheduler = driver.run_schedule, trainer.lr_scheduler
         self._weights = planner.weights()
-        self.source = planner.source(self._course, self._weights, log.samples, place)
-        self._has_trainers_weights = isinstance(self.source, LoaderSource) and not self._course.sets_rates
+        self.source = planner.source(self._run_schedule, self._weights, log.samples, place)
+        self._has_trainers_weights = (
+            isinstance(self.source, LoaderSource) and not self._run_schedule.sets_rates
+        )
         # DeepSpeed steps within the last backward pass, so its gradient cannot be scaled afterwards.
         weighs_losses = not self._has_trainers_weights or trainer.is_deepspeed_enabled
         self._gradient = Gradient(trainer, self._weights, planner.data.accumulation, weighs_losses)
-        rounds = [self.source.count_rounds(update) for update in self._course.timeline.kinds()]
+        rounds = [self.source.count_rounds(update) for update in self._run_schedule.timeline.kinds()]
         accumulates_later = rounds[:1] == [1] and max(rounds) > 1
         reserves_memory = accumulates_later and not trainer.is_deepspeed_enabled
         self._steps_to_reserve = _STEPS_TO_PEAK_MEMORY if reserves_memory else 0
@@ -69,17 +71,17 @@ class UpdateLoop(TrainerCallback):
     @contextlib.contextmanager
     def installed(self, in_place_of: TrainerCallback) -> Iterator[None]:
         """Wrap the methods that Trainer's loop calls for a while, and take the place of another callback."""
-        trainer, course = self._trainer, self._course
+        trainer, run_schedule = self._trainer, self._run_schedule
         callbacks = trainer.callback_handler.callbacks
-        stays_baseline = self._is_baseline_until(course.timeline.total_samples)
+        stays_baseline = self._is_baseline_until(run_schedule.timeline.total_samples)
         self.log.tracks_loss = not stays_baseline or trainer.args.auto_find_batch_size
         with contextlib.ExitStack() as stack:
             samples = functools.partial(self._get_batch_samples, trainer.get_batch_samples)
             save = functools.partial(self._save_model, trainer.save_model)
             stack.enter_context(replaced(trainer, get_batch_samples=samples, log=self.log, save_model=save))
             stack.enter_context(self._gradient.installed())
-            if course.sets_rates:  # There is no baseline to keep the intervals of.
-                names, steps = AVERAGES | PROGRESS_BARS, course.baseline
+            if run_schedule.sets_rates:  # There is no baseline to keep the intervals of.
+                names, steps = AVERAGES | PROGRESS_BARS, run_schedule.baseline
             else:
                 names, steps = AVERAGES | PROGRESS_BARS | INTERVALS, self._planner.baseline.steps
             if not stays_baseline:
@@ -126,7 +128,7 @@ class UpdateLoop(TrainerCallback):
         self.has_trained = True
         if not skipped:
             self._steps_to_reserve -= 1
-        control.should_training_stop |= update.end >= self._course.timeline.total_samples
+        control.should_training_stop |= update.end >= self._run_schedule.timeline.total_samples
 
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -159,12 +161,12 @@ class UpdateLoop(TrainerCallback):
         starts_epoch = iterator.is_new()
         if starts_epoch:
             self.source.begin_epoch()
-        update = next(self._course.timeline.updates(self.log.samples), None)
+        update = next(self._run_schedule.timeline.updates(self.log.samples), None)
         if update is None or not self.source.has_update():
             if update is not None and starts_epoch:
                 warnings.warn(
                     f"The data has ended for good, so training stops after {update.start:,} of "
-                    f"{self._course.timeline.total_samples:,} samples. "
+                    f"{self._run_schedule.timeline.total_samples:,} samples. "
                     f"To finish the plan, lower max_steps.",
                     stacklevel=2,
                 )
@@ -176,7 +178,7 @@ class UpdateLoop(TrainerCallback):
             self._resume_generation(update)
         self._update = update
         driver.begin(update)
-        vars(trainer.state)["igo_growth"] = self._course.growth(update)
+        vars(trainer.state)["igo_growth"] = self._run_schedule.growth(update)
         if (factor := driver.clip_factor()) != 1:
             self._until_step.enter_context(clipping_scaled(trainer, factor))
         self._gradient.reserves_memory = self._steps_to_reserve > 0
@@ -224,8 +226,10 @@ class UpdateLoop(TrainerCallback):
 
     def _is_baseline_until(self, position: int) -> bool:
         """Return whether the run is plain Trainer's, update for update, up to sample `position`."""
-        course, steps = self._course, self._planner.baseline.steps
-        sizes = {size for start, size in course.timeline.batches.entries if start < position}
-        same_sizes = {*sizes, course.rescaled_to, course.baseline.first_batch} == {steps.first_batch}
-        same_count = course.timeline.count_before(position) == steps.count_before(position)
+        run_schedule, steps = self._run_schedule, self._planner.baseline.steps
+        sizes = {size for start, size in run_schedule.timeline.batches.entries if start < position}
+        same_sizes = {*sizes, run_schedule.rescaled_to, run_schedule.baseline.first_batch} == {
+            steps.first_batch
+        }
+        same_count = run_schedule.timeline.count_before(position) == steps.count_before(position)
         return self._has_trainers_weights and same_sizes and same_count

@@ -152,7 +152,7 @@ def test_the_schedules_give_the_papers_rates():
         optimizer = create_optimizer(nn.Linear(1, 1), settings)
         driver = create_driver(optimizer, settings, num_samples=2560)
         for epoch in range(200):
-            driver.begin(update := next(driver.course.timeline.epoch(epoch)))
+            driver.begin(update := next(driver.run_schedule.timeline.epoch(epoch)))
             stage = driver.stage(update)
             assert optimizer.param_groups[0]["lr"] == pytest.approx(0.1 * factors[run.label](epoch))
             assert (stage.momentum, stage.batch_size) == (0.9, 256)
@@ -178,7 +178,7 @@ def test_smoothing_derives_the_papers_constants_and_escapes_the_valleys(monkeypa
 def updates_of(run, num_samples):
     settings = check_run(**run.settings)
     driver = create_driver(create_optimizer(nn.Linear(1, 1), settings), settings, num_samples=num_samples)
-    return driver.course.timeline.total_updates
+    return driver.run_schedule.timeline.total_updates
 
 
 @pytest.mark.parametrize("scale", ["paper", "cpu"])
