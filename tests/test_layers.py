@@ -1,4 +1,4 @@
-"""Imports point up the table in docs/architecture.md."""
+"""Imports point up the table in CONTRIBUTING.md."""
 
 import ast
 from pathlib import Path

@@ -1,8 +1,3 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from torch import nn
@@ -33,26 +28,3 @@ def exact():
         return gradients.var(0, correction=0).sum().item(), gradients.mean(0)
 
     return compute
-
-
-@pytest.fixture
-def on_two_processes(tmp_path):
-    """Run a script of this folder twice. Its argument is a folder in which the processes meet."""
-
-    def run(script):
-        here = Path(__file__).parent
-        shared = {"WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(here.parents[1])}
-        processes = [
-            subprocess.Popen(
-                [sys.executable, here / script, tmp_path],
-                env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank, "CUDA_VISIBLE_DEVICES": ""},
-            )
-            for rank in "01"
-        ]
-        try:
-            assert [process.wait(timeout=240) for process in processes] == [0, 0]
-        finally:
-            for process in processes:
-                process.kill()
-
-    return run

@@ -15,7 +15,7 @@ from igo_timm.measure._noise import measure_noise
 
 if __name__ == "__main__":
     folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
-    dist.init_process_group("gloo", init_method=(folder / "meeting").as_uri(), rank=rank, world_size=2)
+    dist.init_process_group("gloo")
     model, inputs, targets = torch.load(folder / "problem.pt", weights_only=False)
     model = torch.nn.parallel.DistributedDataParallel(model)
     data = TensorDataset(inputs, targets)

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler, SubsetRandomSam
 
 from igo_timm.measure import _probe
 from igo_timm.measure._noise import measure_noise
+from tests.processes import run_on_two_processes
 
 
 def linear_loss(model, batch):
@@ -126,9 +127,9 @@ def test_fp16_gradients_neither_underflow_nor_overflow():
         assert noise.grad_norm == pytest.approx(2 * factor, rel=0.01)
 
 
-def test_two_processes_give_the_exact_values(problem, exact, on_two_processes, tmp_path):
+def test_two_processes_give_the_exact_values(problem, exact, tmp_path):
     torch.save(problem, tmp_path / "problem.pt")
-    on_two_processes("measure_two_processes.py")
+    run_on_two_processes("tests.measure.measure_two_processes", tmp_path)
     results, others = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     assert results == others
     variance, gradient = exact(*problem)
