@@ -11,7 +11,7 @@ from igo_timm._errors import IGOError
 from igo_timm.optim._families import OptimizerFamily
 from igo_timm.optim._groups import starting_point
 from igo_timm.optim._link import innermost, stepping_optimizers
-from igo_timm.optim._migration import restore_groups
+from igo_timm.optim._migration import upgrade_optimizer
 from igo_timm.optim._rate_sources import PaperRates, RateSource, UserRates
 from igo_timm.optim._rescaling import Rescaling, rescale_state
 from igo_timm.plan._config import DEFAULT_GROWTH, IGOConfig, RunKind
@@ -213,8 +213,7 @@ class Driver:
         resume_state, self._to_restore = self._to_restore, None
         if resume_state is None:
             return
-        if resume_state.rescaled_groups is not None:
-            restore_groups(self.optimizer, resume_state.rescaled_groups, self._first_groups)
+        upgrade_optimizer(self.optimizer, resume_state, self._first_groups)
         self._fit_optimizer_state(resume_state)
         same_scheduler = all(change.name != "sched" for change in resume_state.changes(self._settings))
         self._rates.restore(resume_state, same_scheduler=same_scheduler)

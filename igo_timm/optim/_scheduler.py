@@ -13,6 +13,7 @@ from igo_timm._checks import check_number, check_whole
 from igo_timm._errors import IGOError
 from igo_timm.optim._groups import config_of, starting_point
 from igo_timm.optim._link import watch_steps
+from igo_timm.optim._migration import upgrade_scheduler_state
 from igo_timm.optim._rates import PlanRates
 from igo_timm.plan._config import IGOConfig, with_settings
 from igo_timm.plan._make_plan import DEFAULT_BATCH_SIZE, make_plan
@@ -155,19 +156,15 @@ class IGOScheduler(Scheduler):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Move to a stored place. The state of another plan or warm-up is refused."""
-        if "plan" in state_dict:  # Version 0.1.0 stored the position alone.
-            saved, now = state_dict["settings"], self._settings | self._warmup
-            named = setting_differences({"rescale": False} | saved, now)
-            changes = plan_differences(Plan.from_dict(state_dict["plan"]), self._plan)
-            if changes:
-                changes = [each for each in named if each.name not in self._warmup] or changes
-            if changes := changes + [each for each in named if each.name in self._warmup]:
-                raise IGOError(
-                    f"the state was saved under another plan: {'; '.join(map(str, changes))}. Build the "
-                    f"scheduler as before, or call step(epoch) to join this plan part of the way through"
-                )
-        self._move(Fraction(*state_dict["position"]))
+        """Move to a stored place in the plan.
+
+        Args:
+            state_dict: What `state_dict` returned. The state of another plan or warm-up is refused.
+        """
+        state = upgrade_scheduler_state(state_dict)
+        if state["plan"] is not None:
+            self._check_same_plan(Plan.from_dict(state["plan"]), state["settings"])
+        self._move(Fraction(*state["position"]))
 
     def update_groups(self, values: float | list[float]) -> None:
         """Write one learning rate, or one for each group, to the optimizer. timm's base class calls it."""
@@ -176,6 +173,19 @@ class IGOScheduler(Scheduler):
 
     def _get_lr(self, t: Any) -> list[float]:
         return self._rates.rates_at(t * self._epoch_samples)
+
+    def _check_same_plan(self, stored_plan: Plan, stored_settings: dict[str, Any]) -> None:
+        """Refuse a stored state whose plan or warm-up is not ours, and name the settings that differ."""
+        settings = setting_differences(stored_settings, self._settings | self._warmup)
+        changes = plan_differences(stored_plan, self._plan)
+        if changes:  # A changed setting tells the user more than the stages that it has changed.
+            changes = [each for each in settings if each.name not in self._warmup] or changes
+        changes += [each for each in settings if each.name in self._warmup]
+        if changes:
+            raise IGOError(
+                f"the state was saved under another plan: {'; '.join(map(str, changes))}. Build the "
+                f"scheduler as before, or call step(epoch) to join this plan part of the way through"
+            )
 
     def _move(self, epoch: Fraction) -> None:
         if epoch < 0:

@@ -12,6 +12,7 @@ from igo_timm.plan._plan import Difference, Plan, plan_differences, primitives, 
 from igo_timm.plan._timeline import BatchSchedule, Timeline
 
 FORMAT_VERSION = 2
+STATE_KEY = "igo"  # Where a checkpoint that holds other things too keeps the state.
 _STORED = (
     "position",
     "updates",

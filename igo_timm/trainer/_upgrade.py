@@ -4,7 +4,6 @@ from copy import deepcopy
 from functools import cache
 from typing import Any
 
-from igo_timm.plan._resume_state import ResumeState
 from igo_timm.trainer._settings import check_run
 from igo_timm.trainer.data._settings import READS_TABLES
 
@@ -37,9 +36,6 @@ def upgrade_data(stored: dict[str, Any]) -> dict[str, Any]:
 
 def upgrade_checkpoint(stored: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
     """Return a checkpoint's state with all of today's keys, and with a `ResumeState` under `igo`."""
-    from igo_timm.optim._migration import (
-        upgrade_run_folder,  # It loads torch, which reading a config must not.
-    )
+    from igo_timm.optim._migration import read_run_folder_state  # Reading a config must not load torch.
 
-    igo = ResumeState.from_dict(stored["igo"]) if "igo" in stored else upgrade_run_folder(stored, config)
-    return {"held": {}, **stored, "igo": igo}
+    return {"held": {}, **stored, "igo": read_run_folder_state(stored, config)}

@@ -19,12 +19,11 @@ from igo_timm.optim._baseline_rates import watches_metric
 from igo_timm.optim._driver import Driver, LoopDescription
 from igo_timm.optim._groups import config_of
 from igo_timm.optim._link import stepping_optimizers
-from igo_timm.optim._migration import upgrade_planned, upgrade_traded
+from igo_timm.optim._migration import read_loader_state
 from igo_timm.optim._rates import Rates
 from igo_timm.plan._config import IGOConfig
 from igo_timm.plan._make_plan import DEFAULT_BATCH_SIZE
 from igo_timm.plan._plan import Plan, Stage, reading
-from igo_timm.plan._resume_state import ResumeState
 from igo_timm.plan._timeline import Timeline, Update
 from igo_timm.plan._trade import Forecast
 
@@ -253,9 +252,9 @@ class IGOLoader:
         """
         if not isinstance(state_dict, Mapping) or not state_dict.keys() >= {"format_version", "seed"}:
             raise IGOError("this is not the state of an IGOLoader, or it is damaged")
+        resume_state = read_loader_state(state_dict, self._source.sampled - self._source.epoch_samples)
         with reading():
-            resume_state, position = self._resume_state_of(state_dict), state_dict["position"]
-            seed, checksum = state_dict["seed"], state_dict["order_checksum"]
+            position, seed, checksum = (state_dict[key] for key in ("position", "seed", "order_checksum"))
         if not resume_state.followed_a_plan:
             resume_state = resume_state.on_epochs_of(self._timeline.epoch_samples)
             position = resume_state.position
@@ -264,19 +263,6 @@ class IGOLoader:
             raise IGOError(f"no update starts at the state's position, sample {position}")
         self._position, self._seed, self._source.order_checksum = position, seed, checksum
         self._written, self._begun = None, False
-
-    def _resume_state_of(self, state: Mapping[str, Any]) -> ResumeState:
-        """Read a stored state, and upgrade it if it has the first release's format."""
-        if state["format_version"] != 1:
-            return ResumeState.from_dict(state)
-        settings, source = dict(state["settings"]), self._source
-        # That format tells the data by its epoch, which a dropped last batch shortens.
-        settings["dataset_length"] = settings["epoch_samples"] + source.sampled - source.epoch_samples
-        return (
-            upgrade_traded(state, settings)
-            if settings.pop("traded")
-            else upgrade_planned(settings, state["plan"])
-        )
 
     @property
     def _timeline(self) -> Timeline:

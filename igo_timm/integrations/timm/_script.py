@@ -1,7 +1,4 @@
-"""Reads the variables of timm's train.py while it runs, and our state in its checkpoints.
-
-The script saves no scheduler, so our state travels in the optimizer's first group, as primitives.
-"""
+"""Reading the variables of timm's train.py while it runs, and the checkpoints that it saved."""
 
 import argparse
 import inspect
@@ -11,12 +8,8 @@ from types import FrameType
 from typing import Any, Self
 
 from igo_timm._errors import IGOError
-from igo_timm.plan._noise import with_igo
-from igo_timm.plan._plan import reading
-from igo_timm.plan._resume_state import ResumeState
 
 SUPPORTED = "igo_timm supports timm's train.py of versions 1.0.29 to 1.0.32"
-STORED = "igo"
 # Flags by which we know the script and its forks. None is one that we use, so a renamed one hides nothing.
 _SIGNATURE_FLAGS = ("lr_base_size", "recovery_interval", "device_modules")
 
@@ -106,44 +99,19 @@ def refusal_in_script(name: str) -> str | None:
     )
 
 
-def take_stored(optimizer: Any) -> tuple[ResumeState | None, list[dict[str, int]]]:
-    """Remove our state from an optimizer that train.py has restored, and return it.
-
-    Returns:
-        The resume state, or None if the checkpoint has none, and each past epoch's counts.
-    """
-    from igo_timm.optim._migration import upgrade_planned, upgrade_traded
-
-    stored, planned, traded = (
-        optimizer.param_groups[0].pop(key, None) for key in (STORED, "igo_plan", "igo_trade")
-    )
-    with reading():
-        if stored:
-            return ResumeState.from_dict(stored), stored["epochs"]
-        if planned:
-            return upgrade_planned(planned, planned.get("plan")), []
-        if traded:
-            return upgrade_traded(
-                traded, traded["inputs"] | {"the optimizer": with_igo(traded["inputs"]["the optimizer"])}
-            ), []
-    return None, []
-
-
 def leave_stored_plan(optimizer: Any) -> None:
     """Undo what igo_timm left in a restored optimizer, for a run that goes on without igo_timm."""
-    groups = getattr(optimizer, "param_groups", None)
-    if (
-        groups
-        and any(key.startswith(STORED) for key in groups[0])
-        and (resume_state := take_stored(optimizer)[0])
-    ):
-        from igo_timm.optim._migration import restore_groups
+    from igo_timm.optim._migration import take_script_state, upgrade_optimizer  # It loads torch.
 
-        if resume_state.rescaled_groups is not None:
-            restore_groups(optimizer, resume_state.rescaled_groups, groups)
-        momentum = " Momentum stays where the plan left it." if resume_state.followed_a_plan else ""
-        warnings.warn(
-            f"The checkpoint was made under igo_timm, and this run goes on without it, at a fixed "
-            f"batch.{momentum}",
-            stacklevel=3,
-        )
+    if not getattr(optimizer, "param_groups", None):
+        return
+    resume_state, _ = take_script_state(optimizer)
+    if resume_state is None:
+        return
+    upgrade_optimizer(optimizer, resume_state, optimizer.param_groups)
+    momentum = " Momentum stays where the plan left it." if resume_state.followed_a_plan else ""
+    warnings.warn(
+        f"The checkpoint was made under igo_timm, and this run goes on without it, at a fixed "
+        f"batch.{momentum}",
+        stacklevel=3,
+    )

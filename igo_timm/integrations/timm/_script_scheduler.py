@@ -11,18 +11,19 @@ from torch.optim import Optimizer
 
 from igo_timm._checks import check_whole, flag_of
 from igo_timm._errors import IGOError
-from igo_timm.integrations.timm._script import STORED, SUPPORTED, checkpoint_batch_size, find_ema, take_stored
+from igo_timm.integrations.timm._script import SUPPORTED, checkpoint_batch_size, find_ema
 from igo_timm.integrations.timm._script_run import ScriptRun
 from igo_timm.optim._baseline_rates import watches_metric
 from igo_timm.optim._driver import Driver, LoopDescription
 from igo_timm.optim._groups import config_of
 from igo_timm.optim._link import innermost, plan_request
+from igo_timm.optim._migration import take_script_state
 from igo_timm.optim._qhm import QHM
 from igo_timm.optim._rates import current_rates, write_rates
 from igo_timm.plan._config import IGOConfig
 from igo_timm.plan._noise import with_igo
 from igo_timm.plan._plan import plan_differences
-from igo_timm.plan._resume_state import ResumeState
+from igo_timm.plan._resume_state import STATE_KEY, ResumeState
 from igo_timm.plan._timeline import Timeline, Update
 from igo_timm.report._plan import schedule_text
 
@@ -67,7 +68,7 @@ class ScriptScheduler(Scheduler):
         self._ahead: Iterator[Update] = iter(())
         self._optimizer_steps = self._told = 0  # In this epoch: the steps, and the calls of `step_update`.
         config = run.checked(_typed_config(optimizer, run.args), epochs)
-        resume_state, self._records = take_stored(optimizer)
+        resume_state, self._records = take_script_state(optimizer)
         self._has_own_state = resume_state is not None
 
         inner = innermost(optimizer)
@@ -164,8 +165,6 @@ class ScriptScheduler(Scheduler):
             return 0
         if resume_state.followed_a_plan:  # Its batches may round otherwise, on other processes or data.
             derived = {"epoch_samples", "total_samples", "warmup_samples"}
-            if resume_state.migrated:
-                derived |= {"nu", "variant"}
             settings = {name: value for name, value in resume_state.settings.items() if name not in derived}
             self.driver.plan_from(
                 dataclasses.replace(resume_state, settings=settings, plan=None, migrated=True)
@@ -258,7 +257,7 @@ class ScriptScheduler(Scheduler):
         for group, lr in zip(saved["param_groups"], current_rates(self.optimizer), strict=True):
             group["lr"] = lr
         done = min(self._epoch + 1, self._epochs) * self._run.epoch_samples
-        saved["param_groups"][0][STORED] = self.driver.state_dict(done) | {"epochs": self._recorded()}
+        saved["param_groups"][0][STATE_KEY] = self.driver.state_dict(done) | {"epochs": self._recorded()}
         if shown:
             self._show_rates()
 
