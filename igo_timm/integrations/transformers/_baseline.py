@@ -65,10 +65,7 @@ class Baseline:
         """`given` tells whether the user made the scheduler."""
         self._args, self._data, self._given, self._config = args, data, given, config
         self.data_seed = args.seed if args.data_seed is None else args.data_seed
-        drop_last, padded = data.drop_last, data.padded
-        if config.sets_rates:
-            drop_last = drop_last or (data.is_stream and args.dataloader_drop_last)
-            padded = padded and config.batch_multiple is None
+        drop_last, padded = self._drops_and_pads()
         self._layout = layout = self._stored_layout(checkpoint, padded)
         self.num_samples = epoch_length(data.length, layout.round_size, drop_last, layout.padded)
         if self.num_samples == 0:
@@ -78,12 +75,8 @@ class Baseline:
                 raise IGOError("a train_dataset without a length needs max_steps above 0")
             check_number("num_train_epochs", args.num_train_epochs, above=0)
         self.steps = self._steps_of(data.batch_size)
-        if checkpoint is not None and not config.sets_rates and (stored := checkpoint.steps()):
-            # The user who lost half their machines changes the batch alone, and means the same run.
-            kept = self._steps_of(stored["step_size"])
-            same_length = kept.total_samples == stored["total_samples"] if args.max_steps > 0 else not given
-            same_counts = same_length and stored["warmup_steps"] in (None, warmup_setting(args))
-            self.steps = kept if same_counts or stored["batch_size"] == data.batch_size else self.steps
+        if checkpoint is not None:
+            self.steps = self._steps_on_resuming(checkpoint)
         self.updates = Timeline.fixed(data.batch_size, self.steps.epoch_samples, self.steps.total_samples)
         self.epochs = -(-self.steps.total_samples // self.num_samples) if self.num_samples else sys.maxsize
 
@@ -104,56 +97,52 @@ class Baseline:
     ) -> tuple[IGOConfig, LoopDescription]:
         """Return the settings and the description of this run that a `Driver` takes."""
         args = self._args
+        sched = f"{scheduler_type(args)}, warm-up {warmup_setting(args):g} {args.lr_scheduler_kwargs or ''}"
+        named = None if self._given else sched.strip()
+        return config, self._loop(limits)._replace(scheduler=scheduler, clock=self.steps, sched=named)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a checkpoint must store for a run on another split to have the same baseline."""
+        steps = {"step_size": self.steps.first_batch, "warmup_steps": warmup_setting(self._args)}
+        return {"layout": self._layout._asdict(), "steps": steps}
+
+    def _loop(self, limits: Limits) -> LoopDescription:
+        """Describe Trainer's loop to a driver, as far as both kinds of run agree."""
         # The batch sizes keep to the first run's rounds, as long as today's batch is made of whole ones.
         can_recut = limits.finest == self._data.processes
         if can_recut and self._data.batch_size % self._layout.round_size == 0:
             limits = limits._replace(multiple=self._layout.round_size)
-        loop = LoopDescription(
+        return LoopDescription(
             self.updates,
             limits,
             fixed=self.data_settings,
             remedies=_REMEDIES,
-            logs=args.process_index == 0,
+            logs=self._args.process_index == 0,
             discards_gradients=True,
         )
-        if config.sets_rates:
-            return self._for_a_plan(config, loop, lr)
-        sched = f"{scheduler_type(args)}, warm-up {warmup_setting(args):g} {args.lr_scheduler_kwargs or ''}"
-        named = None if self._given else sched.strip()
-        return config, loop._replace(scheduler=scheduler, clock=self.steps, sched=named)
 
-    def state_dict(self) -> dict[str, Any]:
-        steps = {"step_size": self.steps.first_batch, "warmup_steps": warmup_setting(self._args)}
-        return {"layout": self._layout._asdict(), "steps": steps}
+    def _drops_and_pads(self) -> tuple[bool, bool]:
+        """Return whether an epoch's short last round is dropped, and whether it is filled up."""
+        return self._data.drop_last, self._data.padded
 
-    def _for_a_plan(
-        self, config: IGOConfig, loop: LoopDescription, lr: float
-    ) -> tuple[IGOConfig, LoopDescription]:
-        """A plan's stages divide the samples, so its length need not be whole batches."""
-        args, epoch, batch_size = self._args, self.num_samples, self._data.batch_size
-        default_rounding = config.batch_multiple is None and not self._layout.first_release
-        holds_a_batch = epoch is None or epoch >= batch_size
-        if (default_rounding and holds_a_batch) or (
-            config.batch_multiple is None and args.dataloader_drop_last
-        ):
-            config = with_settings(config, batch_multiple=loop.limits.multiple)
-        total = self.steps.total_samples
-        if args.max_steps > 0 and epoch and self._layout.first_release:
-            total = args.max_steps * min(batch_size, epoch)
-        elif args.max_steps <= 0 and epoch:
-            epochs, rest = divmod(max(1, math.ceil(round(args.num_train_epochs * epoch, 6))), epoch)
-            unit = loop.limits.multiple if args.dataloader_drop_last or default_rounding else 1
-            total = epochs * epoch + min(epoch, math.ceil(rest / unit) * unit)
-        with warnings.catch_warnings(action="ignore"):  # The run's own plan warns.
-            plan = make_plan(config, lr=lr, total_samples=total, batch_size=batch_size, num_samples=epoch)
-        if epoch and total > epoch and 0 < 2 * (total % epoch) < plan[-1].batch_size:
-            total -= total % epoch  # So few would be an update of their own: the last, and the noisiest.
-        first = plan[0].batch_size
-        warmup = (args.get_warmup_steps(math.ceil(total / first)) * first, 0.0)
-        self.updates = Timeline.fixed(batch_size, epoch or total, total)
-        return config, loop._replace(baseline=self.updates, limits=Limits(), warmup=warmup)
+    def _steps_on_resuming(self, checkpoint: Checkpoint) -> Timeline:
+        """Return the steps that the arguments count in a resumed run: today's, or the first run's.
+
+        The user who lost half their machines changes the batch alone, and means the same run.
+        """
+        args, stored = self._args, checkpoint.steps()
+        if not stored:
+            return self.steps
+        first_runs = self._steps_of(stored["step_size"])
+        if args.max_steps > 0:
+            same_length = first_runs.total_samples == stored["total_samples"]
+        else:
+            same_length = not self._given  # A scheduler that the user made counts today's steps.
+        same_counts = same_length and stored["warmup_steps"] in (None, warmup_setting(args))
+        return first_runs if same_counts or stored["batch_size"] == self._data.batch_size else self.steps
 
     def _stored_layout(self, checkpoint: Checkpoint | None, padded: bool) -> Layout:
+        """Return the layout of the run that saved the checkpoint, or today's for a new run."""
         args, saved = self._args, checkpoint.scheduler if checkpoint else {}
         own = self._data.round_size
         if checkpoint is None or "layout" in saved:
@@ -167,10 +156,59 @@ class Baseline:
         )
 
     def _steps_of(self, batch: int) -> Timeline:
-        """The updates that Trainer makes of these arguments."""
+        """Return the updates that Trainer would make of the arguments, at this batch size."""
         args = self._args
         epoch = self.num_samples or int(args.max_steps) * batch
         per_epoch = -(-epoch // batch)
         steps = int(args.max_steps) if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
         epochs, rest = divmod(steps, per_epoch)
         return Timeline.fixed(batch, epoch, epochs * epoch + rest * batch)
+
+
+class PaperBaseline(Baseline):
+    """The length of a run under the paper's methods, whose stages divide samples and not whole batches."""
+
+    def describe(
+        self, config: IGOConfig, scheduler: Any, lr: float, limits: Limits
+    ) -> tuple[IGOConfig, LoopDescription]:
+        args, epoch, batch_size = self._args, self.num_samples, self._data.batch_size
+        loop = self._loop(limits)
+        has_no_multiple = config.batch_multiple is None
+        default_rounding = has_no_multiple and not self._layout.first_release
+        holds_a_batch = epoch is None or epoch >= batch_size
+        if (default_rounding and holds_a_batch) or (has_no_multiple and args.dataloader_drop_last):
+            config = with_settings(config, batch_multiple=loop.limits.multiple)
+        unit = loop.limits.multiple if args.dataloader_drop_last or default_rounding else 1
+        total = self._total_samples(unit)
+
+        with warnings.catch_warnings(action="ignore"):  # The run's own plan warns.
+            plan = make_plan(config, lr=lr, total_samples=total, batch_size=batch_size, num_samples=epoch)
+        if epoch and total > epoch and 0 < 2 * (total % epoch) < plan[-1].batch_size:
+            total -= total % epoch  # So few would be an update of their own: the last, and the noisiest.
+        first = plan[0].batch_size
+        warmup = (args.get_warmup_steps(math.ceil(total / first)) * first, 0.0)
+        self.updates = Timeline.fixed(batch_size, epoch or total, total)
+        return config, loop._replace(baseline=self.updates, limits=Limits(), warmup=warmup)
+
+    def _total_samples(self, unit: int) -> int:
+        """Return the run's length, with a part of an epoch rounded up to a multiple of `unit`."""
+        args, epoch = self._args, self.num_samples
+        if epoch and args.max_steps <= 0:
+            epochs, rest = divmod(max(1, math.ceil(round(args.num_train_epochs * epoch, 6))), epoch)
+            return epochs * epoch + min(epoch, math.ceil(rest / unit) * unit)
+        if epoch and self._layout.first_release:
+            return args.max_steps * min(self._data.batch_size, epoch)
+        return self.steps.total_samples
+
+    def _drops_and_pads(self) -> tuple[bool, bool]:
+        data = self._data
+        drops = data.drop_last or (data.is_stream and self._args.dataloader_drop_last)
+        return drops, data.padded and self._config.batch_multiple is None
+
+    def _steps_on_resuming(self, checkpoint: Checkpoint) -> Timeline:
+        if "igo" not in checkpoint.scheduler:
+            raise IGOError(
+                f"{checkpoint.folder} holds no plan, as another trainer saved it; resume it with "
+                f'IGOConfig(method="trade") or a batch_schedule, or load its model and start a new run'
+            )
+        return self.steps

@@ -148,7 +148,6 @@ class Checkpoint:
         data: TrainingData,
         steps: Timeline,
         settings: dict[str, Any],
-        sets_rates: bool,
     ) -> ResumeState:
         """Return the part of the run that is done.
 
@@ -157,15 +156,8 @@ class Checkpoint:
             data: Today's data.
             steps: The steps that Trainer makes of those.
             settings: Today's seeds and data, as a run stores them.
-            sets_rates: Whether today's run follows one of the paper's methods.
         """
-        resume_state = self._ours()
-        if resume_state is None and sets_rates:
-            raise IGOError(
-                f"{self.folder} holds no plan, as another trainer saved it; resume it with "
-                f'IGOConfig(method="trade") or a batch_schedule, or load its model and start a new run'
-            )
-        resume_state = resume_state or self._plain_resume_state(args, data, steps)
+        resume_state = self._ours() or self._plain_resume_state(args, data, steps)
         if not self._ignores_data:
             return resume_state
         before = resume_state.settings.get("epoch_samples", steps.epoch_samples)

@@ -8,13 +8,12 @@ from transformers.utils import is_sagemaker_mp_enabled
 from igo_timm._checks import check_whole
 from igo_timm._errors import IGOError
 from igo_timm.integrations.transformers._data import TrainingData, overrides
-from igo_timm.integrations.transformers._engines import deepspeed_makes_scheduler
 from igo_timm.plan._config import IGOConfig
 from igo_timm.plan._timeline import Limits
 
 
 def check_settings(trainer: Any, config: IGOConfig) -> None:
-    """Refuse what no batch size can be followed under."""
+    """Refuse the arguments and callbacks of a trainer under which the batch size cannot change at all."""
     args, accelerator = trainer.args, trainer.accelerator
     optim = getattr(args.optim, "value", args.optim)
     refusals = {
@@ -41,11 +40,6 @@ def check_settings(trainer: Any, config: IGOConfig) -> None:
     if config.max_per_device_train_batch_size is not None:
         limit, least = config.max_per_device_train_batch_size, args.per_device_train_batch_size
         check_whole("max_per_device_train_batch_size", limit, at_least=least)
-    if config.sets_rates and (has_given_scheduler(trainer) or deepspeed_makes_scheduler(trainer)):
-        raise IGOError(
-            "the plan replaces the scheduler; give optimizers=(optimizer, None) and no optimizer or "
-            'scheduler in DeepSpeed\'s config, or keep yours with method="trade" or a batch_schedule'
-        )
 
 
 def has_given_scheduler(trainer: Any) -> bool:

@@ -11,20 +11,19 @@ from igo_timm._errors import IGOError
 from igo_timm._seeding import generators_kept
 from igo_timm.integrations.transformers import _checks as checks
 from igo_timm.integrations.transformers import _engines as engines
-from igo_timm.integrations.transformers._baseline import Baseline
 from igo_timm.integrations.transformers._checkpoint import Checkpoint
+from igo_timm.integrations.transformers._choices import RunChoices
 from igo_timm.integrations.transformers._data import TrainingData
-from igo_timm.integrations.transformers._loss_unit import LossCounter, LossUnit
 from igo_timm.integrations.transformers._patching import replaced
-from igo_timm.integrations.transformers._recut import IndexedSource, StreamedSource
+from igo_timm.integrations.transformers._recut import RecutDataset, RecutStream
 from igo_timm.integrations.transformers._setup import check_optimizer
-from igo_timm.integrations.transformers._source import LoaderSource, Place, Source
-from igo_timm.integrations.transformers._weights import MeanWeights, Weights
+from igo_timm.integrations.transformers._source import MicroBatchSource, Place, TrainerLoaderSource
+from igo_timm.integrations.transformers._weights import Weights
 from igo_timm.optim._baseline_rates import groups_kept
 from igo_timm.optim._driver import Driver
 from igo_timm.optim._groups import config_of, starting_point
 from igo_timm.optim._link import innermost
-from igo_timm.plan._config import IGOConfig, with_settings
+from igo_timm.plan._config import with_settings
 from igo_timm.plan._run_schedule import RunSchedule
 
 
@@ -32,24 +31,22 @@ class Planner:
     """Plans one run of a trainer, in the order in which Trainer makes its loader, optimizer and scheduler.
 
     Attributes:
+        choices: What this kind of run does differently from the other.
         config: The run's settings, with those that came with the optimizer.
         data: The trainer's loader.
         baseline: The run that Trainer would make.
     """
 
-    def __init__(
-        self, trainer: Any, config: IGOConfig, loss_unit: LossUnit, loader: Any, checkpoint: Checkpoint | None
-    ) -> None:
-        self._trainer, self._loss_unit, self._checkpoint = trainer, loss_unit, checkpoint
-        self._micro_batch_limit = config.max_per_device_train_batch_size
-        self.config = with_settings(config, max_per_device_train_batch_size=None)
+    def __init__(self, trainer: Any, choices: RunChoices, loader: Any, checkpoint: Checkpoint | None) -> None:
+        self._trainer, self.choices, self._checkpoint = trainer, choices, checkpoint
+        self._micro_batch_limit = choices.config.max_per_device_train_batch_size
+        self.config = with_settings(choices.config, max_per_device_train_batch_size=None)
         if trainer.optimizer is not None:
             self.config = config_of(trainer.optimizer, self.config)
         self.data = TrainingData(trainer, loader)
-        if config.sets_rates:
-            checks.check_own_mean(trainer, self.data)
+        choices.check_data(trainer, self.data)
         given = checks.has_given_scheduler(trainer)
-        self.baseline = Baseline(self.config, trainer.args, self.data, checkpoint, given)
+        self.baseline = choices.baseline_type(self.config, trainer.args, self.data, checkpoint, given)
 
     def drive(self, optimizer: Optimizer, scheduler: Any, preview: bool = False) -> Driver:
         """Decide the batch sizes, and return the driver that sets this optimizer's rates."""
@@ -62,32 +59,31 @@ class Planner:
         resume_state = None
         if self._checkpoint is not None:
             resume_state = self._checkpoint.resume_state(
-                trainer.args, self.data, baseline.steps, baseline.data_settings, config.sets_rates
+                trainer.args, self.data, baseline.steps, baseline.data_settings
             )
         config, loop = baseline.describe(config, scheduler, lr, checks.batch_limits(trainer, self.data))
         return Driver(optimizer, config, loop, resume_state, preview=preview)
 
     def weights(self) -> Weights:
         """Return the rule by which the micro-batches' losses count."""
-        trainer, steps = self._trainer, self.baseline.updates
-        if self.config.sets_rates:
-            return MeanWeights(
-                trainer, self.data, steps, LossCounter(trainer, trainer.model, self._loss_unit)
-            )
-        return Weights(trainer, self.data, steps)
+        return self.choices.weights(self._trainer, self.data, self.baseline.updates)
 
-    def source(self, run_schedule: RunSchedule, weights: Weights, position: int, place: Place) -> Source:
+    def source(
+        self, run_schedule: RunSchedule, weights: Weights, position: int, place: Place
+    ) -> MicroBatchSource:
         """Return the source of the micro-batches from sample `position` on, which is at `place`."""
         trainer, data, baseline, timeline = self._trainer, self.data, self.baseline, run_schedule.timeline
         obstacle, reason = (
             checks.recutting_obstacle(trainer, data),
             self._reason_to_recut(run_schedule, position, place),
         )
-        # The paper's methods need every batch full, and the loader's last of a stream may be short.
-        prefers_recut = run_schedule.sets_rates and data.is_stream and not obstacle
-        source: Source
+        # The loader's last batch of a stream may be short.
+        prefers_recut = weights.needs_full_batches and data.is_stream and not obstacle
+        source: MicroBatchSource
         if reason is None and not prefers_recut:
-            source = LoaderSource(trainer, data, weights, baseline.updates, baseline.epochs, position, place)
+            source = TrainerLoaderSource(
+                trainer, data, weights, baseline.updates, baseline.epochs, position, place
+            )
         elif obstacle:
             raise IGOError(
                 f"{reason}, so the data would have to be cut anew, which is impossible with {obstacle}"
@@ -107,7 +103,7 @@ class Planner:
                     f"{reason}, so the stream would have to be cut anew, but each process has read its own "
                     f"shards of it; keep the batch sizes that it had, or set ignore_data_skip=True"
                 )
-            kind = StreamedSource if data.is_stream else IndexedSource
+            kind = RecutStream if data.is_stream else RecutDataset
             source = kind(trainer, data, weights, baseline, timeline, self._micro_batch_limit, place)
             source.start(position)
         engines.check_cuda_graphs(trainer, map(source.count_rounds, timeline.kinds()))
@@ -141,16 +137,16 @@ class Planner:
         return None
 
 
-def preview(trainer: Any, config: IGOConfig, loss_unit: LossUnit) -> RunSchedule:
+def preview(trainer: Any, choices: RunChoices) -> RunSchedule:
     """Return the schedule that `train()` would follow, or raise what it would. The trainer stays as it is."""
-    checks.check_settings(trainer, config)
+    choices.check_trainer(trainer)
     given = trainer.lr_scheduler if checks.has_given_scheduler(trainer) else None
     with contextlib.ExitStack() as stack:
         stack.enter_context(generators_kept(torch.device("cpu")))
         stack.enter_context(
             replaced(trainer, optimizer=trainer.optimizer, lr_scheduler=given, _created_lr_scheduler=False)
         )
-        planner = Planner(trainer, config, loss_unit, trainer.get_train_dataloader(), None)
+        planner = Planner(trainer, choices, trainer.get_train_dataloader(), None)
         if trainer.optimizer is None:
             engines.reshard(trainer)
             trainer.create_optimizer()
@@ -158,8 +154,10 @@ def preview(trainer: Any, config: IGOConfig, loss_unit: LossUnit) -> RunSchedule
         steps = planner.baseline.steps.total_updates
         if "scheduler" in engines.deepspeed_config(trainer):
             trainer.lr_scheduler = engines.preview_deepspeed_scheduler(trainer, trainer.optimizer, steps)
-        elif not config.sets_rates:
-            trainer.create_scheduler(num_training_steps=steps, optimizer=trainer.optimizer)
+        else:
+            choices.create_scheduler(
+                lambda: trainer.create_scheduler(num_training_steps=steps, optimizer=trainer.optimizer)
+            )
         run_schedule = planner.drive(trainer.optimizer, trainer.lr_scheduler, preview=True).run_schedule
         planner.source(run_schedule, planner.weights(), 0, Place())
     return run_schedule

@@ -24,7 +24,7 @@ from igo_timm.integrations._reader import Reader
 from igo_timm.integrations.transformers._baseline import Baseline
 from igo_timm.integrations.transformers._data import TrainingData
 from igo_timm.integrations.transformers._generators import restore
-from igo_timm.integrations.transformers._source import MicroBatch, Place, Source
+from igo_timm.integrations.transformers._source import MicroBatch, MicroBatchSource, Place
 from igo_timm.integrations.transformers._weights import Part, Weights
 from igo_timm.plan._cutting import process_share
 from igo_timm.plan._timeline import Timeline, Update
@@ -58,7 +58,7 @@ class Round(NamedTuple):
         return self.inputs, len(self.own)
 
 
-class RecutSource(Source):
+class RecutSource(MicroBatchSource):
     """Deals each update out in rounds, and weighs those by the baseline steps that they lie in."""
 
     def __init__(
@@ -237,7 +237,7 @@ class RecutSource(Source):
         return MicroBatch(weighted._replace(inputs=inputs), end, whole.epochs_done, self._place_at(end))
 
 
-class IndexedSource(RecutSource):
+class RecutDataset(RecutSource):
     """Cuts a data set with random access, in the order of the loader's sampler."""
 
     def close(self) -> None:
@@ -305,7 +305,7 @@ class IndexedSource(RecutSource):
         return order
 
 
-class StreamedSource(RecutSource):
+class RecutStream(RecutSource):
     """Cuts a stream, which is started again whenever it ends. Every process reads all of it."""
 
     def close(self) -> None:

@@ -22,10 +22,10 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from igo_timm._errors import IGOError
 from igo_timm.integrations.transformers._checkpoint import OWN_FOLDER, Checkpoint
-from igo_timm.integrations.transformers._checks import check_settings, foreign_loop, has_given_scheduler
+from igo_timm.integrations.transformers._checks import foreign_loop, has_given_scheduler
+from igo_timm.integrations.transformers._choices import RunChoices
 from igo_timm.integrations.transformers._engines import deepspeed_makes_scheduler
 from igo_timm.integrations.transformers._logs import RunLog
-from igo_timm.integrations.transformers._loss_unit import LossUnit
 from igo_timm.integrations.transformers._patching import replaced
 from igo_timm.integrations.transformers._planning import Planner
 from igo_timm.integrations.transformers._source import Place
@@ -33,7 +33,6 @@ from igo_timm.integrations.transformers._stand_ins import DrivenScheduler, Epoch
 from igo_timm.integrations.transformers._updates import UpdateLoop
 from igo_timm.optim._baseline_rates import watches_metric
 from igo_timm.optim._driver import Driver
-from igo_timm.plan._config import IGOConfig
 
 
 class TrainerRun(TrainerCallback):
@@ -52,13 +51,12 @@ class TrainerRun(TrainerCallback):
     def __init__(
         self,
         trainer: Any,
-        config: IGOConfig,
-        loss_unit: LossUnit,
+        choices: RunChoices,
         resume_from: str | None,
         announce: Callable[[Driver], None],
     ) -> None:
         """`announce` is called with the run's driver when training begins."""
-        self._trainer, self._config, self._loss_unit, self._announce = trainer, config, loss_unit, announce
+        self._trainer, self._choices, self._announce = trainer, choices, announce
         self._checkpoint = (
             None if resume_from is None else Checkpoint(resume_from, trainer.args.ignore_data_skip)
         )
@@ -72,7 +70,7 @@ class TrainerRun(TrainerCallback):
     def installed(self) -> Iterator[None]:
         """Wrap the trainer's methods for a while. Afterwards it keeps only the run's results."""
         trainer = self._trainer
-        check_settings(trainer, self._config)
+        self._choices.check_trainer(trainer)
         get_loader, set_values = trainer.get_train_dataloader, trainer.set_initial_training_values
         trainer.callback_handler.callbacks.insert(0, self)
         try:
@@ -104,7 +102,7 @@ class TrainerRun(TrainerCallback):
             self._check_restart()
             self._trained_state = trainer.state
         self._end_attempt()
-        planner = Planner(trainer, self._config, self._loss_unit, loader.inner, checkpoint)
+        planner = Planner(trainer, self._choices, loader.inner, checkpoint)
         if self._trained_state is not None:  # Only the loader is new.
             planner.baseline = self._planner.baseline
         self._planner, baseline = planner, planner.baseline
@@ -153,9 +151,8 @@ class TrainerRun(TrainerCallback):
         """Let the trainer make its scheduler, unless a plan replaces it, and hand that to the driver."""
         trainer = self._trainer
         if self._trained_state is None:
-            if not self._config.sets_rates:
-                given = {} if optimizer is None else {"optimizer": optimizer}
-                create(num_training_steps=num_training_steps, **given)
+            given = {} if optimizer is None else {"optimizer": optimizer}
+            self._choices.create_scheduler(lambda: create(num_training_steps=num_training_steps, **given))
             self._drive(optimizer or trainer.optimizer, trainer.lr_scheduler)
         trainer.lr_scheduler = self._scheduler
         return self._scheduler
@@ -201,8 +198,7 @@ class TrainerRun(TrainerCallback):
             log = RunLog(trainer, position, checkpoint.scheduler.get("seconds", 0.0))
         else:
             place, log = Place(), RunLog(trainer, 0, 0.0)
-            if run_schedule.sets_rates:  # Intervals that are given as a part of the run count real updates.
-                state.compute_steps(args, run_schedule.timeline.total_updates)
+            self._choices.set_intervals(state, args, run_schedule)
         state.max_steps = run_schedule.timeline.total_updates
 
         handler = trainer.callback_handler

@@ -53,7 +53,7 @@ class MicroBatch(NamedTuple):
     place: Place
 
 
-class Source:
+class MicroBatchSource:
     """A queue of micro-batches, from which each update takes those up to its end.
 
     Attributes:
@@ -120,7 +120,7 @@ class Source:
         return self._read()
 
 
-class LoaderSource(Source):
+class TrainerLoaderSource(MicroBatchSource):
     """The baseline's own micro-batches, fetched a step at a time by the trainer's `get_batch_samples`.
 
     The loader is read at the same moments as in Trainer, so the two draw the same random numbers.

@@ -4,6 +4,7 @@ import functools
 import logging
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar
 
 from torch.optim import Optimizer
@@ -12,14 +13,14 @@ from transformers.trainer_utils import TrainOutput
 
 from igo_timm._errors import IGOError
 from igo_timm.integrations.transformers._checkpoint import last_whole_checkpoint
-from igo_timm.integrations.transformers._checks import check_settings
+from igo_timm.integrations.transformers._choices import choices_for
 from igo_timm.integrations.transformers._dry_run import dry_run
 from igo_timm.integrations.transformers._logs import without_own_keys
 from igo_timm.integrations.transformers._loss_unit import LossUnit, check_loss_unit
 from igo_timm.integrations.transformers._patching import replaced
 from igo_timm.integrations.transformers._planning import preview
 from igo_timm.integrations.transformers._run import TrainerRun
-from igo_timm.integrations.transformers._setup import card_settings, check_config, choose_optimizer, remarks
+from igo_timm.integrations.transformers._setup import check_config, choose_optimizer
 from igo_timm.integrations.transformers._variables import config_from_variables, variables_text, wants_dry_run
 from igo_timm.optim._driver import Driver
 from igo_timm.optim._link import warn_of_adam_settings
@@ -63,14 +64,9 @@ class IGOTrainer(Trainer):
         max_per_device_train_batch_size: int | None = None,
         **kwargs: Any,
     ) -> None:
-        self._igo_configure(igo, loss_unit)
-        if max_per_device_train_batch_size is not None:
-            limit = max_per_device_train_batch_size
-            self._igo_config: IGOConfig = with_settings(
-                self._igo_config, max_per_device_train_batch_size=limit
-            )
+        self._igo_configure(igo, loss_unit, max_per_device_train_batch_size)
         super().__init__(*args, **kwargs)
-        check_settings(self, self._igo_config)
+        self._igo_choices.check_trainer(self)
 
     @property
     def plan(self) -> Plan:
@@ -85,7 +81,7 @@ class IGOTrainer(Trainer):
         """
         run_schedule = self._igo_run_schedule()
         if self.is_world_process_zero():
-            print(schedule_text(run_schedule), *remarks(self.args, run_schedule), sep="\n")
+            print(schedule_text(run_schedule), *self._igo_choices.remarks(self.args, run_schedule), sep="\n")
             if figure is not None:
                 plot_schedule(run_schedule, figure)
 
@@ -100,7 +96,7 @@ class IGOTrainer(Trainer):
         if resume_from_checkpoint is True:
             resume_from_checkpoint = last_whole_checkpoint(str(self.args.output_dir))
         folder = str(resume_from_checkpoint) if resume_from_checkpoint else None
-        run = TrainerRun(self, self._igo_config, self._igo_loss_unit, folder, self._igo_begin)
+        run = TrainerRun(self, self._igo_choices, folder, self._igo_begin)
         given: tuple[Any, ...] = (folder, *args) if folder or args else ()  # A subclass may take none.
         with run.installed():
             output = super().train(*given, **kwargs)
@@ -115,13 +111,20 @@ class IGOTrainer(Trainer):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
         """Create the base trainer's optimizer, or the paper's if the config names one."""
-        with replaced(self, optimizer_cls_and_kwargs=choose_optimizer(self._igo_config, self)):
+        choices = self._igo_choices
+        chosen = choose_optimizer(choices.config, self, choices.optimizer_defaults(self.args))
+        with replaced(self, optimizer_cls_and_kwargs=chosen):
             return super().create_optimizer(*args, **kwargs)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """Write the base trainer's card, with the schedule and the optimizer that really ran."""
-        driver = self._igo_driver
-        ran = card_settings(self._igo_config, self.args, driver.run_schedule, driver.lr) if driver else {}
+        choices, ran = self._igo_choices, {}
+        if (driver := self._igo_driver) is not None:
+            ran = {
+                "learning_rate": driver.lr,
+                "lr_scheduler_type": SimpleNamespace(value=choices.describe(self.args, driver.run_schedule)),
+                "optim": choices.config.optimizer or self.args.optim,
+            }
         # The card lists every key beside an evaluation's loss as a score.
         with (
             replaced(self.args, **ran),
@@ -129,42 +132,45 @@ class IGOTrainer(Trainer):
         ):
             super().create_model_card(*args, **kwargs)
 
-    def _igo_configure(self, config: IGOConfig | None, loss_unit: LossUnit) -> None:
+    def _igo_configure(
+        self, config: IGOConfig | None, loss_unit: LossUnit, micro_batch_limit: int | None = None
+    ) -> None:
+        """Check and keep the settings of the runs to come. Without a config, the variables give them."""
         self._igo_variables = variables_text() if config is None else ""
-        self._igo_config = check_config(config_from_variables() if config is None else config)
-        self._igo_loss_unit = check_loss_unit(loss_unit)
+        config = check_config(config_from_variables() if config is None else config)
+        if micro_batch_limit is not None:
+            config = with_settings(config, max_per_device_train_batch_size=micro_batch_limit)
+        self._igo_choices = choices_for(config, check_loss_unit(loss_unit))
+        self._igo_choices.warn_of_idle_settings()
         self._igo_driver: Driver | None = None
         self._igo_remarks: set[str] = set()
-        if loss_unit is not None and not self._igo_config.sets_rates:
-            warnings.warn(
-                "loss_unit has no effect under your own schedule: Trainer weights the loss.", stacklevel=3
-            )
 
     def _igo_dry_run(self) -> NoReturn:
         """Print how long the baseline and this run would take, and end the process."""
 
         def train(trial: IGOConfig) -> None:
             keep_driver = functools.partial(setattr, self, "_igo_driver")
-            with TrainerRun(self, trial, None, None, keep_driver).installed():
+            with TrainerRun(self, choices_for(trial), None, keep_driver).installed():
                 super(IGOTrainer, self).train()
 
-        run_schedule = preview(self, self._igo_config, self._igo_loss_unit)
-        report = dry_run(self, self._igo_config, run_schedule, train)
+        report = dry_run(self, self._igo_choices.config, preview(self, self._igo_choices), train)
         if self.is_world_process_zero():
             print(report, flush=True)
         raise SystemExit(0)
 
     def _igo_run_schedule(self) -> RunSchedule:
+        """Return the schedule of the current or last run, or a preview if there has been none."""
         if self._igo_driver is not None:
             return self._igo_driver.run_schedule
-        return preview(self, self._igo_config, self._igo_loss_unit)
+        return preview(self, self._igo_choices)
 
     def _igo_begin(self, driver: Driver) -> None:
         """Keep the driver of the run that begins, and tell the user what that run will do."""
         self._igo_driver, run_schedule = driver, driver.run_schedule
         if not self.is_world_process_zero():
             return
-        for remark in (run_schedule.headline, *run_schedule.plan.notes, *remarks(self.args, run_schedule)):
+        remarks = self._igo_choices.remarks(self.args, run_schedule)
+        for remark in (run_schedule.headline, *run_schedule.plan.notes, *remarks):
             if remark not in self._igo_remarks:
                 self._igo_remarks.add(remark)
                 logger.warning(remark)

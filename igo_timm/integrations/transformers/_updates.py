@@ -20,15 +20,12 @@ from igo_timm.integrations.transformers._checks import foreign_loop
 from igo_timm.integrations.transformers._engines import clipping_scaled, deepspeed_makes_scheduler
 from igo_timm.integrations.transformers._gradient import Gradient
 from igo_timm.integrations.transformers._intervals import (
-    AVERAGES,
-    INTERVALS,
-    PROGRESS_BARS,
     counting_baseline_steps,
 )
 from igo_timm.integrations.transformers._logs import RunLog
 from igo_timm.integrations.transformers._patching import replaced
 from igo_timm.integrations.transformers._planning import Planner
-from igo_timm.integrations.transformers._source import LoaderSource, Place
+from igo_timm.integrations.transformers._source import Place, TrainerLoaderSource
 from igo_timm.integrations.transformers._stand_ins import EpochStart
 from igo_timm.optim._driver import Driver
 from igo_timm.optim._link import innermost
@@ -52,8 +49,8 @@ class UpdateLoop(TrainerCallback):
         self._run_schedule, self._scheduler = driver.run_schedule, trainer.lr_scheduler
         self._weights = planner.weights()
         self.source = planner.source(self._run_schedule, self._weights, log.samples, place)
-        self._has_trainers_weights = (
-            isinstance(self.source, LoaderSource) and not self._run_schedule.sets_rates
+        self._has_trainers_weights = self._weights.are_trainers and isinstance(
+            self.source, TrainerLoaderSource
         )
         # DeepSpeed steps within the last backward pass, so its gradient cannot be scaled afterwards.
         weighs_losses = not self._has_trainers_weights or trainer.is_deepspeed_enabled
@@ -80,11 +77,8 @@ class UpdateLoop(TrainerCallback):
             save = functools.partial(self._save_model, trainer.save_model)
             stack.enter_context(replaced(trainer, get_batch_samples=samples, log=self.log, save_model=save))
             stack.enter_context(self._gradient.installed())
-            if run_schedule.sets_rates:  # There is no baseline to keep the intervals of.
-                names, steps = AVERAGES | PROGRESS_BARS, run_schedule.baseline
-            else:
-                names, steps = AVERAGES | PROGRESS_BARS | INTERVALS, self._planner.baseline.steps
             if not stays_baseline:
+                names, steps = self._planner.choices.step_counters(run_schedule, self._planner.baseline)
                 stack.enter_context(counting_baseline_steps(callbacks, names, steps, self._current_update))
             stack.callback(self.source.close)
             stack.callback(self._driver.end)

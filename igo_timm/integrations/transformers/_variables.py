@@ -64,7 +64,7 @@ def attach_to_every_trainer(trainer_class: Any) -> None:
 
     @functools.wraps(trainers_train := trainer_class.train)
     def train(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if wants_dry_run() and not hasattr(self, "_igo_config"):  # The whole run must not start instead.
+        if wants_dry_run() and not hasattr(self, "_igo_choices"):  # The whole run must not start instead.
             raise IGOError(f"{_DRY_RUN} needs IGO_TIMM_METHOD, such as trade, or IGO_TIMM_BATCH_SCHEDULE")
         return trainers_train(self, *args, **kwargs)
 

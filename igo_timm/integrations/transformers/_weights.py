@@ -38,7 +38,14 @@ class Weighted(NamedTuple):
 
 
 class Weights:
-    """The weights that Trainer gives, whether it is the model, Trainer or nobody that divides the loss."""
+    """The weights that Trainer gives, whether it is the model, Trainer or nobody that divides the loss.
+
+    Attributes:
+        are_trainers: Whether the loader's own micro-batches need no weight beyond what Trainer gives them.
+        needs_full_batches: Whether a micro-batch must hold as many samples as it is counted for.
+    """
+
+    are_trainers, needs_full_batches = True, False
 
     def __init__(self, trainer: Any, data: TrainingData, baseline: Timeline) -> None:
         self._trainer, self._data, self._baseline = trainer, data, baseline
@@ -100,6 +107,8 @@ class MeanWeights(Weights):
 
     Each micro-batch is shown to Trainer as a whole update of a lone process, so its loss is its own mean.
     """
+
+    are_trainers, needs_full_batches = False, True
 
     def __init__(self, trainer: Any, data: TrainingData, baseline: Timeline, counter: LossCounter) -> None:
         super().__init__(trainer, data, baseline)
