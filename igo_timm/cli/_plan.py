@@ -16,7 +16,7 @@ from igo_timm.plan._config import PLAN_SETTING_NAMES, IGOConfig
 from igo_timm.plan._plan import stage_rows
 from igo_timm.plan._run_schedule import RunSchedule, make_run_schedule
 from igo_timm.plan._timeline import Limits, Timeline
-from igo_timm.report._plan import plot_schedule, schedule_text
+from igo_timm.report._plan import plot_schedule, preview_text
 from igo_timm.trainer._defaults import check_optimizer
 from igo_timm.trainer._settings import TrainSettings, check_run, gather_settings, keeps_schedule
 
@@ -27,8 +27,6 @@ _RUN_FLAGS = (
 )
 _SCRIPT_ONLY = ("world_size", *(name for name in SCRIPT_FLAGS if name not in _RUN_FLAGS))
 _DEFAULT_SAMPLES = 50_000
-_LONGEST_TABLE = 200
-_EXCERPT_ROWS = 21
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -102,9 +100,10 @@ def _preview_trainer(args: argparse.Namespace, typed: dict[str, Any]) -> tuple[R
     check_optimizer(typed.get("opt", TrainSettings.opt))
     if keeps_schedule(typed):
         checked = check_run(**typed)
-        from igo_timm.trainer._schedule import create_driver, toy_optimizer
+        from igo_timm.trainer._schedule import UserScheduling
 
-        return create_driver(toy_optimizer(checked), checked, num_samples).run_schedule, []
+        scheduling = UserScheduling(checked)
+        return scheduling.create_driver(scheduling.toy_optimizer(), num_samples).run_schedule, []
     settings = TrainSettings(**{name: typed[name] for name in _RUN_FLAGS if name in typed})
     if settings.sched is not None and not settings.follows_plan:
         raise IGOError(f"--sched {settings.sched} is no plan; to trade that schedule, add --method trade")
@@ -129,5 +128,4 @@ def _show(args: argparse.Namespace, run_schedule: RunSchedule, notes: Sequence[s
         for note in (run_schedule.headline, *run_schedule.plan.notes, *notes):
             _logger.info(note)
     else:
-        whole = run_schedule.sets_rates and len(run_schedule.plan) <= _LONGEST_TABLE
-        print(schedule_text(run_schedule, _LONGEST_TABLE if whole else _EXCERPT_ROWS), *notes, sep="\n")
+        print(preview_text(run_schedule), *notes, sep="\n")

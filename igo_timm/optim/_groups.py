@@ -5,7 +5,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from igo_timm._errors import IGOError
-from igo_timm.optim._link import describe, plan_request, watch_steps
+from igo_timm.optim._link import optimizer_fields, plan_request, watch_steps
 from igo_timm.optim._rates import JOINED_LATE
 from igo_timm.plan._config import IGOConfig, with_settings
 from igo_timm.plan._make_plan import MOVES_MOMENTUM
@@ -42,7 +42,7 @@ def starting_point(optimizer: Optimizer, config: IGOConfig) -> tuple[IGOConfig, 
     if len(momenta) > 1 and config.method in MOVES_MOMENTUM:
         raise IGOError(f"method {config.method} needs one momentum in all groups, not {sorted(momenta)}")
 
-    decided = describe(optimizer) | {"momentum": max(momenta)}
+    decided = optimizer_fields(optimizer) | {"momentum": max(momenta)}
     for name, default in (("momentum", None), ("nu", None), ("variant", "paper")):
         asked = getattr(config, name)
         if name in decided and asked not in (default, decided[name]):

@@ -38,27 +38,31 @@ class PlanRequest:
 
     def __call__(self, *_: Any) -> None:
         """Before each optimizer step, raise or warn if no scheduler has taken the request up."""
-        if not self.settled and not self.config().sets_rates:
+        if not self.settled:
+            self._report_missing_scheduler()
+        if self.refusal is not None:
+            raise IGOError(self.refusal)
+
+    def _report_missing_scheduler(self) -> None:
+        """Raise if the user asked for more than the paper's default plan, and otherwise warn once."""
+        if not self.config().sets_rates:
             raise IGOError(
                 self.refusal
                 or f"the optimizer {self.name} is stepping on its own, so the batch would never change. "
                 f"Take the batches from igo_timm.IGOLoader, or run timm's train.py"
             )
-        if not self.settled and self.settings:
+        if self.settings:
             raise IGOError(
                 self.refusal
                 or f"the optimizer {self.name} was given {', '.join(self.settings)}, but is stepping without "
                 f"its plan. {_HOW_TO_ATTACH}, or take the batches from igo_timm.IGOLoader"
             )
-        if not self.settled:  # timm's own tests step every registered optimizer like this.
-            self.settled = True
-            warnings.warn(
-                f"The optimizer {self.name} is stepping without its plan, so nothing is graduated. "
-                f"{_HOW_TO_ATTACH}.",
-                stacklevel=2,
-            )
-        if self.refusal is not None:
-            raise IGOError(self.refusal)
+        self.settled = True
+        warnings.warn(  # No error, since timm's own tests step every registered optimizer like this.
+            f"The optimizer {self.name} is stepping without its plan, so nothing is graduated. "
+            f"{_HOW_TO_ATTACH}.",
+            stacklevel=3,
+        )
 
 
 def innermost(optimizer: Any) -> Optimizer:
@@ -120,7 +124,7 @@ def plan_request(optimizer: Optimizer) -> PlanRequest | None:
     return getattr(innermost(optimizer), "_igo_request", None)
 
 
-def describe(optimizer: Optimizer) -> dict[str, Any]:
+def optimizer_fields(optimizer: Optimizer) -> dict[str, Any]:
     """Return the `IGOConfig` fields that the optimizer decides: its name and QHM's ν and variant."""
     inner = innermost(optimizer)
     if isinstance(inner, SHB):

@@ -65,7 +65,7 @@ class IGOScheduler(Scheduler):
         check_number("warmup_lr", warmup_lr, at_least=0)
         check_whole("updates_per_epoch", updates_per_epoch, at_least=0)
         config = config_of(optimizer, config, **settings)
-        config.check_sets_rates("IGOScheduler")
+        config.require_paper_method("IGOScheduler")
         config, lr = starting_point(optimizer, config.resolved())
         first_batch = config.batch_size or DEFAULT_BATCH_SIZE
         self._num_samples = config.num_samples or updates_per_epoch * first_batch or None

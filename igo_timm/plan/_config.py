@@ -10,7 +10,7 @@ from igo_timm._errors import IGOError
 from igo_timm.plan._noise import VARIANTS
 from igo_timm.plan._shapes import read_shape
 from igo_timm.plan._sizes import read_size_setting, size_in_samples
-from igo_timm.plan._written import schedule_text
+from igo_timm.plan._written import normalise_schedule
 
 METHODS = ("constant", "lr", "momentum", "lr_batch", "momentum_batch", "lr_momentum", "batch", "trade")
 NOISE_MODELS = ("paper", "temperature")
@@ -196,7 +196,7 @@ class IGOConfig:
             return self
         return replace(self.with_default_method(DEFAULT_METHOD), noise_model=self.noise_model or "paper")
 
-    def check_sets_rates(self, name: str) -> None:
+    def require_paper_method(self, name: str) -> None:
         """Refuse the trade and a written schedule, for a caller `name` that knows only the paper's plans."""
         if not self.sets_rates:
             raise IGOError(
@@ -251,7 +251,7 @@ class IGOConfig:
     def _read_text(self) -> None:
         """Parse the values that flags and YAML leave as text, such as the shapes and numbers like 1e-3."""
         if self.batch_schedule is not None:
-            object.__setattr__(self, "batch_schedule", schedule_text(self.batch_schedule))
+            object.__setattr__(self, "batch_schedule", normalise_schedule(self.batch_schedule))
         if self.max_batch_size is not None:
             cap = read_size_setting("max_batch_size", self.max_batch_size)
             object.__setattr__(self, "max_batch_size", cap)

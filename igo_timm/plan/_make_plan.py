@@ -64,7 +64,7 @@ def plan_within(
 ) -> Plan:
     """Compute a plan as `make_plan` does, from only the batch sizes that a training loop can make."""
     config = config.resolved()
-    config.check_sets_rates("make_plan")
+    config.require_paper_method("make_plan")
     config.refuse_trainer_settings()
     check_number("lr", lr, above=0, at_most=1e30)
     check_number("epochs", epochs, above=0, at_most=MAX_STAGES)

@@ -36,10 +36,10 @@ class Entry(NamedTuple):
     size: int | str
 
 
-def schedule_text(value: Any) -> str:
+def normalise_schedule(value: Any) -> str:
     """Check a schedule that came as text, a mapping or a list of either, and return it as uniform text.
 
-    >>> schedule_text("0: 64, 10 %:128,"), schedule_text({0: 64, 1e9: "..256"})
+    >>> normalise_schedule("0: 64, 10 %:128,"), normalise_schedule({0: 64, 1e9: "..256"})
     ('0:64 10%:128', '0:64 1000000000:..256')
     """
     text = " ".join(_pieces(value))

@@ -1,8 +1,9 @@
 """A run's schedule as a table and as a figure, for a log, a preview or a model card."""
 
 import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from igo_timm.plan._plan import Plan
 from igo_timm.plan._run_schedule import RunSchedule
@@ -11,6 +12,45 @@ from igo_timm.report._panels import Panel, Series, Style
 from igo_timm.report._tables import Rows, text_table
 
 _DRAWN_UPDATES = 1500  # More than a panel has pixels across.
+_EXCERPT_STAGES = 21
+_Curve = tuple[str, str, Style]  # A field of `Stage`, its label and its style.
+
+
+class _View(NamedTuple):
+    """What is shown of a run's stages, beside their batch sizes and learning rates.
+
+    Attributes:
+        columns: The fields of `Stage` that get a column in the table.
+        panels: The label and the curves of each further panel in the figure.
+        whole_table: The most stages that a preview lists without leaving any out.
+    """
+
+    columns: tuple[str, ...]
+    panels: dict[str, list[_Curve]]
+    whole_table: int
+
+
+_PAPER_VIEW = _View(
+    columns=("stage", "momentum", "delta"),
+    panels={
+        "Momentum": [("momentum", "this run", "steps")],
+        "Degree of smoothing δ": [("delta", "this run", "steps"), ("target", "target", "dashed_steps")],
+    },
+    whole_table=200,
+)
+_USER_VIEW = _View(columns=(), panels={}, whole_table=_EXCERPT_STAGES)
+
+
+def _view_of(run_schedule: RunSchedule) -> _View:
+    """Choose what to show of a run. Only the paper's plans decide a momentum and a noise δ."""
+    return _PAPER_VIEW if run_schedule.sets_rates else _USER_VIEW
+
+
+def preview_text(run_schedule: RunSchedule) -> str:
+    """Describe a run's schedule as `schedule_text` does, with the longer table of `igo-timm plan`."""
+    whole_table = _view_of(run_schedule).whole_table
+    fits = len(run_schedule.plan) <= whole_table
+    return schedule_text(run_schedule, whole_table if fits else _EXCERPT_STAGES)
 
 
 def schedule_text(run_schedule: RunSchedule, most: int = 12) -> str:
@@ -19,21 +59,25 @@ def schedule_text(run_schedule: RunSchedule, most: int = 12) -> str:
     The table has up to `most` stages, and also the updates at the peak rate and at the end.
     """
     plan, timeline, forecast = run_schedule.plan, run_schedule.timeline, run_schedule.forecast
-    ahead = [index for index, start in enumerate(plan.starts) if start >= timeline.origin[1]]
-    shown = {ahead[place] for place in _spaced(len(ahead), most)} | {plan.lr_takes_over} - {None}
-    positions = {plan.starts[index] for index in shown if index is not None} | {timeline.origin[1]}
+    _, resumed_at = timeline.origin
+    ahead = [index for index, start in enumerate(plan.starts) if start >= resumed_at]
+    shown = {ahead[place] for place in _spaced(len(ahead), most)}
+    if plan.lr_takes_over is not None:
+        shown.add(plan.lr_takes_over)
+    positions = {plan.starts[index] for index in shown} | {resumed_at}
     if forecast is not None:
-        marked = (timeline.count_before(forecast.peak_position), timeline.total_updates - 1)
-        positions |= {timeline.start_of(min(number, marked[1])) for number in marked}
-    rows = [
-        _row(run_schedule, position) for position in sorted(positions) if position < timeline.total_samples
-    ]
-    known = [name for name in (rows or [{}])[0] if any(row[name] is not None for row in rows)]
-    table = text_table([{name: row[name] for name in known} for row in rows])
-    left_out = (
-        [f"The table shows {len(shown)} of the {len(ahead):,} stages."] if len(shown) < len(ahead) else []
-    )
-    return "\n".join([run_schedule.headline, table, *left_out, *plan.notes])
+        last_update = timeline.total_updates - 1
+        peak_update = min(timeline.count_before(forecast.peak_position), last_update)
+        positions |= {timeline.start_of(peak_update), timeline.start_of(last_update)}
+
+    stage_columns = _view_of(run_schedule).columns
+    rows = [_row(run_schedule, at, stage_columns) for at in sorted(positions) if at < timeline.total_samples]
+    filled = {name for row in rows for name, value in row.items() if value is not None}
+    table = text_table([{name: value for name, value in row.items() if name in filled} for row in rows])
+    lines = [run_schedule.headline, table]
+    if len(shown) < len(ahead):
+        lines.append(f"The table shows {len(shown)} of the {len(ahead):,} stages.")
+    return "\n".join([*lines, *plan.notes])
 
 
 def plan_excerpt(rows: Rows) -> Rows:
@@ -55,27 +99,22 @@ def plan_summary(plan: Plan) -> str:
     return f"{len(plan)} stage{'s' * (len(plan) > 1)}: {', '.join(parts)}"
 
 
-def _row(run_schedule: RunSchedule, position: int) -> dict[str, Any]:
+def _row(run_schedule: RunSchedule, position: int, stage_columns: Sequence[str]) -> dict[str, Any]:
     """Build the table's row for the update at `position`, with None for what does not apply to this run."""
-    timeline, plan, lr = run_schedule.timeline, run_schedule.plan, run_schedule.lr_at(position)
-    stage, epochs = plan.stage_at(position), timeline.total_samples / timeline.epoch_samples
-    own = (
-        {"stage": stage.stage, "momentum": stage.momentum, "delta": stage.delta}
-        if run_schedule.sets_rates
-        else {}
-    )
+    timeline, plan, forecast = run_schedule.timeline, run_schedule.plan, run_schedule.forecast
+    stage, lr = plan.stage_at(position), run_schedule.lr_at(position)
+    of_stage = {name: getattr(stage, name) for name in stage_columns}
+    has_epochs = timeline.total_samples > timeline.epoch_samples
     return {
-        "stage": own.get("stage"),
+        "stage": of_stage.get("stage"),
         "update": timeline.count_before(position) + 1,
-        "epoch": position // timeline.epoch_samples + 1 if epochs > 1 else None,
+        "epoch": position // timeline.epoch_samples + 1 if has_epochs else None,
         "% done": 100 * position // timeline.total_samples,
         "batch_size": stage.batch_size,
-        "baseline lr": run_schedule.forecast.lr_at(position)
-        if run_schedule.forecast and run_schedule.rate_power
-        else None,
+        "baseline lr": forecast.lr_at(position) if forecast and run_schedule.rate_power else None,
         "lr": None if math.isnan(lr) else lr,
-        "momentum": own.get("momentum"),
-        "delta": own.get("delta"),
+        "momentum": of_stage.get("momentum"),
+        "delta": of_stage.get("delta"),
         "note": "lr takes over" if stage.stage == plan.lr_takes_over else None,
     }
 
@@ -91,7 +130,9 @@ def schedule_panels(run_schedule: RunSchedule) -> list[Panel]:
     """Build a panel for each setting that the run changes, against samples and beside the baseline's."""
     plan, forecast = run_schedule.plan, run_schedule.forecast
 
-    def line(label: str, timeline: Timeline, value_at: Any, style: Style = "steps") -> Series:
+    def line(
+        label: str, timeline: Timeline, value_at: Callable[[int], float], style: Style = "steps"
+    ) -> Series:
         starts = _drawn_starts(timeline)
         values = [value_at(start) for start in starts]
         return Series(label, [*starts, timeline.total_samples], [*values, values[-1]], style=style)
@@ -103,14 +144,11 @@ def schedule_panels(run_schedule: RunSchedule) -> list[Panel]:
     panels = [Panel("Samples", "Batch size", [stages("batch_size"), baseline])]
     if not math.isnan(plan[0].lr):
         rates = [line("this run", run_schedule.timeline, run_schedule.lr_at)]
-        rates += [line("baseline", run_schedule.baseline, forecast.lr_at, "dashed_steps")] if forecast else []
+        if forecast:
+            rates.append(line("baseline", run_schedule.baseline, forecast.lr_at, "dashed_steps"))
         panels.append(Panel("Samples", "Learning rate", rates))
-    if run_schedule.sets_rates:
-        noise = [stages("delta"), stages("target", "target", "dashed_steps")]
-        panels += [
-            Panel("Samples", "Momentum", [stages("momentum")]),
-            Panel("Samples", "Degree of smoothing δ", noise),
-        ]
+    for label, curves in _view_of(run_schedule).panels.items():
+        panels.append(Panel("Samples", label, [stages(*curve) for curve in curves]))
     return panels
 
 

@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 import igo_timm
 from igo_timm._errors import Diverged, IGOError
 from igo_timm.optim._link import innermost
-from igo_timm.plan._plan import stage_rows
 from igo_timm.plan._resume_state import ResumeState
 from igo_timm.trainer._advice import check_new_run
 from igo_timm.trainer._checkpoint import load_checkpoint, save_checkpoint
@@ -34,7 +33,7 @@ from igo_timm.trainer._model import Numerics, build_model, load_weights
 from igo_timm.trainer._model_config import preprocessing_config, timm_rebuilds
 from igo_timm.trainer._passes import PassChooser, few_shapes_multiple, with_multiple
 from igo_timm.trainer._processes import Processes
-from igo_timm.trainer._schedule import create_driver, create_optimizer, first_batch, report_epochs
+from igo_timm.trainer._schedule import report_epochs, scheduling_of
 from igo_timm.trainer._settings import RunSettings
 from igo_timm.trainer._step import Stepper, WeightAverage, is_library_code
 from igo_timm.trainer._transfer import freeze_backbone, load_source, starting_info
@@ -64,7 +63,7 @@ class TrainingRun:
         hooks: Hooks,
     ) -> None:
         self.folder, self.processes, self.hooks = folder, processes, hooks
-        self.settings = run_settings.train
+        self.settings, self.scheduling = run_settings.train, scheduling_of(run_settings)
         self._run_settings, self._earlier = run_settings, earlier
         self.history: list[dict[str, Any]] = processes.on_main(lambda: read_metrics(folder))
         self.unfinished_epoch: dict[str, Any] | None = None
@@ -81,7 +80,7 @@ class TrainingRun:
         is_named = isinstance(model, str)
         self.model = self._build_model(model, model_cfg, starts=checkpoint is None and not self.finished)
         self.numerics = self._place_model(is_named)
-        optimizer = create_optimizer(self.model, run_settings)
+        optimizer = self.scheduling.create_optimizer(self.model)
         choices = self._plan_updates(optimizer, checkpoint["igo"] if checkpoint else None)
         self.config = self._describe(dataset, is_named, choices)
         self.stepper = self._create_stepper(optimizer)
@@ -161,7 +160,7 @@ class TrainingRun:
         """
         run_settings, processes, earlier = self._run_settings, self.processes, self._earlier
         split = self.data.train
-        batch_size = first_batch(run_settings, len(split))
+        batch_size = self.scheduling.first_batch(len(split))
         trial = Trial(self.model, self.data.info, self.numerics)
         chooser = PassChooser(self.settings, trial, processes, earlier)
         micro_batch_size = chooser.size(batch_size)
@@ -175,8 +174,8 @@ class TrainingRun:
             measured = self.prober.starting_constants(batch_size, earlier)
 
         multiple = few_shapes_multiple(run_settings, batch_size, processes.device.type, earlier)
-        rounded = with_multiple(run_settings, multiple)
-        self.driver = create_driver(optimizer, rounded, len(split), measured, resume_state)
+        rounded = replace(self.scheduling, run=with_multiple(run_settings, multiple))
+        self.driver = rounded.create_driver(optimizer, len(split), measured, resume_state)
         schedule = self.driver.run_schedule
         self.passes = chooser.passes(micro_batch_size, schedule.plan, few_shapes=multiple is not None)
         if not self.finished:
@@ -200,9 +199,8 @@ class TrainingRun:
                 **choices,
                 "loss": self.hooks.loss_name,
             }
-        has_plan = self.settings.follows_plan or not self._run_settings.plan.sets_rates
         return fixed | {  # What a resumed run may change.
-            "plan": stage_rows(self.driver.run_schedule.plan) if has_plan else None,
+            "plan": self.scheduling.plan_rows(self.driver.run_schedule),
             "dataset": dataset_name(dataset),
             "settings": self._run_settings.flat(),
             "micro_batch_size": self.passes.size,

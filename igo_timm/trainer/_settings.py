@@ -297,21 +297,38 @@ def check_run(model: object = DEFAULT_MODEL, **settings: Any) -> RunSettings:
     name = model if isinstance(model, str) else f"module:{type(model).__name__}"
     train.setdefault("pretrained", names_weights(train | {"model": name}))
     train.setdefault("model_ema_warmup", bool(train.get("model_ema")) and "model_ema_decay" not in train)
-    if keeps_schedule(settings):
-        if plan.get("batch_schedule") is None:
-            plan["method"] = plan.get("method") or "trade"
-        if plan.get("method") == "trade" or split_optimizer_name(train.get("opt", TrainSettings.opt))[1]:
-            train["sched"] = train.get("sched") or "cosine"  # timm's own default.
+    settle = _run_under_own_schedule if keeps_schedule(settings) else _run_under_a_method
+    run = settle(name, train, data, plan)
+    run.flat()  # This refuses a setting that JSON cannot hold.
+    return run
+
+
+def _run_under_own_schedule(
+    model: str, train: dict[str, Any], data: dict[str, Any], plan: dict[str, Any]
+) -> RunSettings:
+    """Complete and check the three groups of settings of a run under the trade or a batch schedule."""
+    if plan.get("batch_schedule") is None:
+        plan["method"] = plan.get("method") or "trade"
+    if plan.get("method") == "trade" or split_optimizer_name(train.get("opt", TrainSettings.opt))[1]:
+        train["sched"] = train.get("sched") or "cosine"  # timm's own default.
     train_settings = TrainSettings(**train)
-    if keeps_schedule(settings):
-        _check_own_schedule(train_settings, plan)
-    elif not train_settings.follows_plan:
+    _check_own_schedule(train_settings, plan)
+    return RunSettings(model, train_settings, DataSettings(**data), IGOConfig(**plan))
+
+
+def _run_under_a_method(
+    model: str, train: dict[str, Any], data: dict[str, Any], plan: dict[str, Any]
+) -> RunSettings:
+    """Complete and check the three groups of settings of a run under one of the paper's methods.
+
+    An ordinary run at one batch size counts as one under the method `constant`.
+    """
+    train_settings = TrainSettings(**train)
+    if not train_settings.follows_plan:
         _check_unplanned(train_settings, plan)
         plan["method"] = "constant"
-    run = RunSettings(name, train_settings, DataSettings(**data), IGOConfig(**plan).resolved())
-    if run.plan.sets_rates:
-        _try_plan(run)
-    run.flat()  # This refuses a setting that JSON cannot hold.
+    run = RunSettings(model, train_settings, DataSettings(**data), IGOConfig(**plan).resolved())
+    _try_plan(run)
     return run
 
 

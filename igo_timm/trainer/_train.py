@@ -18,7 +18,7 @@ from igo_timm._errors import IGOError, OutOfMemory, quoted
 from igo_timm._seeding import generators_kept
 from igo_timm.plan._config import DEFAULT_METHOD, IGOConfig
 from igo_timm.plan._plan import Plan
-from igo_timm.report._plan import plan_summary, schedule_text
+from igo_timm.report._plan import schedule_text
 from igo_timm.trainer._advice import check_new_settings
 from igo_timm.trainer._folder import earlier_config, lock_folder, read_config
 from igo_timm.trainer._hooks import Callback, Hooks, Loss
@@ -28,7 +28,7 @@ from igo_timm.trainer._loop import TrainingLoop, stop_requests
 from igo_timm.trainer._model import load_weights, model_config
 from igo_timm.trainer._processes import Processes
 from igo_timm.trainer._run import TrainingRun
-from igo_timm.trainer._schedule import try_schedule
+from igo_timm.trainer._schedule import scheduling_of
 from igo_timm.trainer._settings import (
     RunSettings,
     check_run,
@@ -120,7 +120,7 @@ def train(
         if isinstance(model, nn.Module):
             for parameter in model.parameters():  # A freeze lasts for one run.
                 stack.callback(parameter.requires_grad_, parameter.requires_grad)
-        try_schedule(run_settings)
+        scheduling_of(run_settings).try_out()
 
         def claim_folder() -> tuple[Path, dict[str, Any] | None]:
             folder = _new_folder(run_settings) if output is None else Path(output)
@@ -217,10 +217,8 @@ def _announce(run: TrainingRun) -> None:
     plan = run_schedule.plan
     if settings.verbose:
         _logger.info("%s", schedule_text(run_schedule))
-    elif run_schedule.sets_rates:
-        _logger.info("Method %s in %s.", run.config["settings"]["method"], plan_summary(plan))
-    elif run.config["plan"]:
-        _logger.info("%s.", run_schedule.headline)
+    elif summary := run.scheduling.summary(run_schedule):
+        _logger.info("%s", summary)
     _logger.info(
         "Training in %s: %s, lr %g, %d epochs, %d updates, %s on %d × %s, micro-batch %s.",
         run.folder,

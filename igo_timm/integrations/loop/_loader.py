@@ -28,6 +28,7 @@ from igo_timm.plan._timeline import Timeline, Update
 from igo_timm.plan._trade import Forecast
 
 _logger = logging.getLogger(__name__)
+_NEEDS_SCHEDULE = "the trade needs schedule=: your scheduler, or a function of the run's fraction"
 _REMEDIES = {
     "dataset_length": "give it the data of {value} samples that it had",
     "total_samples": "set epochs as they were",
@@ -156,8 +157,13 @@ class IGOLoader:
         if config.num_samples not in (None, source.epoch_samples):
             raise IGOError(f"num_samples is {config.num_samples}, but an epoch has {source.epoch_samples}")
         first, epoch = config.batch_size or source.batch_size or DEFAULT_BATCH_SIZE, source.epoch_samples
-        limits = source.configure(config, first, micro_batch_size)
-        per_epoch = _steps_each_epoch(config, schedule, schedule_steps, warmup_epochs)
+        source.configure(config, first, micro_batch_size)
+        if config.sets_rates:  # One of the paper's plans takes the place of a schedule.
+            _refuse_schedule(config, schedule, schedule_steps)
+            limits, per_epoch = source.finest_limits(), False
+        else:
+            _check_schedule(config, schedule, schedule_steps, warmup_epochs)
+            limits, per_epoch = source.whole_pass_limits(), _steps_each_epoch(schedule, schedule_steps)
         baseline = Timeline.fixed(first, epoch, epochs * epoch)
         clock = Timeline.fixed(epoch, epoch, epochs * epoch) if per_epoch else None
         loop = LoopDescription(
@@ -305,23 +311,34 @@ class IGOLoader:
         self._position = update.end
 
 
-def _steps_each_epoch(config: IGOConfig, schedule: Any, steps: str | None, warmup_epochs: float) -> bool:
-    """Check the user's schedule, and return whether it steps once an epoch rather than once an update."""
-    if warmup_epochs and not config.sets_rates:
-        raise IGOError("the warm-up is part of your schedule; leave warmup_epochs out")
-    if schedule is None:
-        if config.method == "trade" or steps is not None:
-            raise IGOError("the trade needs schedule=: your scheduler, or a function of the run's fraction")
-        return False
-    if config.sets_rates:
+def _refuse_schedule(config: IGOConfig, schedule: Any, steps: str | None) -> None:
+    """Refuse `schedule` and `schedule_steps` in a run under one of the paper's methods."""
+    if schedule is not None:
         raise IGOError(
             f"method {config.method} brings its own schedule; leave yours out, or use method trade"
         )
+    if steps is not None:
+        raise IGOError(_NEEDS_SCHEDULE)
+
+
+def _check_schedule(config: IGOConfig, schedule: Any, steps: str | None, warmup_epochs: float) -> None:
+    """Refuse arguments that do not fit a run under the user's own learning-rate schedule."""
+    if warmup_epochs:
+        raise IGOError("the warm-up is part of your schedule; leave warmup_epochs out")
+    if schedule is None and (config.method == "trade" or steps is not None):
+        raise IGOError(_NEEDS_SCHEDULE)
     if hasattr(schedule, "step_with_optimizer"):
         raise IGOError(
             "a prepared scheduler steps once for each process; give IGOLoader one that was not prepared, "
             "with its length in the run's updates"
         )
+
+
+def _steps_each_epoch(schedule: Any, steps: str | None) -> bool:
+    """Return whether the user's schedule steps once an epoch, and not once an update.
+
+    `steps` is the user's answer. It is required where the scheduler itself does not tell.
+    """
     if steps is None:
         if hasattr(schedule, "step") and not (hasattr(schedule, "t_in_epochs") or watches_metric(schedule)):
             # A wrong guess would give another schedule, without a sign.

@@ -70,8 +70,16 @@ class LoaderSource(ABC):
         return (self._generator or torch.default_generator).initial_seed()
 
     @abstractmethod
-    def configure(self, config: IGOConfig, first_batch: int, micro_batch_size: int | None) -> Limits:
-        """Take the run's settings, and return the batch sizes that this source can make."""
+    def configure(self, config: IGOConfig, first_batch: int, micro_batch_size: int | None) -> None:
+        """Settle the micro-batch size from the run's settings, and refuse what this source cannot read."""
+
+    @abstractmethod
+    def finest_limits(self) -> Limits:
+        """Return the batch sizes that this source can make, in the finest steps that the data allows."""
+
+    @abstractmethod
+    def whole_pass_limits(self) -> Limits:
+        """Return the batch sizes that this source can make, in steps of one micro-batch on each process."""
 
     @abstractmethod
     def read(self, updates: Sequence[Update], seed: int, epoch: int) -> Iterator[UpdateShare]:
@@ -98,15 +106,19 @@ class IndexedSource(LoaderSource):
         self.sampled = len(self.dataset if self._sampler is None else self._sampler)
         self._reader = Reader(self.dataset, **(reading_options(data) if is_loader else {}))
 
-    def configure(self, config: IGOConfig, first_batch: int, micro_batch_size: int | None) -> Limits:
+    def configure(self, config: IGOConfig, first_batch: int, micro_batch_size: int | None) -> None:
         processes = self._replicas.count
         usual_batch = self.batch_size or min(first_batch, self.epoch_samples)
         self._micro_batch_size = micro_batch_size or math.ceil(usual_batch / processes)
         self._multiple = config.batch_multiple or 1
-        if config.sets_rates:
-            return Limits(self.batch_size if self.drop_last and self.batch_size else 1)
         one_pass = micro_batch_size * processes if micro_batch_size else self.batch_size
-        return Limits(min(one_pass or first_batch, first_batch))
+        self._pass_samples = min(one_pass or first_batch, first_batch)
+
+    def finest_limits(self) -> Limits:
+        return Limits(self.batch_size if self.drop_last and self.batch_size else 1)
+
+    def whole_pass_limits(self) -> Limits:
+        return Limits(self._pass_samples)
 
     def read(self, updates: Sequence[Update], seed: int, epoch: int) -> Iterator[UpdateShare]:
         order = self._order(seed, epoch)

@@ -70,7 +70,7 @@ class StreamSource(LoaderSource):
             self._loader = DataLoader(self.dataset, plain.batch_size, drop_last=self.drop_last, **options)
             self.batch_size, self.sampled = plain.batch_size * replicas.count, length * replicas.count
 
-    def configure(self, config: IGOConfig, first_batch: int, micro_batch_size: int | None) -> Limits:
+    def configure(self, config: IGOConfig, first_batch: int, micro_batch_size: int | None) -> None:
         whole = self.batch_size
         if micro_batch_size not in (None, whole // self._replicas.count):
             raise IGOError("a stream's micro-batches are its DataLoader's; leave micro_batch_size out")
@@ -80,6 +80,12 @@ class StreamSource(LoaderSource):
                     f"a stream is read in whole batches of its DataLoader, so {name} must be a multiple of "
                     f"{whole}, not {size}"
                 )
+
+    def finest_limits(self) -> Limits:
+        return self.whole_pass_limits()  # The stream's batches are never cut.
+
+    def whole_pass_limits(self) -> Limits:
+        whole = self.batch_size
         return Limits(whole, impossible=lambda size: size % whole > 0 and size < self.epoch_samples)
 
     def read(self, updates: Sequence[Update], seed: int, epoch: int) -> Iterator[UpdateShare]:

@@ -16,7 +16,7 @@ from igo_timm._checks import check_names
 from igo_timm._errors import IGOError
 from igo_timm.integrations.timm._script import (
     SUPPORTED,
-    ScriptSchedule,
+    ScheduleName,
     callers,
     has_live_batch,
     leave_stored_plan,
@@ -60,11 +60,13 @@ def install() -> None:
     _rebind(create_scheduler_v2, _wrap_create_scheduler(create_scheduler_v2))
     _rebind(scheduler_kwargs, _wrap_scheduler_kwargs(scheduler_kwargs))
     for rule, (path, description) in _OPTIMIZERS.items():
-        traits: dict[str, Any] = {"has_eps": False, "has_momentum": True}
-        traits["defaults"] = {"nu": 1.0} if rule == "nshb" else None
-        default_registry.register(OptimInfo(rule, path, description, **traits))
+        features: dict[str, Any] = {"has_eps": False, "has_momentum": True}
+        features["defaults"] = {"nu": 1.0} if rule == "nshb" else None
+        default_registry.register(OptimInfo(rule, path, description, **features))
         planned = f"igo_timm.integrations.timm._planned.Planned{rule.upper()}"
-        default_registry.register(OptimInfo(f"igo_{rule}", planned, f"{description}, under a plan", **traits))
+        default_registry.register(
+            OptimInfo(f"igo_{rule}", planned, f"{description}, under a plan", **features)
+        )
 
     import igo_timm.models._convnet
     import igo_timm.models._resnet
@@ -137,7 +139,7 @@ def _wrap_scheduler_kwargs(convert: Callable[..., Any]) -> Callable[..., Any]:
         ours = options["sched"] in PLAN_SCHEDULERS or "igo_" in str(getattr(cfg, "opt", "")).lower()
         ours = ours or not {"method", "batch_schedule"}.isdisjoint(getattr(cfg, "opt_kwargs", None) or ())
         if ours and has_live_batch(cfg):
-            options["sched"] = ScriptSchedule(options["sched"], cfg)
+            options["sched"] = ScheduleName(options["sched"], cfg)
         return options
 
     return scheduler_kwargs
@@ -153,22 +155,26 @@ def _wrap_create_scheduler(create: Callable[..., Any]) -> Callable[..., Any]:
         call.apply_defaults()
         options = dict(call.arguments)
         optimizer, sched, epochs = options["optimizer"], options["sched"], options["num_epochs"]
-        users = None
-        if keeps_schedule := _keeps_schedule(optimizer, sched):
-            users, epochs = create(*args, **kwargs)
-            check_created(users, sched)
-        elif follows_plan(optimizer, sched):
-            check_plan_options(options)
-        else:
-            leave_stored_plan(optimizer)
-            return create(*args, **kwargs)
-        if isinstance(sched, ScriptSchedule) and options["updates_per_epoch"]:
-            from igo_timm.integrations.timm._script_scheduler import ScriptScheduler
+        in_script = isinstance(sched, ScheduleName) and options["updates_per_epoch"]
+        if _keeps_schedule(optimizer, sched):
+            user_scheduler, epochs = create(*args, **kwargs)
+            check_created(user_scheduler, sched)
+            if not in_script:  # The optimizer refuses to step until an IGOLoader has taken it up.
+                return user_scheduler, epochs
+            from igo_timm.integrations.timm._script_scheduler import UserScriptScheduler
 
-            run = _script_run(sched.args, options["updates_per_epoch"], exact=keeps_schedule)
-            return ScriptScheduler(optimizer, users, run, epochs, options), epochs
-        # Any other caller gets timm's scheduler, and the optimizer refuses to step until IGOLoader has it.
-        return users if keeps_schedule else _own_scheduler(options), epochs
+            run = _script_run(sched.args, options["updates_per_epoch"], exact=True)
+            return UserScriptScheduler(optimizer, user_scheduler, run, epochs, options), epochs
+        if follows_plan(optimizer, sched):
+            check_plan_options(options)
+            if not in_script:
+                return _own_scheduler(options), epochs
+            from igo_timm.integrations.timm._script_scheduler import PaperScriptScheduler
+
+            run = _script_run(sched.args, options["updates_per_epoch"], exact=False)
+            return PaperScriptScheduler(optimizer, None, run, epochs, options), epochs
+        leave_stored_plan(optimizer)
+        return create(*args, **kwargs)
 
     return create_scheduler_v2
 
@@ -218,11 +224,11 @@ def _script_run(args: Any, updates_per_epoch: int, *, exact: bool) -> ScriptRun:
 
 def follows_plan(optimizer: Any, sched: str | None) -> bool:
     """Return whether the optimizer and `sched` ask for the paper's plan. Raise if they disagree."""
-    from igo_timm.optim._link import describe, plan_request
+    from igo_timm.optim._link import optimizer_fields, plan_request
 
     request = plan_request(optimizer)
     if sched in PLAN_SCHEDULERS:
-        named, actual = sched.removeprefix("igo_"), describe(optimizer)["optimizer"]
+        named, actual = sched.removeprefix("igo_"), optimizer_fields(optimizer)["optimizer"]
         if named not in ("igo", actual) and (named, actual) not in (("shb", "momentum"), ("qhm", "nshb")):
             raise IGOError(f"the scheduler {sched} contradicts the optimizer, {actual}; use --sched igo")
         return True

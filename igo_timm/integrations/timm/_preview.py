@@ -68,8 +68,9 @@ def preview_script(settings: Mapping[str, Any], num_samples: int, world_size: in
             f"{args.opt} under --sched {args.sched} follows no plan; to trade that schedule, add "
             f"--opt {with_igo(args.opt)}"
         )
-    run_schedule = _schedule_by_factories(run)
-    notes = (*run_schedule.plan.notes, *run.notes(run_schedule))
+    scheduler = _scheduler_by_factories(run)
+    run_schedule = scheduler.driver.run_schedule
+    notes = (*run_schedule.plan.notes, *scheduler.notes())
     return dataclasses.replace(run_schedule, plan=dataclasses.replace(run_schedule.plan, notes=notes))
 
 
@@ -132,8 +133,8 @@ def _loader_length(args: argparse.Namespace, num_samples: int) -> int:
     return share // args.batch_size
 
 
-def _schedule_by_factories(run: ScriptRun) -> RunSchedule:
-    """Call timm's factories as train.py does, and return the schedule that our scheduler plans."""
+def _scheduler_by_factories(run: ScriptRun) -> Any:
+    """Call timm's factories as train.py does, and return the `ScriptScheduler` that they give."""
     import timm.optim
     import timm.scheduler
     from torch import nn
@@ -146,11 +147,11 @@ def _schedule_by_factories(run: ScriptRun) -> RunSchedule:
             nn.Linear(2, 2), **timm.optim.optimizer_kwargs(args), **keywords
         )
         options = timm.scheduler.scheduler_kwargs(args)
-        scheduler: Any = timm.scheduler.create_scheduler_v2(
+        scheduler, _ = timm.scheduler.create_scheduler_v2(
             optimizer, **options, updates_per_epoch=run.first_updates
-        )[0]
+        )
     except IGOError:
         raise
     except Exception as error:  # timm checks few of these settings, so a bad one may raise anything.
         raise IGOError(f"timm cannot create {args.opt} under --sched {args.sched}: {error}") from error
-    return scheduler.driver.run_schedule
+    return scheduler

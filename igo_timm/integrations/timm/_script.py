@@ -14,7 +14,7 @@ SUPPORTED = "igo_timm supports timm's train.py of versions 1.0.29 to 1.0.32"
 _SIGNATURE_FLAGS = ("lr_base_size", "recovery_interval", "device_modules")
 
 
-class ScriptSchedule(str):
+class ScheduleName(str):
     """A scheduler's name that also carries the script's `args`, from `scheduler_kwargs` to the factory."""
 
     args: Any

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from igo_timm._checks import flag_of
 from igo_timm._errors import IGOError
 from igo_timm.integrations.timm._script import SUPPORTED, splits_short_updates
-from igo_timm.plan._config import IGOConfig, with_settings
+from igo_timm.plan._config import IGOConfig
 from igo_timm.plan._timeline import BatchSchedule, Limits, Timeline
 
 if TYPE_CHECKING:
@@ -94,8 +94,6 @@ class ScriptRun:
                 f"At the starting batch size, train.py 1.0.29 splits an epoch's last update in two: there, "
                 f"{baseline:,} updates become {own:,}."
             )
-        if run_schedule.sets_rates and (warmup := getattr(self.args, "warmup_epochs", 0)):
-            yield f"Warm-up scales the plan's lr for {warmup:g} epochs; --warmup-epochs 0 turns it off."
 
     def _count_updates(self, timeline: Timeline) -> int:
         """Count a run's updates, with the extra one of each split epoch that lies ahead."""
@@ -119,8 +117,8 @@ class ScriptRun:
                 f"{SUPPORTED}"
             )
 
-    def checked(self, config: IGOConfig, epochs: int) -> IGOConfig:
-        """Refuse settings that the script cannot follow, and return the config with its stages set."""
+    def check_settings(self, config: IGOConfig, epochs: int) -> None:
+        """Refuse settings and flags that the script cannot follow in a run of `epochs` epochs."""
         for flag in ("naflex_loader", "train_img_sizes"):
             if getattr(self.args, flag, None):
                 raise IGOError(
@@ -143,18 +141,20 @@ class ScriptRun:
                 f"the script grows the batch in whole micro-batches, so batch_multiple must be a multiple of "
                 f"{self.micro_batch} (--batch-size x processes), not {config.batch_multiple}"
             )
+
+    def warn_of_idle_flags(self) -> None:
+        """Warn of flags that shape only timm's own schedules, in a run where a plan replaces those."""
         idle = [
             flag_of(name)
             for name, default in _IDLE_UNDER_A_PLAN.items()
             if getattr(self.args, name, None) not in (None, default)
         ]
-        if idle and config.sets_rates:
+        if idle:
             warnings.warn(
                 f"The paper's method replaces timm's schedule, so {', '.join(idle)} will have no effect. To "
                 f"keep a schedule of timm's, use --opt-kwargs method=trade.",
                 stacklevel=2,
             )
-        return with_settings(config, stages=config.stages or epochs) if config.sets_rates else config
 
     def check_compiling(self, batches: BatchSchedule) -> None:
         """Refuse CUDA graphs if gradient accumulation would start in mid-run.
