@@ -163,10 +163,11 @@ def _flat_gradient(loss: Tensor, parameters: Sequence[nn.Parameter], like: Tenso
 
 
 @contextmanager
-def training_mode(model: nn.Module) -> Iterator[Callable[[], None]]:
+def training_mode(model: nn.Module, copies_on: str | None = None) -> Iterator[Callable[[], None]]:
     """Put a model in training mode for a block, and restore its modes and buffers afterwards.
 
     It yields a function that undoes at once what a forward pass wrote, such as BatchNorm's statistics.
+    The buffers' copies wait on the device `copies_on`, or by default beside the buffers.
     """
     modes = [(module, module.training) for module in model.modules()]
     owned = [(module, *named) for module in model.modules() for named in module.named_buffers(recurse=False)]
@@ -177,7 +178,7 @@ def training_mode(model: nn.Module) -> Iterator[Callable[[], None]]:
         for module in model.modules()
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
     ]
-    saved = [tensor.detach().clone() for tensor in written]
+    saved = [tensor.detach().to(copies_on or tensor.device, copy=True) for tensor in written]
 
     def undo() -> None:
         for module, name, buffer in owned:
