@@ -153,6 +153,12 @@ def test_a_stored_checkpoint_of_timms_script_resumes(name):
     assert_script_kept(name, now, recorded("timm_script")[name]["resumed"])
 
 
+def assert_log_kept(now, then):
+    if "loss" in then:  # Transformers 4 rounds it to four places.
+        assert now["loss"] == pytest.approx(then.pop("loss"), abs=1e-4)
+    assert_kept(now, then, FLOAT32)
+
+
 def recorded_by_igo_trainer(name):
     """Without what depends on a model's random numbers, which are now Trainer's."""
     then = recorded("igo_trainer")[name]
@@ -165,7 +171,7 @@ def recorded_by_igo_trainer(name):
 @pytest.mark.parametrize("name", [name for name in cases.TRAINER_RUNS if name != "defaults"])
 def test_igo_trainer_gives_the_same_run(name):
     now, then = cases.run_igo_trainer(name), recorded_by_igo_trainer(name)
-    assert_kept(now["log"], then.pop("log"), FLOAT32)
+    assert_log_kept(now["log"], then.pop("log"))
     assert_kept(now, then)
 
 
@@ -174,7 +180,7 @@ def test_a_stored_checkpoint_of_igo_trainer_resumes(name):
     shutil.copytree(RELEASE / "igo_trainer" / name, name)
     now = cases.run_igo_trainer(name, resume=Path(name, cases.TRAINER_CHECKPOINT))
     then = recorded_by_igo_trainer(name)
-    assert_kept(now["log"], then.pop("log"), FLOAT32)
+    assert_log_kept(now["log"], then.pop("log"))
     assert_kept(now, then | {"updates": then["updates"][8:]})
 
 
