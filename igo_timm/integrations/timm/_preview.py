@@ -147,6 +147,8 @@ def _scheduler_by_factories(run: ScriptRun) -> Any:
             nn.Linear(2, 2), **timm.optim.optimizer_kwargs(args), **keywords
         )
         options = timm.scheduler.scheduler_kwargs(args)
+        if options["decay_epochs"] is None:  # That means the default, but timm 1.0.29 fails on it.
+            del options["decay_epochs"]
         scheduler, _ = timm.scheduler.create_scheduler_v2(
             optimizer, **options, updates_per_epoch=run.first_updates
         )
