@@ -87,8 +87,8 @@ def train(
             The targets are class numbers, or under mixup each class's probability.
         on_update: `on_update(values, model)` is called on the main process after each update, with its
             `epoch`, `updates`, `samples`, `batch_size`, `lr` and `loss`. Return True to save and stop.
-        on_epoch: The same after each epoch, with its row of `metrics.jsonl`. Numbers that it adds to the row
-            are stored there.
+        on_epoch: The same after each epoch, with its row of `metrics.jsonl` and the run's `epochs`. Numbers
+            that it adds to the row are stored there.
         **settings: The other flags of `igo-timm train`, with underscores.
 
     Returns:
