@@ -40,7 +40,7 @@ def trainer_history(files: Sequence[Path]) -> History:
     if state["global_step"]:
         if not any("samples_done" in row for row in history.rows):
             history.notes.append("Samples are unknown, as its log does not count them.")
-        _read_time(history, end)
+        _read_time(history, state, end)
     return history
 
 
@@ -106,8 +106,11 @@ def _read_rows(history: History, state: State) -> None:
         history.notes.append(f"It was last evaluated after update {evaluated[-1]:,} of {last:,}.")
 
 
-def _read_time(history: History, end: State) -> None:
-    """Keep a time only if it counts from the run's start."""
+def _read_time(history: History, state: State, end: State) -> None:
+    """Give the rows their times if those count from the run's start, or else add a note that says why not.
+
+    `end` is the entry that Trainer logs after training, or empty if the state was saved before that.
+    """
     if any("seconds_done" in row for row in history.rows):
         if "seconds_done" not in next(row for row in history.rows if row["updates_done"]):
             for row in history.rows:
@@ -115,11 +118,54 @@ def _read_time(history: History, end: State) -> None:
             history.notes.append("Time is unknown, as the first part of the run logged none.")
     elif not end:
         history.notes.append("Time is unknown; call trainer.save_state() after training.")
+    elif not _speed_covers_run(end):
+        history.notes.append("Time is unknown, as it was resumed or stopped early.")
+    elif not _loss_covers_run(state, end):
+        history.notes.append("Time is unknown, as it was resumed, or logged too few losses to rule that out.")
     else:
-        # After a resume, `train_runtime` is that of the last part, and so is the rate beside it.
-        rate, runtime = end.get("train_steps_per_second", 0), end["train_runtime"]
-        rounding = 5e-4 * runtime + 1e-6  # Trainer rounds the rate to three places, and the time to four.
-        if is_number(rate) and abs(rate * runtime - end["step"]) <= rounding + 5e-5 * rate:
-            history.rows[-1]["seconds_done"] = runtime
-        else:
-            history.notes.append("Time is unknown, as it was resumed or stopped early.")
+        history.rows[-1]["seconds_done"] = end["train_runtime"]
+
+
+def _speed_covers_run(end: State) -> bool:
+    """Tell whether the final steps per second, times the runtime, give all of the run's steps.
+
+    After a resume, `train_runtime` is that of the last part. Recent versions of Transformers then count only
+    that part's steps, which shows here. Versions such as 4.57 and 5.6 count `max_steps` all the same.
+    """
+    speed, runtime = end.get("train_steps_per_second", 0), end["train_runtime"]
+    if not is_number(speed):
+        return False
+    rounding = 5e-4 * runtime + 5e-5 * speed + 1e-6  # The speed has three decimal places, and the time four.
+    return abs(speed * runtime - end["step"]) <= rounding
+
+
+def _loss_covers_run(state: State, end: State) -> bool:
+    """Tell whether the final `train_loss` includes the losses of the run's first steps.
+
+    The versions whose speed hides a resume divide the last part's sum of losses by all steps, so their
+    `train_loss` falls short of the logged losses. The answer is no if the log is too coarse to show that.
+    """
+    logged = [entry for entry in state["log_history"] if "loss" in entry]
+    numbers = [end.get("train_loss"), state.get("save_steps"), *(entry["loss"] for entry in logged)]
+    if not logged or not end["step"] or not all(map(is_number, numbers)):
+        return False
+    steps = end["step"]
+    unlogged_steps, last_loss = steps - logged[-1]["step"], logged[-1]["loss"]
+    shortfall = _summed_loss(logged, steps) + unlogged_steps * last_loss - end["train_loss"] * steps
+    # The unlogged steps' loss is taken to be within half of the last logged one, which may have four places.
+    tolerance = unlogged_steps * abs(last_loss) / 2 + 5e-5 * steps
+
+    # Trainer saves by steps or by epochs. A callback may save sooner, so a twentieth of the run must show.
+    first_checkpoint = min(state["save_steps"], steps / state["epoch"], steps / 20)
+    resume_would_show = abs(_summed_loss(logged, max(first_checkpoint, 1))) > 2 * tolerance
+    return resume_would_show and abs(shortfall) <= tolerance
+
+
+def _summed_loss(logged: Sequence[State], steps: float) -> float:
+    """Add up the losses of the first `steps` steps. Each entry logs the mean since the entry before it."""
+    total, start = 0.0, 0.0
+    for entry in logged:
+        stop = min(entry["step"], steps)
+        total += (stop - start) * entry["loss"]
+        start = stop
+    return total

@@ -1,12 +1,15 @@
 """`igo-timm report` on the files that Trainer and IGOTrainer really write."""
 
 import json
+import math
+import statistics
 
 import pytest
 from transformers import Trainer
 
 import igo_timm
 from igo_timm import IGOConfig, IGOError
+from igo_timm.report._trainer_state import trainer_history
 from tests.integrations.transformers_kit import Classifier, arguments, logged, make_trainer, points
 from tests.trainer.toys import Net
 
@@ -71,12 +74,52 @@ def test_checkpoints_alone_give_updates_and_nothing_is_made_up(report, tmp_path,
     assert report(first / "trainer_state.json")[0] == summary[1:]
 
 
-def test_a_resumed_runs_time_is_not_that_of_its_last_part(report, tmp_path, capsys):
-    baseline(tmp_path / "run").train()
-    trained(baseline(tmp_path / "run"), resume_from_checkpoint=str(tmp_path / "run/checkpoint-13"))
+@pytest.mark.parametrize("logging_steps", [1, 5, 20, 500])
+def test_a_resumed_runs_time_is_not_that_of_its_last_part(report, tmp_path, capsys, logging_steps):
+    baseline(tmp_path / "run", logging_steps=logging_steps).train()
+    again = baseline(tmp_path / "run", logging_steps=logging_steps)
+    trained(again, resume_from_checkpoint=str(tmp_path / "run/checkpoint-13"))
     (row,), _ = report(tmp_path / "run")
     assert (row["updates"], row["seconds"]) == ("26", "")
     assert "was resumed" in capsys.readouterr().out
+
+
+def write_older_state(folder, losses, logging_steps, resumed_at=0):
+    """Write the state of Transformers 4.57 after one epoch of these losses, whose last part took 50 s."""
+    log, start = [], 0
+    for step in range(logging_steps, len(losses) + 1, logging_steps):
+        if start < resumed_at < step:
+            start = resumed_at
+        loss = round(statistics.fmean(losses[start:step]), 4)
+        log.append({"step": step, "epoch": step / len(losses), "loss": loss})
+        start = step
+    end = {
+        "step": len(losses),
+        "epoch": 1.0,
+        "train_runtime": 50.0,
+        "train_steps_per_second": round(len(losses) / 50, 3),
+        "train_loss": sum(losses[resumed_at:]) / len(losses),
+    }
+    state = {"global_step": len(losses), "max_steps": len(losses), "epoch": 1.0, "save_steps": 500}
+    (folder / "trainer_state.json").write_text(json.dumps(state | {"log_history": [*log, end]}))
+    return folder
+
+
+FALLING = [2 / (1 + step / 300) + 0.1 * math.sin(step) for step in range(937)]
+
+
+@pytest.mark.parametrize("logging_steps", [1, 10, 100, 937])
+def test_an_older_trainers_whole_run_has_its_time(report, tmp_path, logging_steps):
+    (row,), _ = report(write_older_state(tmp_path, FALLING, logging_steps))
+    assert row["seconds"] == "50.0"
+
+
+@pytest.mark.parametrize("losses", [FALLING, [1.0] * 937, [0.0] * 937], ids=["falling", "flat", "zero"])
+@pytest.mark.parametrize("logging_steps", [1, 10, 100, 500, 1000])
+def test_an_older_trainers_resumed_run_has_no_time(tmp_path, losses, logging_steps):
+    for resumed_at in (47, 500, 930):
+        write_older_state(tmp_path, losses, logging_steps, resumed_at)
+        assert trainer_history([tmp_path / "trainer_state.json"]).results()["seconds"] is None
 
 
 def test_the_best_checkpoints_score_is_not_taken_for_the_last(report, tmp_path, capsys):
