@@ -224,6 +224,8 @@ def _schedule(args: Namespace) -> dict[str, Any]:
     from timm.scheduler import create_scheduler_v2, scheduler_kwargs
 
     options = inspect.unwrap(scheduler_kwargs)(args)
+    if options["decay_epochs"] is None:  # Later scripts mean the default, but timm 1.0.29 would fail.
+        del options["decay_epochs"]
     try:
         _, epochs = create_scheduler_v2(
             torch.optim.SGD([torch.zeros(1)], 1), **options, updates_per_epoch=100

@@ -35,6 +35,11 @@ def test_a_later_scripts_defaults_give_the_same_run(typed):
     assert later == older
 
 
+def test_an_empty_decay_epochs_leaves_a_step_schedule_at_timms_default():
+    settings = from_script(SCRIPT | LATER_DEFAULTS | {"sched": "step"}, {}, "args.yaml")
+    assert "decay_epochs" not in settings["sched_kwargs"]
+
+
 @pytest.mark.parametrize(
     ("name", "value"), [("task", "multilabel"), ("loss", "asl"), ("eval_metric", "top5"), ("stop_epoch", 3)]
 )
