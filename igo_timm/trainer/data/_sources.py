@@ -12,7 +12,6 @@ from typing import TypeAlias
 import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
-from huggingface_hub.errors import HfHubHTTPError
 
 from igo_timm._errors import IGOError
 from igo_timm.trainer.data._cache import cache_entry
@@ -200,8 +199,9 @@ def _http_status(error: BaseException) -> int | None:
     """Return the status code of the Hub's answer that led to an error, if one did."""
     cause = error.__cause__ or error.__context__
     while cause is not None:
-        if isinstance(cause, HfHubHTTPError) and cause.response is not None:
-            return cause.response.status_code
+        response = getattr(cause, "response", None)  # The error's class depends on the Hub client's version.
+        if response is not None:
+            return response.status_code
         cause = cause.__cause__ or cause.__context__
     return None
 

@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 import datasets
 import huggingface_hub
 import pytest
+from huggingface_hub import file_download
 
 import igo_timm
 from igo_timm._errors import IGOError
@@ -25,6 +26,8 @@ configs:
 ---
 """
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
+# A session keeps the settings under which it was opened. Before version 1, the function had the other name.
+close_session = getattr(huggingface_hub, "close_session", None) or huggingface_hub.utils.reset_sessions
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -96,6 +99,7 @@ def hub(table, tmp_path, monkeypatch):
     for files in server.files.values():
         files["README.md"] = CARD
     address = f"http://127.0.0.1:{server.server_port}"
+    file_address = address + "/{repo_id}/resolve/{revision}/{filename}"
     for module, values in {
         datasets.config: {
             "HF_ENDPOINT": address,
@@ -106,7 +110,7 @@ def hub(table, tmp_path, monkeypatch):
         },
         huggingface_hub.constants: {
             "ENDPOINT": address,
-            "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HUGGINGFACE_CO_URL_TEMPLATE": file_address,
             "HF_HUB_CACHE": str(tmp_path / "hub"),
             "HF_HUB_OFFLINE": False,
             "HF_HUB_DISABLE_TELEMETRY": True,
@@ -115,6 +119,8 @@ def hub(table, tmp_path, monkeypatch):
     }.items():
         for name, value in values.items():
             monkeypatch.setattr(module, name, value)
+    # Before version 1, this module has a copy of the constant.
+    monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", file_address, raising=False)
     no_waits = types.SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})
     monkeypatch.setattr("huggingface_hub.utils._http.time", no_waits)
 
@@ -128,12 +134,12 @@ def hub(table, tmp_path, monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", only_this_server)
     monkeypatch.setenv("no_proxy", "*")
-    huggingface_hub.close_session()
+    close_session()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
     server.shutdown()
     server.server_close()
-    huggingface_hub.close_session()
+    close_session()
     assert strays == []
 
 
