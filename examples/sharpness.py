@@ -7,10 +7,12 @@ smoothing never falls, ends with less sharpness than each graduated run.
 """
 
 import argparse
+import runpy
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -24,15 +26,10 @@ RADIUS = 0.0002
 ASCENT_STEPS = 20
 IMAGES = 1024
 BATCH_SIZE = 128
-METHODS = ("constant", "lr", "momentum", "lr_batch", "momentum_batch", "lr_momentum")
+RECIPE = Path(__file__).parents[1] / "recipes" / "igo_methods.py"
 # Every scale trains on the whole data set, so that the measured images are training images.
-SCALES: dict[str, dict[str, Any]] = {
-    "paper": {"epochs": 200, "batch_size": 256, "precision": "auto", "few_shapes": "always"},
-    "cpu": {"epochs": 10, "batch_size": 64},
-    "smoke": {"epochs": 2, "batch_size": 64},
-}
-# The two other scales are the paper's, for this many epochs.
-EPOCHS = {"short": 30, "small_net": 200} | {scale: settings["epochs"] for scale, settings in SCALES.items()}
+SUBSETS = ("train_num_samples", "val_num_samples")
+CHANGES: dict[str, dict[str, Any]] = {"paper": {"precision": "auto"}, "cpu": {}, "smoke": {"batch_size": 64}}
 
 
 def largest_rise(loss: Callable[[Tensor], Tensor], weights: Tensor, radius: Tensor | float) -> float:
@@ -76,12 +73,11 @@ class Sharpness:
     images: np.ndarray
     labels: np.ndarray
     training_images: int
-    epochs: int
 
     def __call__(self, row: dict[str, Any], model: nn.Module) -> None:
         if row["samples"] != self.training_images:
             raise igo_timm.IGOError("sharpness is measured on training images, so train on all of them")
-        if row["epoch"] + 1 not in (self.epochs // 2, self.epochs):
+        if row["epoch"] + 1 not in (row["epochs"] // 2, row["epochs"]):
             return
         model.eval()
         weights = torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
@@ -109,16 +105,14 @@ def first_images(dataset: str) -> tuple[np.ndarray, np.ndarray, int]:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--dataset", default="uoft-cs/cifar100")
-    parser.add_argument("--scale", default="cpu")
-    parser.add_argument("--epochs", type=int)
-    flags, _ = parser.parse_known_args(argv)  # The callback needs these. `run_experiment` reads them too.
+    flags, _ = parser.parse_known_args(argv)  # The callback needs this flag, as `run_experiment` does.
 
     def grid(scale: str, model: str) -> list[dict[str, Any]]:
-        callback = Sharpness(*first_images(flags.dataset), epochs=flags.epochs or EPOCHS[flags.scale])
+        changes = CHANGES[scale] | {"on_epoch": Sharpness(*first_images(flags.dataset))}
         return [
-            {"group": "SHB", "label": method, "opt": "igo_shb", "method": method, "on_epoch": callback}
-            | SCALES[scale]
-            for method in METHODS
+            {name: value for name, value in run.items() if name not in SUBSETS} | changes
+            for run in runpy.run_path(str(RECIPE))["grid"](scale, model)
+            if run["group"] == "SHB"
         ]
 
     return igo_timm.run_experiment("curves", grid, description=__doc__, argv=argv)

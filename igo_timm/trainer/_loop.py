@@ -219,9 +219,10 @@ class TrainingLoop:
         run = self._run
         if run.hooks.on_epoch is None:
             return {}
-        edited = dict(row)
+        given = row | {"epochs": run.settings.epochs}
+        edited = dict(given)
         self._halt |= asks_to_stop(run.hooks.on_epoch, edited, run.result)
-        added = added_numbers(row, edited)
+        added = added_numbers(given, edited)
         if added:
             self._log_to_trackers(added, row["epoch"])
         return added

@@ -54,7 +54,9 @@ def test_the_example_measures_the_images_as_the_trainer_sees_them(like_cifar, tm
 def test_measuring_leaves_the_model_as_it_was(like_cifar):
     model = timm.create_model("convnet_cifar_small", num_classes=3)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    example["Sharpness"](*example["first_images"](like_cifar), epochs=1)({"epoch": 0, "samples": 24}, model)
+    example["Sharpness"](*example["first_images"](like_cifar))(
+        {"epoch": 0, "epochs": 1, "samples": 24}, model
+    )
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(parameter.grad is None for parameter in model.parameters())
 
@@ -70,9 +72,10 @@ def test_its_runs_at_paper_scale_are_those_of_figure_5(like_cifar, monkeypatch):
     ]
 
 
-@pytest.mark.parametrize("flags", ["--scale short", "--scale small_net", "--scale cpu --epochs 7"])
-def test_it_measures_at_the_runs_real_end(like_cifar, tmp_path, monkeypatch, flags):
-    monkeypatch.setattr("igo_timm.cli._experiment._run", run_grid := Mock())
-    example["main"]([*flags.split(), "--dataset", like_cifar, "--output", str(tmp_path / "out")])
-    run = run_grid.call_args.args[0].experiments[0].runs[0]
-    assert run.callbacks["on_epoch"].epochs == run.settings["epochs"]
+def test_it_measures_halfway_through_the_run_and_at_its_end(like_cifar):
+    callback = example["Sharpness"](*example["first_images"](like_cifar))
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, 3))
+    rows = [{"epoch": epoch, "epochs": 7, "samples": 24} for epoch in range(7)]
+    for row in rows:
+        callback(row, model)
+    assert [row["epoch"] + 1 for row in rows if "sharpness" in row] == [3, 7]

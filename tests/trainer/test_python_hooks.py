@@ -102,7 +102,7 @@ def test_callbacks_see_the_run_and_do_not_change_it(toy_images, tmp_path):
         toy_images, tmp_path / "run", True, on_update=on_update, on_epoch=lambda row, _: epochs.append(row)
     )
     assert_same_weights(run.output, plain.output)
-    assert epochs == run.metrics
+    assert epochs == [row | {"epochs": 3} for row in run.metrics]
     assert [values["updates"] for values in updates] == list(
         range(1, sum(row["updates"] for row in epochs) + 1)
     )
