@@ -53,11 +53,7 @@ def write_csv(rows: Rows, path: str | Path) -> None:
 
 def for_reading(rows: Rows) -> list[dict[str, Any]]:
     """Rows for a table: results rounded, and each `<name>_std` joined to its mean as "mean ± std"."""
-
-    def is_spread(row: Mapping[str, Any], key: str) -> bool:
-        return key.endswith("_std") and key.removesuffix("_std") in row
-
-    return [{key: _rounded(row, key) for key in row if not is_spread(row, key)} for row in rows]
+    return [{key: _rounded(row, key) for key in row if not key.endswith("_std")} for row in rows]
 
 
 def _rounded(row: Mapping[str, Any], key: str) -> Any:

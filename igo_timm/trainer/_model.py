@@ -7,6 +7,7 @@ from typing import Any
 
 import timm
 import torch
+from accelerate.utils import is_compiled_module
 from timm.models import get_pretrained_cfg, parse_model_name
 from torch import nn
 
@@ -26,7 +27,7 @@ def model_config(model: str | nn.Module, settings: TrainSettings) -> dict[str, A
             raise IGOError(
                 "drop, drop_path and model_kwargs are for a timm name, not for a module that is already built"
             )
-        if hasattr(model, "_orig_mod"):
+        if is_compiled_module(model):
             raise IGOError("pass the model uncompiled, with compile=True")
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise IGOError("the model has no parameter to train")
