@@ -17,8 +17,11 @@ _HOMES = {
     "IGOLoader": "integrations.loop._loader",
     "IGOScheduler": "optim._scheduler",
     "IGOTrainer": "integrations.transformers._trainer",
+    "LoadedUpdate": "integrations.loop._loader",
     "NoiseMeasurement": "measure._estimates",
+    "Plan": "plan._plan",
     "RunResult": "trainer._train",
+    "Stage": "plan._plan",
     "attach": "integrations.transformers._trainer",
     "evaluate": "trainer._evaluate",
     "make_plan": "plan._make_plan",
@@ -37,6 +40,7 @@ if TYPE_CHECKING:
     from igo_timm.cli._experiment import run_experiment as run_experiment
     from igo_timm.cli._recipe import run_recipe as run_recipe
     from igo_timm.integrations.loop._loader import IGOLoader as IGOLoader
+    from igo_timm.integrations.loop._loader import LoadedUpdate as LoadedUpdate
     from igo_timm.integrations.transformers._trainer import IGOTrainer as IGOTrainer
     from igo_timm.integrations.transformers._trainer import attach as attach
     from igo_timm.measure._estimates import NoiseMeasurement as NoiseMeasurement
@@ -46,6 +50,8 @@ if TYPE_CHECKING:
     from igo_timm.optim._shb import SHB as SHB
     from igo_timm.plan._config import IGOConfig as IGOConfig
     from igo_timm.plan._make_plan import make_plan as make_plan
+    from igo_timm.plan._plan import Plan as Plan
+    from igo_timm.plan._plan import Stage as Stage
     from igo_timm.trainer._evaluate import evaluate as evaluate
     from igo_timm.trainer._predict import predict as predict
     from igo_timm.trainer._train import RunResult as RunResult
