@@ -110,9 +110,8 @@ def squared_norm(probe: Probe, population: float, vector: Tensor, factors: np.nd
     )
     # Adding the two kinds' roots bounds their cross term from above.
     trace = sum(weight * _root_trace(rows) for rows, weight in zip(kinds, weights, strict=True)) ** 2
-    trace *= (
-        noise.value / batch_variance(probe, population, probe.samples, np.ones_like(factors)).value
-    ) ** 2
+    unscaled_noise = batch_variance(probe, population, probe.samples, np.ones_like(factors))
+    trace *= (noise.value / unscaled_noise.value) ** 2  # The sketches were taken without the factors.
     # `vector` holds e itself, which adds tr(Σ²) to `along`.
     return Estimate(value, math.sqrt(4 * max(along - trace, 0) + 2 * trace + noise.se**2))
 

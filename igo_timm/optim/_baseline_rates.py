@@ -64,11 +64,8 @@ class BaselineRates:
         self._first_groups = _settings(optimizer)
         self._first_rates = current_rates(optimizer)
         self._first_state = _attributes(scheduler) if self._counts_steps else []
-        self._identity = [
-            clock.first_batch,
-            clock.total_samples,
-            float(self._first_groups[0].get("initial_lr", 0)),
-        ]
+        self._initial_lr = float(self._first_groups[0].get("initial_lr", 0))
+        self._identity = [clock.first_batch, clock.total_samples, self._initial_lr]
 
     def move_to(self, position: int) -> None:
         """Step the scheduler to where the baseline's would be after `position` samples."""
@@ -112,12 +109,14 @@ class BaselineRates:
 
     def recall_start(self, saved: Mapping[str, Any] | None) -> None:
         """Take the starting rates from a checkpoint, since a loaded optimizer holds decayed ones."""
-        if saved and saved["first_lr"] and saved["identity"][2] == self._identity[2]:
-            self._first_rates = saved["first_lr"]
+        if saved and saved["first_lr"]:
+            *_, initial_lr = saved["identity"]
+            if initial_lr == self._initial_lr:
+                self._first_rates = saved["first_lr"]
 
     def began_at(self, rates: list[float]) -> bool:
         """Return whether the optimizer came to us with these rates, and with no `initial_lr`."""
-        return [float(group["lr"]) for group in self._first_groups] == rates and not self._identity[2]
+        return [float(group["lr"]) for group in self._first_groups] == rates and not self._initial_lr
 
     def resume(
         self, saved: Mapping[str, Any] | None, position: int, lr_factor: float, *, same_kind: bool
@@ -146,9 +145,9 @@ class BaselineRates:
             with warnings.catch_warnings(action="ignore"):  # torch expects the optimizer to step in between.
                 _advance(self.scheduler, 0, self._step)
             for group, own in zip(groups, loaded, strict=True):
-                group.update(
-                    {key: value for key, value in own.items() if unchanged or not key.endswith("lr")}
-                )
+                for key, value in own.items():
+                    if unchanged or not key.endswith("lr"):  # Under other settings, the replayed rates hold.
+                        group[key] = value
         if saved and unchanged:
             write_rates(self.optimizer, [lr * (1 if replays else lr_factor) for lr in saved["lr"]])
         elif self.scheduler is None:
@@ -208,7 +207,8 @@ def _advance(scheduler: Any, done: int, step: int) -> None:
     if isinstance(scheduler, Rates):
         scheduler.move_to(step)
     elif _is_told(scheduler):
-        (scheduler.step if scheduler.t_in_epochs else scheduler.step_update)(step)
+        tell = scheduler.step if scheduler.t_in_epochs else scheduler.step_update
+        tell(step)
     else:
         if step - done > _STEPS_IN_A_ROW and _jumps(scheduler):
             scheduler.last_epoch, done = step - 1, step - 1
@@ -222,10 +222,9 @@ def watches_metric(scheduler: Any) -> bool:
     if step is None:
         return False
     needs = [each.name for each in inspect.signature(step).parameters.values() if each.default is each.empty]
-    names = [kind.__name__ for each in _parts(scheduler) for kind in type(each).__mro__]
-    return any("metric" in name or "loss" in name for name in needs) or any(
-        "Plateau" in name for name in names
-    )
+    if any("metric" in name or "loss" in name for name in needs):
+        return True
+    return any("Plateau" in base.__name__ for part in _parts(scheduler) for base in type(part).__mro__)
 
 
 def _described(scheduler: Any) -> str:
@@ -242,12 +241,16 @@ def _parts(scheduler: Any) -> list[Any]:
     for part in parts:
         for value in getattr(part, "__dict__", {}).values():
             for item in value if isinstance(value, list | tuple) else [value]:
-                wraps = hasattr(type(item), "step") or (
-                    hasattr(type(item), "__getattr__") and hasattr(item, "optimizer")
-                )
-                if wraps and not isinstance(item, Optimizer) and all(item is not known for known in parts):
+                if _is_scheduler(item) and all(item is not known for known in parts):
                     parts.append(item)
     return parts
+
+
+def _is_scheduler(item: Any) -> bool:
+    """Return whether an object is a scheduler, or a wrapper that forwards its attributes to one."""
+    if isinstance(item, Optimizer):
+        return False
+    return hasattr(type(item), "step") or (hasattr(type(item), "__getattr__") and hasattr(item, "optimizer"))
 
 
 def _attributes(scheduler: Any) -> list[tuple[Any, dict[str, Any]]]:

@@ -192,7 +192,8 @@ class Driver:
         """
         rate_power = self._rescalings[0].family.rule.rate_power if self._rescalings else None
         run_schedule = self._rates.plan(resume_state, rate_power, preview=self._preview)
-        if run_schedule.timeline.batches != run_schedule.baseline.batches:
+        batch_changes = run_schedule.timeline.batches != run_schedule.baseline.batches
+        if batch_changes:
             for rescaling in self._rescalings:
                 rescaling.family.check_length(run_schedule.baseline.total_updates)
         settings = self._settings_to_store()
@@ -221,14 +222,13 @@ class Driver:
 
     def _fit_optimizer_state(self, resume_state: ResumeState) -> None:
         """Rescale the optimizer's state if the resumed run begins or ends rescaling its steps."""
-        if not resume_state.position or bool(self._rescalings) == bool(resume_state.rescaled_to):
+        rescaled_before, rescales_now = bool(resume_state.rescaled_to), bool(self._rescalings)
+        if not resume_state.position or rescaled_before == rescales_now:
             return
         # The state holds the noise of a batch of `before`, and will now be fed that of `now`.
         if resume_state.rescaled_to:
-            before, now = (
-                resume_state.rescaled_to,
-                self.run_schedule.timeline.batches.at(resume_state.position),
-            )
+            before = resume_state.rescaled_to
+            now = self.run_schedule.timeline.batches.at(resume_state.position)
             noise_model = resume_state.settings["noise_model"]
         else:
             before, now = resume_state.last_batch, self.run_schedule.rescaled_to
@@ -290,13 +290,11 @@ def _refusal(changes: list[Difference], remedies: Mapping[str, str]) -> IGOError
     """Build the error for a resume under changed settings, which says how to set each of them back."""
     remedies = {"": "set {name}={value}", "anew": "load only its weights", **remedies}
     changes = [change for change in changes if change.name not in _EFFECTS] or changes
-    steps = [
-        f"leave {name} out"
-        if before is None
-        else remedies.get(name, remedies[""]).format(name=name, value=before)
-        for name, before, _ in changes
-        if name.isidentifier()
-    ]
+    steps = []
+    for name, before, _ in changes:
+        if name.isidentifier():  # A difference such as "lr in stage 3" is no setting.
+            remedy = "leave {name} out" if before is None else remedies.get(name, remedies[""])
+            steps.append(remedy.format(name=name, value=before))
     return IGOError(
         f"cannot resume from this checkpoint: {'; '.join(map(str, changes))}. To go on, "
         f"{', and '.join(dict.fromkeys(steps)) or 'restore the settings that it was made with'}. "

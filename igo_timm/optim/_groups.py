@@ -56,5 +56,6 @@ def starting_point(optimizer: Optimizer, config: IGOConfig) -> tuple[IGOConfig, 
 
 def _starting_momentum(group: dict[str, Any]) -> float:
     """Return a group's momentum before any plan moved it. For Adam that is β₁, which no plan moves."""
-    momentum = group.get("initial_momentum", group.get("momentum", (group.get("betas") or [0])[0]))
+    first_beta = group["betas"][0] if group.get("betas") else 0
+    momentum = group.get("initial_momentum", group.get("momentum", first_beta))
     return float(momentum) if momentum is not None and 0 <= momentum < 1 else 0.0

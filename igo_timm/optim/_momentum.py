@@ -62,7 +62,10 @@ class MomentumOptimizer(Optimizer):
             buffer = state.get("momentum_buffer")
             if buffer is None:
                 buffer = state["momentum_buffer"] = torch.zeros_like(param)
-            (fused if may_fuse and _can_fuse(param, grad, buffer) else rest).append((param, grad, buffer))
+            if may_fuse and _can_fuse(param, grad, buffer):
+                fused.append((param, grad, buffer))
+            else:
+                rest.append((param, grad, buffer))
 
         if fused:
             params, grads, buffers = map(list, zip(*fused, strict=True))
@@ -81,7 +84,8 @@ class MomentumOptimizer(Optimizer):
             if bypass:
                 torch._foreach_add_(params, grads, alpha=-lr * bypass)
         if rest:
-            for tensors in [[one] for one in rest] if group["foreach"] is False else [rest]:
+            calls = [[one] for one in rest] if group["foreach"] is False else [rest]
+            for tensors in calls:
                 params, grads, buffers = map(list, zip(*tensors, strict=True))
                 torch._foreach_mul_(buffers, decay)
                 torch._foreach_add_(buffers, grads, alpha=gain)

@@ -139,10 +139,9 @@ class UserRates(RateSource):
 
     def stage(self, run_schedule: RunSchedule, update: Update, lr_used: Callable[[], float]) -> Stage:
         index = run_schedule.plan.stage_at(update.start).stage
-        samples = (
-            update.batch_size if run_schedule.rate_power is None else run_schedule.counted_samples(update)
-        )
-        stage = user_stage(self._config, run_schedule.rate_power, index, lr_used(), samples)
+        rate_power = run_schedule.rate_power
+        samples = update.batch_size if rate_power is None else run_schedule.counted_samples(update)
+        stage = user_stage(self._config, rate_power, index, lr_used(), samples)
         return dataclasses.replace(stage, batch_size=update.batch_size)
 
     def skip(self, update: Update) -> None:

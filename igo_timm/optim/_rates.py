@@ -65,8 +65,10 @@ class PlanRates(Rates):
         self, optimizer: Optimizer, plan: Plan, warmup_samples: float = 0, warmup_lr: float = 0
     ) -> None:
         def rate(position: int | Fraction, start: float) -> float:
-            floor, warm = warmup_lr / start if start else 0, position >= warmup_samples
-            factor = 1.0 if warm else floor + (1 - floor) * float(position / warmup_samples)
+            factor = 1.0
+            if position < warmup_samples:
+                floor = warmup_lr / start if start else 0
+                factor = floor + (1 - floor) * float(position / warmup_samples)
             return plan.stage_at(position).lr * (start / plan[0].lr) * factor
 
         super().__init__(optimizer, rate)
@@ -77,7 +79,9 @@ class PlanRates(Rates):
 
     def move_to(self, position: int | Fraction) -> None:
         super().move_to(position)
-        for group in self.optimizer.param_groups if self._moves_momentum else ():
+        if not self._moves_momentum:
+            return
+        for group in self.optimizer.param_groups:
             if "momentum" in group:
                 group.setdefault("initial_momentum", self._plan[0].momentum)
                 group["momentum"] = self._plan.stage_at(position).momentum

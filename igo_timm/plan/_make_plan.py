@@ -113,9 +113,8 @@ def choose_noise(config: IGOConfig, momentum: float) -> tuple[Noise, str | None]
     """Return the optimizer's noise function, and a note for the user if it rests on our assumptions."""
     optimizer = config.optimizer or "shb"
     rule, _ = split_optimizer_name(optimizer)
-    if rule != "qhm" and (
-        config.variant != "paper" or config.nu not in (None, 1 if rule == "nshb" else None)
-    ):
+    allowed_nu = (None, 1) if rule == "nshb" else (None,)
+    if rule != "qhm" and (config.variant != "paper" or config.nu not in allowed_nu):
         raise IGOError(f"nu and variant are settings of qhm and igo_qhm, not of {optimizer}")
     formula = formula_of(optimizer, momentum, config.variant)
     given = {"variance": config.variance, "grad_norm": config.grad_norm}
@@ -124,24 +123,22 @@ def choose_noise(config: IGOConfig, momentum: float) -> tuple[Noise, str | None]
     else:
         defaults = paper_constants("resnet18", formula)._asdict()
     values = {name: float(defaults[name] if value is None else value) for name, value in given.items()}
-    nu = 1.0 if rule != "qhm" else DEFAULT_NU if config.nu is None else config.nu
+    nu = 1.0
+    if rule == "qhm":
+        nu = DEFAULT_NU if config.nu is None else config.nu
     noise = Noise(formula, values["variance"], values["grad_norm"], nu, config.noise_model or "paper")
 
     if config.noise_model == "temperature":
         divisor = "(batch * (1 - momentum))" if formula == "shb" else "batch"
         return noise, f"delta is the temperature, lr / {divisor}."
     if formula == UNCOVERED:
-        return (
-            noise,
-            f"The paper has no delta for {rule} as set: using lr * sqrt({noise.variance:g} / batch).",
-        )
+        note = f"The paper has no delta for {rule} as set: using lr * sqrt({noise.variance:g} / batch)."
+        return noise, note
     assumed = " and ".join(f"{name} {values[name]:g}" for name, value in given.items() if value is None)
-    return (
-        noise,
-        f"delta, the size of the noise, is worked out from the paper's values for ResNet18: {assumed}."
-        if assumed
-        else None,
-    )
+    if not assumed:
+        return noise, None
+    note = f"delta, the size of the noise, is worked out from the paper's values for ResNet18: {assumed}."
+    return noise, note
 
 
 def _check_method(config: IGOConfig, noise: Noise, momentum: float) -> None:
@@ -185,9 +182,8 @@ def _nearest_possible(size: int, least: int, multiple: int, cap: int, can_make: 
 def _count_stages(config: IGOConfig, epochs: float, total_samples: int | None, first_batch: int) -> int:
     """Return the number of stages: the user's, or one per epoch and at least ten where those fit."""
     most = MAX_STAGES if total_samples is None else min(MAX_STAGES, total_samples // first_batch)
-    listed = math.lcm(
-        *(len(shape) for shape in (config.target_shape, config.batch_shape) if isinstance(shape, tuple))
-    )
+    factor_lists = [shape for shape in (config.target_shape, config.batch_shape) if isinstance(shape, tuple)]
+    listed = math.lcm(*map(len, factor_lists))  # The number of stages must be a multiple of this.
     count = config.stages
     if count is None:
         per_epoch = 1
@@ -241,9 +237,9 @@ def _solve(
     method, multiple = config.method, config.batch_multiple or 1
     first_lr, first_batch, first_delta = lr, batch, noise(lr, momentum, batch)
     stages = [Stage(0, lr, momentum, batch, first_delta, first_delta)]
-    ramp_end = (
-        config.batch_cap(config.batch_size or DEFAULT_BATCH_SIZE) if config.batch_shape == "ramp" else None
-    )
+    ramp_end = None
+    if config.batch_shape == "ramp":
+        ramp_end = config.batch_cap(config.batch_size or DEFAULT_BATCH_SIZE)
     lr_takes_over = None
     for index in range(1, count):
         decay = 1.0

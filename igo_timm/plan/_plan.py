@@ -113,8 +113,11 @@ class Plan(Sequence[Stage]):
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         """Rebuild a plan from what `to_dict` returned."""
         with reading("plan"):
-            rows, total = [dict(stage["values"]) for stage in stored["stages"]], stored["total_samples"]
-            stages = tuple(Stage(index, *map(row.pop, _STAGE_VALUES)) for index, row in enumerate(rows))
+            total = stored["total_samples"]
+            stages = tuple(
+                Stage(index, **{name: stage["values"][name] for name in _STAGE_VALUES})
+                for index, stage in enumerate(stored["stages"])
+            )
             return cls(
                 stages,
                 total,
@@ -176,8 +179,10 @@ def plan_differences(saved: Plan, current: Plan) -> list[Difference]:
     batch_size in stage 5 was 512, now 768
     """
     lengths = ({"total_samples": plan.total_samples, "stages": len(plan)} for plan in (saved, current))
-    found = {change.name: change for change in setting_differences(*lengths)}
-    for index in () if found else range(len(saved)):
+    if changes := setting_differences(*lengths):
+        return changes
+    found: dict[str, Difference] = {}
+    for index in range(len(saved)):
         for change in setting_differences(saved.values(index), current.values(index)):
             found.setdefault(change.name, change._replace(name=f"{change.name} in stage {index}"))
     return list(found.values())

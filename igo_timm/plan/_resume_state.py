@@ -75,15 +75,10 @@ class ResumeState:
 
         `known` holds the other fields that the loop can tell from that checkpoint.
         """
-        settings = {
-            "method": None,
-            "batch_schedule": None,
-            "batch_size": baseline.first_batch,
-        } | _LATER_SETTINGS
-        done = baseline.count_before(position)
-        return cls(
-            position, done, baseline.batches, settings | known.pop("settings", {}), migrated=True, **known
-        )
+        plain = {"method": None, "batch_schedule": None, "batch_size": baseline.first_batch}
+        settings = plain | _LATER_SETTINGS | known.pop("settings", {})
+        updates = baseline.count_before(position)
+        return cls(position, updates, baseline.batches, settings, migrated=True, **known)
 
     @property
     def followed_a_plan(self) -> bool:
@@ -98,10 +93,8 @@ class ResumeState:
     def to_dict(self) -> dict[str, Any]:
         """Convert the state to JSON's primitives, which `torch.load(weights_only=True)` accepts too."""
         stored = {name: getattr(self, name) for name in _STORED} | {"batches": self.batches.entries}
-        return primitives(stored) | {
-            "format_version": FORMAT_VERSION,
-            "plan": self.plan and self.plan.to_dict(),
-        }
+        plan = self.plan.to_dict() if self.plan else None
+        return primitives(stored) | {"format_version": FORMAT_VERSION, "plan": plan}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
@@ -112,21 +105,12 @@ class ResumeState:
                     f"this state has format {version}, and igo_timm reads {FORMAT_VERSION}; upgrade it"
                 )
             plan = None if stored["plan"] is None else Plan.from_dict(stored["plan"])
-            resume_state = cls(
-                batches=BatchSchedule.of(stored["batches"]),
-                plan=plan,
-                **{name: stored[name] for name in _STORED},
-            )
-            resume_state = dataclasses.replace(
-                resume_state, settings={**_LATER_SETTINGS, **resume_state.settings}
-            )
+            values = {name: stored[name] for name in _STORED}
+            settings = values["settings"] = {**_LATER_SETTINGS, **values["settings"]}
             check_whole(
-                "the state's position",
-                resume_state.position,
-                at_least=0,
-                at_most=resume_state.settings["total_samples"],
+                "the state's position", values["position"], at_least=0, at_most=settings["total_samples"]
             )
-        return resume_state
+            return cls(batches=BatchSchedule.of(stored["batches"]), plan=plan, **values)
 
     def on_epochs_of(self, samples: int) -> Self:
         """Move the state to the same epoch, and place in it, in a run whose epochs have `samples` samples.

@@ -47,10 +47,12 @@ class RunSchedule:
     def headline(self) -> str:
         """One line on how the number of updates and the batch size differ from the baseline's."""
         sizes = list(self.timeline.batches.sizes)
-        batch = f"stays at {sizes[0]:,}"
-        if len(sizes) > 1:
-            moves = "grows from {:,} to {:,}" if sizes == sorted(sizes) else "moves between {:,} and {:,}"
-            batch = moves.format(min(sizes), max(sizes))
+        if len(sizes) == 1:
+            batch = f"stays at {sizes[0]:,}"
+        elif sizes == sorted(sizes):
+            batch = f"grows from {sizes[0]:,} to {sizes[-1]:,}"
+        else:
+            batch = f"moves between {min(sizes):,} and {max(sizes):,}"
         before, after = self.baseline.total_updates, self.timeline.total_updates
         return f"{before:,} updates become {after:,}; the batch {batch}"
 
@@ -66,8 +68,11 @@ class RunSchedule:
     def growth(self, update: Update) -> float:
         """Return k, the number of the baseline's updates that this update stands for."""
         baseline = self.baseline
-        growth = update.batch_size / min(baseline.first_batch, max(baseline.epoch_samples, update.batch_size))
-        if update.end % baseline.epoch_samples and update.end < baseline.total_samples:
+        # A baseline's batch that is larger than the data set holds only an epoch.
+        baseline_batch = min(baseline.first_batch, max(baseline.epoch_samples, update.batch_size))
+        growth = update.batch_size / baseline_batch
+        ends_epoch = update.end % baseline.epoch_samples == 0 or update.end >= baseline.total_samples
+        if not ends_epoch:
             return growth
         # A short last update stands for less. A long one must not lift the rate over its peak.
         return min(growth, baseline.updates_by(update.end) - baseline.updates_by(update.start))
@@ -117,10 +122,9 @@ def make_run_schedule(
             text, baseline, limits, config.batch_multiple, config.tokens_per_sample
         )
         timeline = _timeline_after(resume_state, baseline, batches)
+        # Sizes in samples stay the same on fewer machines, so their rescaling must too.
         if resume_state and resume_state.rescaled_to and not is_relative(text):
-            rescaled_to = (
-                resume_state.rescaled_to
-            )  # Sizes in samples stay on fewer machines, so the rates must too.
+            rescaled_to = resume_state.rescaled_to
     elif rates is None:
         raise IGOError("method trade follows a schedule of your own, and none was given here")
     else:
@@ -186,11 +190,9 @@ def _timeline_after(resume_state: ResumeState | None, baseline: Timeline, batche
     """Cut the baseline's samples by `batches`, from where a checkpoint's `resume_state` ends."""
     if resume_state is None:
         return dataclasses.replace(baseline, batches=batches)
-    finished = resume_state.position >= baseline.total_samples
-    batches = resume_state.batches if finished else resume_state.batches.then(batches, resume_state.position)
-    return dataclasses.replace(
-        baseline, batches=batches, origin=(resume_state.updates, resume_state.position)
-    )
+    stored, position = resume_state.batches, resume_state.position
+    batches = stored if position >= baseline.total_samples else stored.then(batches, position)
+    return dataclasses.replace(baseline, batches=batches, origin=(resume_state.updates, position))
 
 
 def user_stage(

@@ -26,7 +26,10 @@ class BatchSchedule:
         >>> BatchSchedule.of([(0, 4), (0, 8), (10, 8), (20, 16)]).entries
         [(0, 8), (20, 16)]
         """
-        changes = (next(same) for _, same in itertools.groupby(dict(entries).items(), lambda each: each[1]))
+        changes: list[tuple[int, int]] = []
+        for start, size in dict(entries).items():
+            if not changes or size != changes[-1][1]:
+                changes.append((start, size))
         return cls(*zip(*changes, strict=True))
 
     @property
@@ -129,16 +132,20 @@ class Timeline:
 
     def count_before(self, position: int) -> int:
         """Count the updates that start before sample `position`."""
-        first = self._stretches[bisect.bisect_right(self._stretches, position, 1, key=lambda s: s.start) - 1]
-        return min(first.number - min(first.start - position, 0) // first.size, self.total_updates)
+        following = bisect.bisect_right(self._stretches, position, lo=1, key=lambda update: update.start)
+        first = self._stretches[following - 1]
+        begun = _divide_up(max(position - first.start, 0), first.size)
+        return min(first.number + begun, self.total_updates)
 
     def number_at(self, position: int) -> int:
         """Return the number of the update that holds this sample, or at the run's end the count of all."""
-        return self.count_before(position + 1) - (position < self.total_samples)
+        begun = self.count_before(position + 1)
+        return begun - 1 if position < self.total_samples else begun
 
     def start_of(self, number: int) -> int:
         """Return the samples that the run has seen after `number` updates."""
-        first = self._stretches[bisect.bisect_right(self._stretches, number, 1, key=lambda s: s.number) - 1]
+        following = bisect.bisect_right(self._stretches, number, lo=1, key=lambda update: update.number)
+        first = self._stretches[following - 1]
         return min(first.start + max(number - first.number, 0) * first.size, self.total_samples)
 
     def updates_by(self, position: int) -> float:
@@ -151,11 +158,12 @@ class Timeline:
         """Return the size of the update at `position`, and how many such updates come in a row."""
         size, starts = self.batches.at(position), self.batches.starts
         left = min(self.epoch_samples - position % self.epoch_samples, self.total_samples - position)
-        count = (left - min(self.longest_tail, (size - 1) // 2) - 1) // size
+        joining_tail = min(self.longest_tail, (size - 1) // 2)
+        count = (left - joining_tail - 1) // size  # The full updates before the epoch's last one.
         if count < 1:
             return left, 1
         if (following := bisect.bisect_right(starts, position)) < len(starts):
-            count = min(count, -((position - starts[following]) // size))
+            count = min(count, _divide_up(starts[following] - position, size))
         return size, count
 
     @functools.cached_property
@@ -164,7 +172,8 @@ class Timeline:
 
         There are only a few for each batch size and epoch, so even a very long run is searched quickly.
         """
-        stretches, (number, position) = [], self.origin
+        stretches = []
+        number, position = self.origin
         while position < self.total_samples:
             size, count = self._cut(position)
             stretches.append(Update(number, position, size, self.batches.at(position)))
@@ -189,9 +198,15 @@ class Limits(NamedTuple):
 
     def can_make(self, size: int) -> bool:
         """Say whether the loop can run an update of this many samples."""
-        uneven = self.whole_epochs and size % self.multiple
-        return not uneven and not (self.impossible and self.impossible(size))
+        if self.whole_epochs and size % self.multiple:
+            return False
+        return self.impossible is None or not self.impossible(size)
 
     def first_chance(self, position: int, epoch_samples: int) -> int:
         """Return the first sample from `position` on at which the loop can change the batch size."""
-        return -(-position // epoch_samples) * epoch_samples if self.whole_epochs else position
+        return _divide_up(position, epoch_samples) * epoch_samples if self.whole_epochs else position
+
+
+def _divide_up(count: int, size: int) -> int:
+    """Divide two whole numbers and round up, without the error of a float."""
+    return -(-count // size)

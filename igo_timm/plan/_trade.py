@@ -34,9 +34,8 @@ class Forecast:
 
     def lr_at(self, position: int) -> float:
         """Return the fastest parameter group's learning rate after `position` samples."""
-        return float(
-            self.rates[np.searchsorted(self.steps, self.clock.number_at(position), "right") - 1].max()
-        )
+        row = np.searchsorted(self.steps, self.clock.number_at(position), "right") - 1
+        return float(self.rates[row].max())
 
     @property
     def peak_position(self) -> int:
@@ -51,9 +50,8 @@ class Forecast:
         count = len(self.steps)
         asked = [self.clock.number_at(each) for each in (*positions, self.peak_position)]
         spread = (np.linspace(0, count - 1, _DRAWN_STEPS), np.geomspace(1, count, 200) - 1)
-        rows = np.unique(
-            np.concatenate([*spread, np.searchsorted(self.steps, asked, "right") - 1]).astype(int)
-        )
+        asked_rows = np.searchsorted(self.steps, asked, "right") - 1
+        rows = np.unique(np.concatenate([*spread, asked_rows]).astype(int))
         return Forecast(self.clock, self.steps[rows], self.rates[rows])
 
 
@@ -78,18 +76,16 @@ def traded_batches(
     peaks = rates.max(axis=0)
     fractions = (rates[:, peaks > 0] / peaks[peaks > 0]).max(axis=1)  # The group that has fallen least rules.
     largest_ahead = np.maximum.accumulate(fractions[::-1])[::-1]
-    wanted = np.minimum(
-        first * boost * _ROUNDING / np.maximum(largest_ahead, 1e-100), min(cap, baseline.epoch_samples)
-    )
+    uncapped = first * boost * _ROUNDING / np.maximum(largest_ahead, 1e-100)
+    wanted = np.minimum(uncapped, min(cap, baseline.epoch_samples))
     sizes = np.maximum(first, wanted // multiple * multiple).astype(np.int64)
     entries = [(0, first)]
     for row in np.flatnonzero(np.diff(sizes, prepend=first)).tolist():
         start = limits.first_chance(forecast.clock.start_of(int(forecast.steps[row])), baseline.epoch_samples)
-        largest = entries[-1][1]
         if start < baseline.total_samples:
-            entries.append(
-                (start, next(filter(limits.can_make, range(sizes[row], largest, -multiple)), largest))
-            )
+            _, current = entries[-1]
+            possible = filter(limits.can_make, range(sizes[row], current, -multiple))  # The largest first.
+            entries.append((start, next(possible, current)))
     return BatchSchedule.of(entries)
 
 
@@ -127,8 +123,7 @@ def trade_notes(
                 f"The batch grows in whole micro-batches. With batch_multiple={limits.finest} the run would "
                 f"take {fewer:,} updates, in micro-batches of varying size."
             )
-    larger = range(
-        timeline.batches.sizes[-1] + limits.multiple, min(cap, timeline.epoch_samples) + 1, limits.multiple
-    )
+    last_size, highest = timeline.batches.sizes[-1], min(cap, timeline.epoch_samples)
+    larger = range(last_size + limits.multiple, highest + 1, limits.multiple)
     if larger and not any(map(limits.can_make, larger)):
         yield f"The batch stays under {larger[-1]:,}, at which the loop would split each epoch's last update."

@@ -43,7 +43,8 @@ def normalise_schedule(value: Any) -> str:
     ('0:64 10%:128', '0:64 1000000000:..256')
     """
     text = " ".join(_pieces(value))
-    text = re.sub(r"\s*:\s*", ":", re.sub(r"(?<=\d)\s+(?=[%a-zA-Z]+\s*:)", "", text))
+    text = re.sub(r"(?<=\d)\s+(?=[%a-zA-Z]+\s*:)", "", text)  # Spaces between a position and its unit.
+    text = re.sub(r"\s*:\s*", ":", text)
     text = " ".join(text.replace(",", " ").split())
     read_entries(text)
     return text
@@ -62,9 +63,8 @@ def _pieces(value: Any) -> Iterator[str]:
                 yield f"{int(position) if whole else position}:{size}"
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _pieces(
-                {item[0]: item[1]} if isinstance(item, list | tuple) and len(item) == 2 else item
-            )
+            is_pair = isinstance(item, list | tuple) and len(item) == 2
+            yield from _pieces({item[0]: item[1]} if is_pair else item)
     else:
         raise IGOError(
             f'batch_schedule takes entries such as "0:64 10%:128", and {value!r} is none. In YAML, put the '
@@ -183,11 +183,8 @@ def _check_size(entry: Entry, size: int, limits: Limits, epoch_samples: int) -> 
     if not limits.can_make(size):
         below = range(size // step * step, 0, -step)
         above = range(-(-size // step) * step, epoch_samples + 1, step)
-        nearest = [
-            str(each)
-            for side in (below, above)
-            for each in itertools.islice(filter(limits.can_make, side), 1)
-        ]
+        neighbours = (next(filter(limits.can_make, side), None) for side in (below, above))
+        nearest = [str(each) for each in neighbours if each is not None]
         reason = (
             f"a multiple of the micro-batch, {step}"
             if size % step

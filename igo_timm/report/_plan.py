@@ -96,7 +96,8 @@ def plan_summary(plan: Plan) -> str:
     ):
         first, last = (format(getattr(plan[index], name), style) for index in (0, -1))
         parts.append(f"{words} {first}" if first == last else f"{words} {first} to {last}")
-    return f"{len(plan)} stage{'s' * (len(plan) > 1)}: {', '.join(parts)}"
+    stages = "1 stage" if len(plan) == 1 else f"{len(plan)} stages"
+    return f"{stages}: {', '.join(parts)}"
 
 
 def _row(run_schedule: RunSchedule, position: int, stage_columns: Sequence[str]) -> dict[str, Any]:
@@ -159,11 +160,12 @@ def _drawn_starts(timeline: Timeline) -> list[int]:
     """
     total, changes = timeline.total_updates, timeline.batches.starts
     numbers = _spaced(total, _DRAWN_UPDATES) | {int(total ** (step / 200)) - 1 for step in range(200)}
-    return sorted(
-        {*map(timeline.start_of, numbers), *(changes[at] for at in _spaced(len(changes), _DRAWN_UPDATES))}
-    )
+    drawn_changes = {changes[index] for index in _spaced(len(changes), _DRAWN_UPDATES)}
+    return sorted({timeline.start_of(number) for number in numbers} | drawn_changes)
 
 
 def _spaced(count: int, most: int) -> set[int]:
     """Return up to `most` evenly spaced indices under `count`, the first and the last among them."""
-    return {round(step * (count - 1) / (most - 1)) for step in range(most if count else 0)}
+    if not count:
+        return set()
+    return {round(step * (count - 1) / (most - 1)) for step in range(most)}

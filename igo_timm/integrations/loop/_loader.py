@@ -141,9 +141,8 @@ class IGOLoader:
         _refuse_accumulation(data, optimizer)
         self._optimizer, self._stepping = optimizer, stepping_optimizers(optimizer)
         self._replicas = Replicas(model)
-        source = (
-            StreamSource(data, self._replicas) if is_stream(data) else IndexedSource(data, self._replicas)
-        )
+        source_class = StreamSource if is_stream(data) else IndexedSource
+        source = source_class(data, self._replicas)
         if not source.epoch_samples:
             raise IGOError("the data has no samples, or with drop_last fewer than one batch")
         self._source: LoaderSource = source
@@ -181,7 +180,7 @@ class IGOLoader:
         _logger.info("\n".join([self._driver.run_schedule.headline, *self.plan.notes]))
         self._seed = self._replicas.gather(source.default_seed() if seed is None else int(seed))[0]
         self._position = 0
-        self._written: float | None = None
+        self._lr_written: float | None = None
         self._begun = False
 
     @property
@@ -221,14 +220,13 @@ class IGOLoader:
         self._replicas.check_agreement((self._position, self._timeline), "their plan or their position")
         updates = list(self._timeline.updates(self._position, self._epoch_end))
         for update, share in zip(updates, self._source.read(updates, self._seed, self.epoch), strict=False):
-            self._check_rate()
+            self._warn_if_lr_changed()
             self._driver.begin(update)
-            self._begun, self._written = True, self._own_rate()
+            self._begun, self._lr_written = True, self._lr_of_ours()
             pairs = self._pairs(update, share)
             try:
-                yield LoadedUpdate(
-                    update, self._driver.stage(update), self._driver.run_schedule.growth(update), pairs
-                )
+                growth = self._driver.run_schedule.growth(update)
+                yield LoadedUpdate(update, self._driver.stage(update), growth, pairs)
             finally:
                 self._driver.end()
             if self._position != update.end:
@@ -236,13 +234,13 @@ class IGOLoader:
                     f"update {update.number} was left before its last micro-batch; "
                     f"read each to its end, with `for batch, weight in update`"
                 )
-            self._check_rate()
+            self._warn_if_lr_changed()
             self._driver.end(update)
-            self._written = self._own_rate()
+            self._lr_written = self._lr_of_ours()
         if self._position < updates[-1].end:  # A stream's workers have dropped their last batches.
             self._position = updates[-1].end
             self._driver.end(updates[-1])
-            self._written = self._own_rate()
+            self._lr_written = self._lr_of_ours()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last update that was read to its end, in JSON's primitives."""
@@ -268,7 +266,7 @@ class IGOLoader:
         if self._timeline.start_of(self._timeline.count_before(position)) != position:
             raise IGOError(f"no update starts at the state's position, sample {position}")
         self._position, self._seed, self._source.order_checksum = position, seed, checksum
-        self._written, self._begun = None, False
+        self._lr_written, self._begun = None, False
 
     @property
     def _timeline(self) -> Timeline:
@@ -278,16 +276,16 @@ class IGOLoader:
     def _epoch_end(self) -> int:
         return (self.epoch + 1) * self._timeline.epoch_samples
 
-    def _check_rate(self) -> None:
+    def _warn_if_lr_changed(self) -> None:
         """Warn if the loop has overwritten a learning rate that we set."""
-        if self._written not in (None, self._own_rate()):
+        if self._lr_written not in (None, self._lr_of_ours()):
             warnings.warn(
                 "Something changed the optimizer's lr, and IGOLoader overwrites it. Remove the loop's own "
                 "scheduler, or give it as schedule= and no longer step it.",
                 stacklevel=3,
             )
 
-    def _own_rate(self) -> float | None:
+    def _lr_of_ours(self) -> float | None:
         """Return the first group's lr if a scheduler of ours sets it, unless it is a tensor."""
         lr = self._optimizer.param_groups[0]["lr"]
         return lr if isinstance(self._driver.scheduler, Rates) and not isinstance(lr, Tensor) else None
@@ -355,8 +353,11 @@ def _steps_each_epoch(schedule: Any, steps: str | None) -> bool:
 def _warn_of_another_length(schedule: Any, forecast: Forecast | None, clock: Timeline) -> None:
     """Warn if the scheduler seems sized for a loop with another number of steps."""
     steps = clock.total_updates
-    moving = steps if forecast is None else int(forecast.steps[forecast.rates.any(axis=1)][-1]) + 1
-    length = getattr(schedule, "T_max", None) or getattr(schedule, "total_steps", None) or moving
+    until_zero = steps
+    if forecast is not None:  # A schedule that is too short mostly stays at a rate of 0 once it has ended.
+        steps_over_zero = forecast.steps[forecast.rates.any(axis=1)]
+        until_zero = int(steps_over_zero[-1]) + 1
+    length = getattr(schedule, "T_max", None) or getattr(schedule, "total_steps", None) or until_zero
     if max(length, steps) > 1.5 * min(length, steps):
         warnings.warn(
             f"The schedule is {length:,} steps long, but the run steps it {steps:,} times. Check epochs, "

@@ -155,9 +155,8 @@ class IndexedSource(LoaderSource):
 
     def _check_order(self, order: list[Any], epoch: int, *, continues: bool) -> None:
         """Refuse an order that would repeat some of the epoch's samples and leave others out."""
-        checksum, without_dropped = (
-            zlib.crc32(np.asarray(each).tobytes()) for each in (order, order[: self.epoch_samples])
-        )
+        checksum = zlib.crc32(np.asarray(order).tobytes())
+        without_dropped = zlib.crc32(np.asarray(order[: self.epoch_samples]).tobytes())
         self._replicas.check_agreement((checksum, self._micro_batch_size), "their order or micro-batch size")
         if continues and self.order_checksum not in (checksum, without_dropped):
             raise IGOError(
@@ -176,13 +175,10 @@ class IndexedSource(LoaderSource):
         unit = math.gcd(self._multiple, self._micro_batch_size, update.size)
         if update.batch_size < unit * processes:  # Some process would never get a unit.
             unit = math.gcd(unit, max(1, update.batch_size // processes))
-        first, own = (
-            micro_batches(
-                process_share(0, update.size // unit, rank, processes), self._micro_batch_size // unit
-            )
-            for rank in (0, self._replicas.rank)
-        )
-        if own and len(own) < len(first) and (half := len(own[-1]) // 2):
+        update_units, units_in_a_pass = update.size // unit, self._micro_batch_size // unit
+        first = micro_batches(process_share(0, update_units, 0, processes), units_in_a_pass)
+        own = micro_batches(process_share(0, update_units, self._replicas.rank, processes), units_in_a_pass)
+        if own and len(own) < len(first) and (half := len(own[-1]) // 2):  # Halving it makes up the pass.
             own[-1:] = [own[-1][:-half], own[-1][-half:]]
 
         # DistributedDataParallel divides by the number of processes.

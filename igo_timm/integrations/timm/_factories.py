@@ -136,9 +136,10 @@ def _wrap_scheduler_kwargs(convert: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(convert)
     def scheduler_kwargs(cfg: Any, *args: Any, **kwargs: Any) -> Any:
         options = convert(cfg, *args, **kwargs)
-        ours = options["sched"] in PLAN_SCHEDULERS or "igo_" in str(getattr(cfg, "opt", "")).lower()
-        ours = ours or not {"method", "batch_schedule"}.isdisjoint(getattr(cfg, "opt_kwargs", None) or ())
-        if ours and has_live_batch(cfg):
+        asks_by_name = options["sched"] in PLAN_SCHEDULERS or "igo_" in str(getattr(cfg, "opt", "")).lower()
+        opt_kwargs = getattr(cfg, "opt_kwargs", None) or ()
+        asks_by_setting = "method" in opt_kwargs or "batch_schedule" in opt_kwargs
+        if (asks_by_name or asks_by_setting) and has_live_batch(cfg):
             options["sched"] = ScheduleName(options["sched"], cfg)
         return options
 

@@ -24,9 +24,10 @@ def create_model(name: str, **arguments: Any) -> nn.Module:
         source, place = timm.models.parse_model_name(name)
         read = load_model_config_from_hf if source == "hf-hub" else load_model_config_from_path
         given = {key: value for key, value in arguments.items() if value is not None}
+        from_config = read(place)[2] if source else {}
         model.igo_model_args = {
             key: value
-            for key, value in ((read(place)[2] if source else {}) | given).items()
+            for key, value in (from_config | given).items()
             if key not in _LOADING_ARGUMENTS and not ("drop" in key and key.endswith("_rate"))
         }
     return cast("nn.Module", model)

@@ -52,6 +52,13 @@ SCRIPT_FLAGS: dict[str, tuple[Any, Any]] = {
     "lr_decay_fn": (str, None),  # These two came after 1.0.29, whose YAML passes them on all the same.
     "lr_stable_timescale": (float, None),
 }
+# For a flag that is no number: the type that its value must have, and how an error names that.
+_ACCEPTED: dict[type, tuple[type, str]] = {
+    bool: (int, "true or false"),
+    str: (str, "text"),
+    dict: (dict, "a mapping"),
+    list: (list, "a list"),
+}
 _KEYS_OF_LATER_SCRIPTS = {"stop_epoch", "save_epochs"}  # An args.yaml of 1.0.29 has neither.
 _ONLY_CHECKED = ("naflex_loader", "train_img_sizes", "torchcompile", "torchcompile_mode", "device")
 
@@ -111,9 +118,10 @@ def _read(name: str, value: Any, kind: Any) -> Any:
         except ValueError:
             raise IGOError(f"{name} must be a number, not {value!r}") from None
         check_number(name, value, at_least=0)
-    elif not isinstance(value, list if isinstance(kind, list) else int if kind is bool else kind):
-        words = {bool: "true or false", str: "text", dict: "a mapping"}
-        raise IGOError(f"{name} must be {'a list' if isinstance(kind, list) else words[kind]}, not {value!r}")
+        return value
+    accepted, words = _ACCEPTED[list if isinstance(kind, list) else kind]
+    if not isinstance(value, accepted):
+        raise IGOError(f"{name} must be {words}, not {value!r}")
     return value
 
 
