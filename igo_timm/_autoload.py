@@ -18,7 +18,7 @@ _SUPPORTED = "igo_timm supports timm 1.0.29 and later 1.0.x"
 
 
 def register() -> None:
-    """Register with the libraries that are loaded, and wait for the import of the others."""
+    """Register igo_timm with timm and Trainer if they are loaded, or else as soon as they are imported."""
     for kind in (_TimmWatcher, _TrainerWatcher):
         if sys.modules.get(kind.module) is not None:
             kind().on_import()
@@ -27,6 +27,7 @@ def register() -> None:
 
 
 def _register_with_timm() -> None:
+    """Install our names in timm's factories, once. A failure is a warning, and then those names raise."""
     timm = vars(sys.modules["timm"])
     if timm.get("_igo_timm_seen"):  # The hook and the package both come here.
         return
@@ -49,7 +50,10 @@ def _register_with_timm() -> None:
 
 
 def _refuse_our_names(fault: str) -> None:
-    """timm reads only a name's last word, so left alone it would take `igo_adamw` for `adamw`."""
+    """Make timm's optimizer factory raise for every `igo_` name, with `fault` as the reason.
+
+    timm reads only a name's last word, so left alone it would take `igo_adamw` for `adamw`.
+    """
     import timm.optim
 
     def refusing(create: "Callable[..., Any]") -> "Callable[..., Any]":
@@ -69,7 +73,10 @@ def _refuse_our_names(fault: str) -> None:
 
 
 class _Watcher:
-    """Finds nothing itself: the other finders find `module`, and `on_import` is called once it has run."""
+    """An import hook that calls `on_import` as soon as the module named `module` has been imported.
+
+    It finds no module itself, and leaves that to the finders after it in `sys.meta_path`.
+    """
 
     module: str
 
@@ -100,6 +107,8 @@ class _Watcher:
 
 
 class _TimmWatcher(_Watcher):
+    """The import hook that registers our optimizers, schedulers and models with timm."""
+
     module = "timm"
 
     def on_import(self) -> None:
@@ -107,13 +116,18 @@ class _TimmWatcher(_Watcher):
 
 
 class _TrainerWatcher(_Watcher):
+    """The import hook that attaches igo_timm to every Trainer, if an IGO_TIMM_* variable is set."""
+
     module = "transformers.trainer"
 
     def is_wanted(self) -> bool:
         return any(name.startswith("IGO_TIMM_") for name in os.environ)
 
     def on_import(self) -> None:
-        """A fault is not caught here: the run must not go on without what the variables ask for."""
+        """Patch the Trainer class, so that every trainer follows the IGO_TIMM_* variables.
+
+        A fault is not caught here: the run must not go on without what the variables ask for.
+        """
         trainer_class = getattr(sys.modules[self.module], "Trainer", None)  # It may still be loading.
         if trainer_class is not None and self.is_wanted():
             from igo_timm.integrations.transformers._variables import attach_to_every_trainer

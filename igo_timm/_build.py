@@ -10,7 +10,9 @@ _PTH_LINE = f"import os; os.environ.get('IGO_TIMM_AUTOLOAD') == '0' or __import_
 
 
 class BuildWithHook(build_py):
-    """Adds a `.pth` file, which `data_files` and `package_data` leave out of an editable install.
+    """A setuptools command that also installs the start-up hook, and the `.pth` file that loads it.
+
+    `data_files` and `package_data` would leave both out of an editable install.
 
     The hook is a module of its own: importing the package at start-up, before a script's folder is on
     `sys.path`, would hide a checkout behind the installed copy.

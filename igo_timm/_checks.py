@@ -1,4 +1,4 @@
-"""Declaring a setting, and checking it with messages that name the setting and what it allows."""
+"""Helpers that declare a setting, and check its value with a message that says what is allowed."""
 
 import difflib
 import math
@@ -11,7 +11,10 @@ from igo_timm._errors import IGOError, quoted
 
 
 def setting(default: Any, help: str, *, changes_run: bool = True) -> Any:
-    """Declare a dataclass field that is also a flag. A resumed run may change it unless it `changes_run`."""
+    """Declare a dataclass field that is also a command-line flag, with its default and its help text.
+
+    A resumed run may give another value to a setting that is declared with `changes_run=False`.
+    """
     # HfArgumentParser hands all of IGOConfig's metadata to argparse, which knows only `help`.
     metadata = {"help": help} if changes_run else {"help": help, "changes_run": False}
     if isinstance(default, dict | list):
@@ -41,7 +44,7 @@ def check_number(
     below: float | None = None,
     at_most: float | None = None,
 ) -> None:
-    """Require a finite number within the given bounds."""
+    """Raise an `IGOError` unless the setting `name` is a finite number within the given bounds."""
     if (
         isinstance(value, numbers.Real)
         and not isinstance(value, bool)
@@ -65,7 +68,7 @@ def _is_finite(value: numbers.Real) -> bool:
 
 
 def check_whole(name: str, value: Any, *, at_least: int = 1, at_most: int | None = None) -> None:
-    """Require an integer within the given bounds."""
+    """Raise an `IGOError` unless the setting `name` is an integer within the given bounds."""
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < at_least:
         raise IGOError(f"{name} must be a whole number of at least {at_least}, not {quoted(value)}")
     if at_most is not None and int(value) > at_most:
@@ -73,13 +76,13 @@ def check_whole(name: str, value: Any, *, at_least: int = 1, at_most: int | None
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
-    """Require one of the given names."""
+    """Raise an `IGOError` unless the setting `name` is one of `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise IGOError(f"{name} must be one of {', '.join(choices)}, not {quoted(value)}")
 
 
 def check_names(names: Iterable[str], known: Collection[str]) -> None:
-    """Refuse a misspelt setting, which would otherwise be ignored or give a bare TypeError."""
+    """Raise an `IGOError` if one of `names` is no known setting, and suggest the nearest that is."""
     for name in names:
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)

@@ -17,7 +17,7 @@ def _shortened(text: str, length: int) -> str:
 
 
 class IGOError(ValueError):
-    """A setting, data set or run folder cannot be used. The message says why, in one line."""
+    """Raised when a setting, a data set or a run folder cannot be used. The message says why."""
 
     def __str__(self) -> str:
         message = super().__str__()
@@ -28,12 +28,12 @@ class IGOError(ValueError):
 
 
 class Diverged(IGOError):
-    """The loss or the weights stopped being finite."""
+    """Raised when a run's loss or weights have stopped being finite."""
 
 
 class OutOfMemory(IGOError):
-    """A micro-batch does not fit on the device."""
+    """Raised when a micro-batch does not fit in the device's memory."""
 
 
 class Interrupted(IGOError):
-    """A signal stopped the run, which was saved first."""
+    """Raised when a signal has stopped the run, which was saved first."""

@@ -1,4 +1,4 @@
-"""Randomness from counters: each draw is a function of the seed, the epoch and the sample's index."""
+"""Random numbers that depend only on the seed, the epoch and the sample's index, and on no generator."""
 
 from enum import IntEnum
 
@@ -6,7 +6,10 @@ import numpy as np
 
 
 class Purpose(IntEnum):
-    """What random words are drawn for. Each purpose has its own stream, and stored runs rely on these."""
+    """The uses of random numbers, each of which has an independent stream.
+
+    Stored runs rely on these values.
+    """
 
     ORDER = 0
     AUGMENTATION = 1
@@ -16,7 +19,7 @@ class Purpose(IntEnum):
 
 
 def sample_draws(num_samples: int, seed: int, epoch: int, purpose: Purpose) -> np.ndarray:
-    """Return one random uint64 per sample."""
+    """Return one random uint64 for each sample, which is the same for the same seed, epoch and purpose."""
     key = np.random.SeedSequence(int(seed) % 2**64, spawn_key=(int(purpose), int(epoch)))
     # NumPy keeps a bit generator's raw stream across versions, but not that of `Generator`'s methods.
     return np.random.PCG64(key).random_raw(num_samples)

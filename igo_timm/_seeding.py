@@ -9,13 +9,13 @@ import torch
 
 
 def reseed(*counters: int, device: torch.device | None = None, torch_first: bool = False) -> int:
-    """Seed Python's, NumPy's and torch's global generators from `counters`. Returns torch's seed.
+    """Seed Python's, NumPy's and torch's global generators from `counters`, and return torch's seed.
 
     Args:
         counters: What the draws may depend on, such as (seed, update, rank).
-        device: Its generator is seeded too.
-        torch_first: Torch takes the first of the three seeds, not the last. Stored runs depend on which:
-            our trainer's updates take the first.
+        device: A device whose generator is seeded too.
+        torch_first: Whether torch takes the first of the three derived seeds, and not the last. Stored runs
+            depend on which: our trainer's updates take the first.
 
     >>> draws = [(reseed(7, 0), random.random(), np.random.rand(), torch.rand(1).item()) for _ in range(2)]
     >>> draws[0] == draws[1] and len(set(draws[0])) == 4

@@ -15,7 +15,10 @@ Job = tuple[Sequence[Any], tuple[int, ...]]  # A micro-batch's indices, and the 
 
 
 class Reader:
-    """A DataLoader that is told each batch. Its other keywords are DataLoader's."""
+    """Loads and collates the micro-batches whose indices it is given, through one lasting DataLoader.
+
+    `options` are further keywords of DataLoader, such as `num_workers`.
+    """
 
     def __init__(
         self,
@@ -37,6 +40,7 @@ class Reader:
         )
 
     def read(self, jobs: Sequence[Job]) -> Iterator[Any]:
+        """Yield one collated micro-batch for each job, in order."""
         if not (self._loader.num_workers or self._loader.pin_memory):  # The loader would only add its cost.
             return map(self._loader.dataset.__getitem__, jobs)
         self._jobs[:] = jobs
@@ -46,7 +50,10 @@ class Reader:
 
 
 class _Fetcher(Dataset[Any]):
-    """Augmentation and collating draw from the job's counters, so the number of workers changes nothing."""
+    """A data set whose items are whole micro-batches, each loaded from the indices in its job.
+
+    Augmentation and collating are seeded from the job's counters, so the number of workers changes nothing.
+    """
 
     def __init__(self, dataset: Any, collate: Collator) -> None:
         self.dataset, self._collate = dataset, collate
@@ -61,6 +68,7 @@ class _Fetcher(Dataset[Any]):
 
 
 def _start_worker(users_own: Callable[[int], None] | None, worker_id: int) -> None:
+    """Set a DataLoader's worker up, and call the user's own `worker_init_fn` there."""
     info: Any = get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.dataset)  # Users expect their own data set there.
     if users_own is not None:
@@ -68,10 +76,11 @@ def _start_worker(users_own: Callable[[int], None] | None, worker_id: int) -> No
 
 
 def is_plain(batch_sampler: Any) -> bool:
-    """Whether it only cuts its sampler's order into batches, as torch's and torchdata's do."""
+    """Return whether a batch sampler only cuts its sampler's order into batches, as torch's does."""
     own = getattr(type(batch_sampler), "__iter__", None)
     return own is BatchSampler.__iter__ or getattr(own, "__module__", "").startswith("torchdata.")
 
 
 def unchanged(batch: Any) -> Any:
+    """Return the batch as it is. This is the `collate_fn` of a loader whose items are already collated."""
     return batch

@@ -1,1 +1,1 @@
-"""Gradient variance, gradient norm and the realised δ."""
+"""Measurements of a model's gradient noise: its variance, the full gradient's norm, and the real δ."""

@@ -1,4 +1,4 @@
-"""From a probe's sums to unbiased estimates, with standard errors.
+"""Unbiased estimates of the gradient noise, with standard errors, from the sums that a probe took.
 
 Let S² be the variance between samples, and A that of one sample's augmentation and dropout. Contrasts
 estimate S² + A, and repeats A. The mean of n samples, drawn from N without replacement, has the variance
@@ -58,7 +58,7 @@ class Root(NamedTuple):
 
 
 def summarise(probe: Probe, population: float) -> NoiseMeasurement:
-    """Estimate C², K and their ratio from a probe's sums.
+    """Estimate the gradient's variance C², its norm K and the noise scale from a probe's sums.
 
     `population` is the number of samples that the probe drew from, or infinity if it drew with replacement.
     """
@@ -92,8 +92,9 @@ def batch_variance(probe: Probe, population: float, size: int, factors: np.ndarr
 
 
 def squared_norm(probe: Probe, population: float, vector: Tensor, factors: np.ndarray) -> Estimate:
-    """Estimate the squared norm of offset + factors·(full gradient), without the probe's own noise.
+    """Estimate the squared norm of a vector that holds the full gradient, corrected for sampling noise.
 
+    The vector is some offset plus the full gradient times `factors`, of which there is one per parameter.
     `vector` is the same sum with the probe's mean gradient in place of the full one.
     """
     noise = batch_variance(probe, population, probe.samples, factors)
@@ -123,7 +124,10 @@ def expand(probe: Probe, factors: np.ndarray) -> Tensor:
 
 
 def _mix(population: float, size: int) -> tuple[float, float]:
-    """Return the weights of S² + A and of A in the variance of the mean of `size` samples."""
+    """Return the weights of the two measured variances in the variance of the mean of `size` samples.
+
+    The first is that of the contrasts, S² + A, and the second that of the repeats, A.
+    """
     fraction = min(size / population, 1.0)
     return (1 - fraction) / size, fraction / size
 

@@ -1,4 +1,4 @@
-"""From a user's loader to random batches, some drawn twice, and the number of samples behind them."""
+"""Drawing random batches from a user's loader for a measurement of the gradient noise."""
 
 import copy
 import hashlib

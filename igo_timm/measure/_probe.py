@@ -1,4 +1,4 @@
-"""One pass over batches at fixed weights, kept as a few sums.
+"""The probe: one pass over batches at fixed weights, which keeps a few sums of their gradients.
 
 A contrast is a batch's gradient minus the mean of those before it, scaled to the variance of one sample.
 Contrasts are uncorrelated, so their spread gives standard errors. A repeat is the like difference between
@@ -24,7 +24,13 @@ _FP16_SCALE = 2.0**16
 
 
 class Draw(NamedTuple):
-    """A batch of `size` samples. If `again`, they are those of the draw before, augmented anew."""
+    """A batch whose gradient the probe takes.
+
+    Attributes:
+        batch: The batch, as the loader gave it.
+        size: Its number of samples.
+        again: Whether they are the samples of the draw before, augmented anew.
+    """
 
     batch: Any
     size: int
@@ -57,12 +63,18 @@ class Sketcher:
 
 @dataclass
 class Spread:
-    """A record of contrasts or of repeats: the squared norms of each, by parameter, and a few sketches."""
+    """A record of differences between gradients, from which their variance is estimated.
+
+    Attributes:
+        squares: For each difference, its squared norm in each parameter.
+        sketches: Short random projections of the first few differences.
+    """
 
     squares: list[np.ndarray]
     sketches: list[np.ndarray]
 
     def add(self, vector: Tensor, sizes: Sequence[int], sketch: Sketcher, most_sketches: int) -> None:
+        """Record one difference of gradients, which is a flat vector of parameters of these `sizes`."""
         self.squares.append(torch.stack([part.sum() for part in vector.square().split(sizes)]).cpu().numpy())
         if len(self.sketches) < most_sketches:
             self.sketches.append(sketch(vector))
@@ -70,7 +82,16 @@ class Spread:
 
 @dataclass(frozen=True)
 class Probe:
-    """What one pass over the batches found, on all processes. `mean` is the gradient of all `samples`."""
+    """The result of one pass over the batches at fixed weights, on all processes together.
+
+    Attributes:
+        parameters: The trainable parameters.
+        mean: The mean gradient of all samples, as one flat vector.
+        samples: The number of those samples.
+        contrasts: The differences between different batches' gradients.
+        repeats: The differences between two passes over the same samples.
+        sketch: The projection by which their sketches were made.
+    """
 
     parameters: list[nn.Parameter]
     mean: Tensor
@@ -81,6 +102,7 @@ class Probe:
 
 
 def trainable(model: nn.Module) -> list[nn.Parameter]:
+    """List the model's parameters that require a gradient, and raise if there is none."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not parameters:
         raise IGOError("the model has no trainable parameter whose gradient could be measured")
@@ -104,7 +126,7 @@ def run_probe(
     fp16: bool,
     distributed: bool,
 ) -> Probe:
-    """Take the gradient of each batch at fixed weights, and sum up their mean and spread.
+    """Take the gradient of each batch at fixed weights, and record their mean and their spread.
 
     `draws` is this process's share, which may be empty. If `distributed`, every process must call this.
     """
@@ -147,7 +169,7 @@ def run_probe(
 
 
 def _joined(spreads: Sequence[Spread]) -> Spread:
-    """Put the spreads of all processes into one."""
+    """Concatenate the records of gradient differences that the processes made into one."""
     squares = [row for spread in spreads for row in spread.squares]
     sketches = [row for spread in spreads for row in spread.sketches]
     return Spread(squares, sketches)

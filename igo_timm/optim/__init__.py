@@ -1,1 +1,1 @@
-"""The optimizers, and the scheduler that applies a plan to one."""
+"""The optimizers and schedulers, the rescaling of a step, and the driver that every loop follows."""

@@ -22,7 +22,7 @@ from igo_timm.plan._timeline import Timeline
 from igo_timm.plan._trade import Forecast
 
 MAX_SCHEDULE_STEPS = 20_000_000
-_PROBES = 100_000
+_PROBES = 100_000  # The most steps at which a forecast reads the rates.
 _STEPS_IN_A_ROW = 8  # Past this, a scheduler without memory is sent straight to its step.
 _INSTEAD = "To change the batch under it, write a batch_schedule, with rescale=True for the trade's rule"
 
@@ -65,6 +65,7 @@ class BaselineRates:
         self._first_rates = current_rates(optimizer)
         self._first_state = _attributes(scheduler) if self._counts_steps else []
         self._initial_lr = float(self._first_groups[0].get("initial_lr", 0))
+        # A checkpoint with the same three values has a scheduler of the same length and starting rate.
         self._identity = [clock.first_batch, clock.total_samples, self._initial_lr]
 
     def move_to(self, position: int) -> None:
@@ -108,14 +109,17 @@ class BaselineRates:
         }
 
     def recall_start(self, saved: Mapping[str, Any] | None) -> None:
-        """Take the starting rates from a checkpoint, since a loaded optimizer holds decayed ones."""
+        """Take the starting learning rates from a checkpoint, since a loaded optimizer holds decayed ones.
+
+        A checkpoint that began at another `initial_lr` is ignored.
+        """
         if saved and saved["first_lr"]:
             *_, initial_lr = saved["identity"]
             if initial_lr == self._initial_lr:
                 self._first_rates = saved["first_lr"]
 
     def began_at(self, rates: list[float]) -> bool:
-        """Return whether the optimizer came to us with these rates, and with no `initial_lr`."""
+        """Return whether the optimizer had these learning rates, and no `initial_lr`, when we got it."""
         return [float(group["lr"]) for group in self._first_groups] == rates and not self._initial_lr
 
     def resume(
@@ -166,7 +170,7 @@ class BaselineRates:
         write_rates(self.optimizer, self._first_rates)
 
     def _play(self, steps: np.ndarray) -> np.ndarray:
-        """Return each group's rate at each of `steps`, from a copy of the scheduler."""
+        """Return each group's learning rate at each of `steps`, by running a copy of the scheduler."""
         rates, done = np.empty((len(steps), len(self.optimizer.param_groups))), 0
         with (
             groups_kept(self.optimizer),
@@ -254,12 +258,15 @@ def _is_scheduler(item: Any) -> bool:
 
 
 def _attributes(scheduler: Any) -> list[tuple[Any, dict[str, Any]]]:
-    """Snapshot the attributes of a scheduler and its parts. Its `state_dict` may never have been tried."""
+    """Take a snapshot of the attributes of a scheduler, and of each one that it wraps.
+
+    Its `state_dict` is not used, since that of a user's own class may never have been tried.
+    """
     return [(part, dict(vars(part))) for part in _parts(scheduler)]
 
 
 def _restore(attributes: list[tuple[Any, dict[str, Any]]]) -> None:
-    """Put back a snapshot that `_attributes` took."""
+    """Set the schedulers' attributes back to a snapshot that `_attributes` took."""
     for part, own in attributes:
         vars(part).clear()
         vars(part).update(own)
@@ -304,6 +311,7 @@ def _functions_of(schedulers: list[Any]) -> list[Any]:
 
 
 def _can_copy(value: Any, memo: dict[int, Any]) -> bool:
+    """Return whether `deepcopy` succeeds on a value, leaving `memo` as it is."""
     try:
         copy.deepcopy(value, dict(memo))
     except Exception:  # An object may refuse with an error of any kind.

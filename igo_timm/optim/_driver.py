@@ -20,7 +20,7 @@ from igo_timm.plan._resume_state import ResumeState
 from igo_timm.plan._timeline import Limits, Timeline, Update
 
 _logger = logging.getLogger(__name__)
-# These mostly change because another setting has, which is then the one to name.
+# These settings mostly change because another has. An error names them only if no other has changed.
 _EFFECTS = ("epoch_samples", "total_samples", "warmup_samples", "stages", "batch_multiple", "nu", "sched")
 
 
@@ -28,19 +28,19 @@ class LoopDescription(NamedTuple):
     """What the driver must know of a training loop in order to plan a run for it.
 
     Attributes:
-        baseline: The updates that it would make at its starting batch.
+        baseline: The updates that the loop would make at its starting batch.
         limits: The batch sizes that it can make.
         scheduler: The user's learning-rate scheduler, in any form that `BaselineRates` takes.
         clock: The run cut into that scheduler's steps, if they are not the baseline's updates.
         warmup: For the paper's methods, the warm-up's samples and its first rate.
-        fixed: Its own settings that a resumed run may not change, such as the seed.
-        sched: A name for the scheduler's settings, where the loop made it.
-        remedies: Advice for a refused resume. A setting's name maps to how this loop's user sets it back to
-            `{value}`, "" to the same for any other `{name}`, and "anew" to how they start another run from
-            the checkpoint's weights.
+        fixed: The loop's own settings that a resumed run may not change, such as the seed.
+        sched: A name for the scheduler's settings, where the loop made the scheduler.
+        remedies: The advice that an error gives when a resume is refused. Under a setting's name is how to
+            set it back to `{value}`. Under "" is the same for any other `{name}`. Under "anew" is how to
+            start another run from the checkpoint's weights.
         logs: Whether this process is the one that logs.
-        discards_gradients: Whether it drops the gradients after each step, unread. A rescaled step then saves
-            the pass that would put them back as they were.
+        discards_gradients: Whether the loop drops the gradients after each step, unread. A rescaled step then
+            saves the pass that would put them back as they were.
     """
 
     baseline: Timeline
@@ -110,11 +110,11 @@ class Driver:
 
     @property
     def scheduler(self) -> Any:
-        """The object that sets the rates: the user's, or ours."""
+        """The scheduler that sets the learning rates: the user's, or ours."""
         return self._rates.scheduler
 
     def begin(self, update: Update) -> None:
-        """Set the rates and the rescaling for an update."""
+        """Prepare the optimizer for an update: set its learning rates, and the rescaling of its step."""
         self.restore()  # For a loop that cannot tell when its user loads the optimizer.
         self._begin(update.start, self.run_schedule.counted_samples(update))
 
@@ -123,7 +123,7 @@ class Driver:
         self._begin(position, update.batch_size)
 
     def end(self, update: Update | None = None, *, skipped: bool = False) -> None:
-        """Stop rescaling, and give the groups the rates that the baseline's would hold at the update's end.
+        """Finish an update: stop rescaling, and move the scheduler to the update's last sample.
 
         Args:
             update: The update that has run. Without one, the rates stay as they are.
@@ -138,7 +138,7 @@ class Driver:
             self.move_to(update.end)
 
     def move_to(self, position: int) -> None:
-        """Give the groups the rates that are due after `position` samples, before any rescaling."""
+        """Set the optimizer's learning rates to those that are due after `position` samples, unrescaled."""
         self._rates.move_to(position)
 
     def clip_factor(self) -> float:
@@ -167,7 +167,10 @@ class Driver:
         return [float(group["lr"]) * factors.get(id(group), 1) for group in self.optimizer.param_groups]
 
     def stage(self, update: Update) -> Stage:
-        """Describe the update that has begun, for the logs. A plan's rate is that before its warm-up."""
+        """Return the current update's learning rate, momentum, batch size and noise, for the logs.
+
+        Under one of the paper's methods, the rate is the plan's, without its warm-up.
+        """
         return self._rates.stage(self.run_schedule, update, lambda: max(self.rates_used()))
 
     def state_dict(self, position: int) -> dict[str, Any]:
@@ -221,7 +224,7 @@ class Driver:
         self._log_changes(resume_state)
 
     def _fit_optimizer_state(self, resume_state: ResumeState) -> None:
-        """Rescale the optimizer's state if the resumed run begins or ends rescaling its steps."""
+        """Rescale the optimizer's running averages if a resume turns the rescaling of steps on or off."""
         rescaled_before, rescales_now = bool(resume_state.rescaled_to), bool(self._rescalings)
         if not resume_state.position or rescaled_before == rescales_now:
             return
@@ -237,7 +240,7 @@ class Driver:
             rescale_state(part, family, before / now)
 
     def _log_changes(self, resume_state: ResumeState) -> None:
-        """Say which settings differ from the checkpoint's, and what that does to the batch and the rate."""
+        """Log which settings differ from the checkpoint's, and how the batch and the rate change."""
         changes = resume_state.noted_changes(self._settings)
         update = next(self.run_schedule.timeline.updates(resume_state.position), None)
         if not (changes and update and resume_state.position and self._loop.logs):
@@ -259,6 +262,7 @@ class Driver:
         )
 
     def _begin(self, position: int, samples: float) -> None:
+        """Set the learning rates for `position`, and rescale the next step for a batch of `samples`."""
         self.move_to(position)
         if self._rescalings:
             groups = innermost(self.optimizer).param_groups

@@ -13,12 +13,13 @@ from igo_timm.optim._momentum import MomentumOptimizer
 
 
 class Rule(NamedTuple):
-    """How a family of optimizers is rescaled to k times the batch.
+    """The rule by which a family of optimizers is rescaled for a batch of k times the baseline's.
 
     Attributes:
         rate_power: The learning rate is multiplied by k to this power.
         gradient_power: The gradient is multiplied by k to this power.
-        fresh_share: The fresh gradient gets this share of the step, times 1 − 1/k.
+        fresh_share: This share of the step, times 1 − 1/k, follows the update's own gradient in place of
+            the momentum, which lags further behind at a larger batch.
     """
 
     rate_power: float
@@ -51,7 +52,8 @@ _RULES = {
     r"(optimi|pytorch_optimizer)\.StableAdamW": _ADAM_RULE,
     r"(torch|bitsandbytes)\.Adagrad\w*": _ADAGRAD_RULE,
 }
-# Their momentum remembers up to a hundred steps, so in a shorter run they move too little as the batch grows.
+# These optimizers' momentum remembers up to a hundred steps. In a run of under SLOW_STEPS, they therefore
+# move too little as the batch grows.
 _SLOW, SLOW_STEPS = r"\w+\.(Paged)?(Adan|Lion)\w*", 4000
 _ADDS_DECAY_TO_GRADIENT = r"torch\.(?!Adafactor|Muon)\w+|igo_timm\.\w+|\w+\.(Fused)?SGD(\d+bit)?"
 _DECOUPLING_FLAGS = ("decoupled_weight_decay", "decoupled_decay")
@@ -114,7 +116,7 @@ class OptimizerFamily:
             )
 
     def decay_power(self, group: Mapping[str, Any]) -> int | None:
-        """Return p, where a step shrinks the weights by weight_decay·lr^p.
+        """Return the power p of the learning rate by which a step decays the weights: weight_decay·lr^p.
 
         Returns None if the optimizer adds its weight decay to the gradient instead. Adaptive optimizers from
         outside torch are not told apart, since both kinds of decay take the same factor under Adam's rule.
@@ -125,7 +127,7 @@ class OptimizerFamily:
         return power + 1 if group.get("corrected_weight_decay") else power
 
     def momenta(self, group: Mapping[str, Any]) -> list[Momentum]:
-        """List the group's momentum buffers in whose step the fresh gradient can be given a share.
+        """List the group's momentum buffers into which the rescaling may mix the update's own gradient.
 
         timm's Muon has two, since some of its parameters fall back on AdamW. A cautious optimizer has none,
         since its step is not linear in the momentum.
@@ -145,7 +147,7 @@ class OptimizerFamily:
         return [each for each in momenta if 0 < each.beta < 1 and each.held]
 
     def state_power(self, name: str, state: Mapping[str, Any]) -> int:
-        """Return the power of the gradient's size in the entry `name` of a parameter's state.
+        """Return the power of the gradient's size with which the entry `name` of a state scales.
 
         That is 2 for a mean of squares, 1 for a mean, and 0 for an entry that we leave alone.
         """
@@ -160,6 +162,7 @@ class OptimizerFamily:
         return re.fullmatch(pattern, self._name) is not None
 
     def _choose_rule(self, own_rule: Rule | None, noise_model: str | None) -> Rule:
+        """Return the rule that `noise_model` names, or else the optimizer's own. Raise without either."""
         if noise_model is not None:
             rule = _NOISE_MODEL_RULES[noise_model]
             if own_rule == _SGD_RULE:  # SGD does not normalise, so it would step by all of a scaled gradient.
@@ -177,6 +180,7 @@ class OptimizerFamily:
         return own_rule
 
     def _heavy_balls_momentum(self, group: Mapping[str, Any]) -> Momentum:
+        """Describe the momentum buffer of a group of SGD, SHB or QHM."""
         if isinstance(self._optimizer, MomentumOptimizer):
             beta, gradient_weight, bypass = self._optimizer._coefficients(dict(group))
             held = 1 - bypass
@@ -187,7 +191,7 @@ class OptimizerFamily:
 
 
 def _nearest_known_base(optimizer_class: type[Optimizer]) -> tuple[str, Any, Rule | None]:
-    """Return the name, class and rule of the first class that has a rule, in the order of inheritance."""
+    """Find the first of an optimizer's base classes that has a rule, and return its name, it and the rule."""
     for base in optimizer_class.__mro__:
         name = f"{base.__module__.partition('.')[0]}.{base.__name__}"
         for pattern, rule in _RULES.items():

@@ -28,7 +28,7 @@ def config_of(optimizer: Optimizer, config: IGOConfig | None = None, **settings:
 
 
 def starting_point(optimizer: Optimizer, config: IGOConfig) -> tuple[IGOConfig, float]:
-    """Read where a plan starts from the optimizer, and mark the optimizer as having a plan.
+    """Read a run's starting learning rate and momentum from its optimizer, and mark that as being driven.
 
     Returns:
         The config with the optimizer's name and momentum, and the starting rate of its fastest group.

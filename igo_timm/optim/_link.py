@@ -1,4 +1,4 @@
-"""Ties an optimizer to a plan: the settings that it was created with, its wrappers, and its name."""
+"""Helpers that look inside an optimizer's wrappers, and keep plan settings and checks on an optimizer."""
 
 import warnings
 from collections.abc import Callable
@@ -21,15 +21,22 @@ _HOW_TO_ATTACH = "Call timm.scheduler.create_scheduler_v2(optimizer, sched='igo'
 
 @dataclass
 class PlanRequest:
-    """The name and plan settings that timm's optimizer factory got, kept on the optimizer for its scheduler.
+    """The name and the plan settings that an optimizer was created with, kept on it for its scheduler.
 
-    An optimizer has one if it was created with an `igo_*` name or with plan settings.
+    timm's factory leaves one on an optimizer that has an `igo_*` name or plan settings. It is also a hook
+    on each step, which stops a run that would otherwise ignore them.
+
+    Attributes:
+        name: The optimizer's name in timm.
+        settings: The fields of `IGOConfig` that the factory was given.
+        refusal: An error that each step raises, until the scheduler of timm's script clears it.
+        settled: Whether a scheduler has taken the request up, or the user was told that none has.
     """
 
     name: str
     settings: dict[str, Any]
-    refusal: str | None = None  # Raised at a step, until the script's scheduler clears it.
-    settled: bool = False  # A scheduler has taken it up, or the user was told that none has.
+    refusal: str | None = None
+    settled: bool = False
 
     def config(self, **settings: Any) -> IGOConfig:
         """Build the config from the optimizer's settings, with `settings` laid over them."""
@@ -104,7 +111,7 @@ def _parameter_ids(*optimizers: Optimizer) -> set[int]:
 
 
 def watch_steps(optimizer: Optimizer, check: Callable[..., None] | None) -> None:
-    """Run a scheduler's `check` before each step, in place of that of any earlier scheduler."""
+    """Run `check` before each of the optimizer's steps, in place of any earlier one. None only removes."""
     inner = innermost(optimizer)
     if (earlier := vars(inner).pop("_igo_step_check", None)) is not None:
         earlier.remove()
@@ -113,7 +120,7 @@ def watch_steps(optimizer: Optimizer, check: Callable[..., None] | None) -> None
 
 
 def request_plan(optimizer: Optimizer, request: PlanRequest) -> None:
-    """Keep `request` on the optimizer, and check it before each step."""
+    """Keep `request` on the optimizer, where its scheduler finds it, and run its check before each step."""
     inner = innermost(optimizer)
     vars(inner)["_igo_request"] = request
     inner.register_step_pre_hook(request)

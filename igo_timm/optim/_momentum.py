@@ -32,12 +32,22 @@ class MomentumOptimizer(Optimizer):
         check_number("weight_decay", group["weight_decay"], at_least=0)
 
     def _coefficients(self, group: dict[str, Any]) -> tuple[float, float, float]:
-        """Return (decay, gain, bypass) for m = decay·m + gain·g; x −= lr·(bypass·g + (1 − bypass)·m)."""
+        """Return the three numbers that define a group's update rule: (decay, gain, bypass).
+
+        The buffer becomes m = decay·m + gain·g, and the weights move by −lr·(bypass·g + (1 − bypass)·m).
+        """
         raise NotImplementedError
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one step. `closure`, if given, recomputes the gradients and returns the loss."""
+        """Update the parameters from their gradients.
+
+        Args:
+            closure: A function that recomputes the gradients and returns the loss.
+
+        Returns:
+            The closure's loss, or None without one.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class RateSource(ABC):
-    """Whatever writes the learning rates into an optimizer's groups as a run goes on.
+    """The interface through which the driver plans a run and sets its learning rates, whoever decides them.
 
     Attributes:
         lr: The run's starting learning rate.
@@ -46,11 +46,14 @@ class RateSource(ABC):
 
     @abstractmethod
     def move_to(self, position: int) -> None:
-        """Give the groups the rates of the update that starts after `position` samples."""
+        """Set the optimizer's learning rates for the update that starts after `position` samples."""
 
     @abstractmethod
     def stage(self, run_schedule: RunSchedule, update: Update, lr_used: Callable[[], float]) -> Stage:
-        """Describe an update for the logs. `lr_used` reads its highest rate, which may wait for a GPU."""
+        """Return an update's learning rate, momentum, batch size and noise, for the logs.
+
+        `lr_used` reads the update's highest rate. It is a function because reading may wait for a GPU.
+        """
 
     @abstractmethod
     def skip(self, update: Update) -> None:
@@ -58,15 +61,15 @@ class RateSource(ABC):
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any] | None:
-        """Return what a checkpoint must store to `restore` the rates."""
+        """Return what a checkpoint must store of the learning rates, for `restore` to read."""
 
     @abstractmethod
     def restore(self, resume_state: ResumeState, *, same_scheduler: bool) -> None:
-        """Bring the rates to a checkpoint's place, once the optimizer's state is loaded."""
+        """Set the learning rates to where a checkpoint left them, once the optimizer's state is loaded."""
 
 
 class PaperRates(RateSource):
-    """The rates of one of the paper's methods. They follow from the place in the run, and have no state."""
+    """Sets the learning rates by one of the paper's plans. They depend only on the place in the run."""
 
     _rates: PlanRates
 
@@ -101,7 +104,7 @@ class PaperRates(RateSource):
 
 
 class UserRates(RateSource):
-    """The rates of the user's own scheduler, under the trade or a written batch schedule."""
+    """Sets the learning rates by the user's own scheduler, under the trade or a written batch schedule."""
 
     def __init__(self, optimizer: Optimizer, config: IGOConfig, loop: "LoopDescription", lr: float) -> None:
         super().__init__(optimizer, config, loop, lr)
@@ -165,6 +168,7 @@ class UserRates(RateSource):
         return self._clock.start_of(max(self._clock.number_at(position) - self._skipped_steps, 0))
 
     def _check_length(self, resume_state: ResumeState) -> None:
+        """Refuse a checkpoint that has trained on more samples than this run has."""
         if resume_state.position > (total := self._loop.baseline.total_samples):
             raise IGOError(
                 f"cannot resume: the checkpoint has trained on {resume_state.position:,} samples, and this "

@@ -26,7 +26,7 @@ class Rates:
         self._fastest = max(float(starting_value(group, "lr")) for group in optimizer.param_groups)
 
     def move_to(self, position: int | Fraction) -> None:
-        """Write the rates that are due at `position` into the groups."""
+        """Set each parameter group's learning rate to the one that is due at `position`."""
         for group in self.optimizer.param_groups:
             if "initial_lr" not in group:  # It was added at a rate that is meant for now.
                 factor = self._rate(self._position, self._fastest) / self._fastest
@@ -39,7 +39,7 @@ class Rates:
         return [self._rate(position, starting_value(group, "lr")) for group in self.optimizer.param_groups]
 
     def write(self, rates: Sequence[float]) -> None:
-        """Give each group its rate, times its `lr_scale`."""
+        """Set each parameter group's learning rate to its entry of `rates`, times the group's `lr_scale`."""
         groups = self.optimizer.param_groups
         write_rates(
             self.optimizer, [lr * group.get("lr_scale", 1) for group, lr in zip(groups, rates, strict=True)]
@@ -96,6 +96,7 @@ def starting_value(group: dict[str, Any], key: str) -> Any:
 
 
 def current_rates(optimizer: Optimizer) -> list[float]:
+    """Return each parameter group's learning rate as a float."""
     return [float(group["lr"]) for group in optimizer.param_groups]
 
 

@@ -79,12 +79,15 @@ class Rescaling:
 
     @property
     def clip_factor(self) -> float:
-        """The factor on a clipping threshold that holds this step back as much as the baseline's."""
+        """The factor, 1/√k, by which a threshold must be multiplied to clip as it did in the baseline run."""
         return self._growth**-0.5
 
     @torch.no_grad()
     def scale_gradients_for_clipping(self) -> None:
-        """Divide the gradients by `clip_factor` now. The next step allows for that."""
+        """Divide the gradients by `clip_factor`, so that an unchanged threshold clips them rightly.
+
+        The next step takes that factor out again.
+        """
         self._gradient_scale = self._growth**0.5
         if self._gradient_scale != 1:
             for group in self.optimizer.param_groups:
@@ -101,6 +104,7 @@ class Rescaling:
         return min(factor, max(1.0, peak * self._boost**power / float(lr)))
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Rescale every parameter group just before the optimizer steps, unless the gradients overflowed."""
         self._open_steps += 1
         if self._open_steps > 1:  # A subclass that calls its parent's step comes here twice.
             return None
@@ -129,6 +133,7 @@ class Rescaling:
         return args, kwargs
 
     def _after_step(self, *_: Any) -> None:
+        """Undo the changes to the groups, the gradients and the momentum, once the optimizer has stepped."""
         self._open_steps = max(self._open_steps - 1, 0)  # An earlier hook may have called `set`.
         if not self._open_steps and self._growth != 1:
             with torch.no_grad():
@@ -190,7 +195,7 @@ class Rescaling:
             group["weight_decay"] = group["weight_decay"] / factor**power
 
     def _scale_gradients(self, parameters: list[Tensor], factor: float, loss_scale: float) -> None:
-        """Make each gradient `factor` times the update's mean, in at most one pass of ours."""
+        """Scale the gradients to `factor` times the update's mean, and take out a loss scale, in one pass."""
         for alike in _by_type(parameters):
             gradients = _gradients(alike)
             _multiply(gradients, factor / (loss_scale * self._gradient_scale) / self._kernel_factor)
@@ -198,7 +203,10 @@ class Rescaling:
                 self._undo.callback(_multiply, gradients, self._gradient_scale / factor)
 
     def _move_decay_into_gradients(self, group: dict[str, Any], parameters: list[Tensor]) -> None:
-        """Add plain Adam's weight decay to the gradients ourselves: we need the sum after the step too."""
+        """Add an L2 weight decay to the gradients ourselves, and turn the optimizer's off for this step.
+
+        Mending the momentum after the step needs that sum, which the optimizer would not keep.
+        """
         if not group.get("weight_decay") or self.family.decay_power(group) is not None:
             return
         decay, group["weight_decay"] = _sign(group) * group["weight_decay"], 0
@@ -209,7 +217,7 @@ class Rescaling:
                 self._undo.callback(torch._foreach_add_, gradients, alike, alpha=-decay)
 
     def _share(self, momentum: Momentum) -> float:
-        """Return the part of the momentum's step that goes to the fresh gradient instead."""
+        """Return the fraction of the momentum's step that follows the update's own gradient instead."""
         share = self.family.rule.fresh_share * (1 - 1 / self._growth)
         return min(share / momentum.held, _LARGEST_SHARE)
 
@@ -221,7 +229,7 @@ class Rescaling:
         gradient_factor: float,
         loss_scale: float,
     ) -> None:
-        """Step along the gradient ourselves, and shorten SGD's own step by as much.
+        """Give the update's gradient its share under SGD: step along it here, and shorten SGD's own step.
 
         Our step comes first, so SGD would add the weight decay of weights that have already moved. Scaling
         the gradient and the decay by `correction` gives it the sum that it would have had.
@@ -241,7 +249,7 @@ class Rescaling:
     def _share_by_lower_beta(
         self, group: dict[str, Any], parameters: list[Tensor], momentum: Momentum, steps: float
     ) -> None:
-        """Let Adam take the shared step by itself, under a lower β₁, and mend its momentum afterwards.
+        """Give the update's gradient its share under Adam: lower β₁ for a step, then mend the momentum.
 
         The step that we want is a weighted sum of the old momentum and the gradient, and so is Adam's. β₁
         sets the ratio of the two weights, and the rate their sum. This costs one pass where mixing costs up
@@ -276,7 +284,7 @@ class Rescaling:
             self._undo.callback(_mix, means, gradients, share / (share - 1), sign * length_after)
 
     def _by_steps_taken(self, parameters: list[Tensor], momentum: Momentum) -> dict[float, list[Tensor]]:
-        """Group parameters by the steps behind their bias correction.
+        """Group parameters by the number of steps that they have taken, which sets their bias correction.
 
         Those without this momentum come under 0, and those with no bias left to correct under infinity.
         """
@@ -295,7 +303,7 @@ class Rescaling:
 
 
 class _StepCounts:
-    """The steps that an optimizer has taken for each parameter, known without waiting for a GPU.
+    """Counts the steps that an optimizer has taken for each parameter, so that we never wait for a GPU.
 
     A fused or capturable optimizer keeps its counts on the device, so we count along on the host.
     """
@@ -306,7 +314,7 @@ class _StepCounts:
         optimizer.register_load_state_dict_post_hook(self.forget)
 
     def count_step(self) -> None:
-        """Count the step that is about to be taken. A count that we lack is read from the state, once."""
+        """Add the coming step to each parameter's count. One that we lack is read from the optimizer."""
         state, counts = self._optimizer.state, self._counts
         for group in self._optimizer.param_groups:
             if group.get("fused") or group.get("capturable"):
@@ -324,7 +332,7 @@ class _StepCounts:
         return float(self._optimizer.state[parameter]["step"])
 
     def forget(self, *_: Any) -> None:
-        """Drop our counts, since the optimizer's may no longer agree with them."""
+        """Drop our counts of steps, so that they are read anew from the optimizer's state."""
         self._counts.clear()
 
 

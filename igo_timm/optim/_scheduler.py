@@ -21,7 +21,7 @@ from igo_timm.plan._plan import Plan, Stage, plan_differences, primitives, setti
 
 
 class IGOScheduler(Scheduler):
-    """Sets lr and momentum by a plan, and tells your loop the batch size to use.
+    """A timm scheduler that sets lr and momentum by a plan, and tells your loop the batch size to use.
 
     As with every timm scheduler, you tell it where the run is: by `step(epoch)`, `step_samples(samples)`
     or `step_update(num_updates)`. The starting lr and momentum, and the formula for δ, follow the optimizer.
@@ -110,7 +110,7 @@ class IGOScheduler(Scheduler):
         return self.stage.batch_size
 
     def step(self, epoch: float, metric: float | None = None) -> None:
-        """Move to the start of an epoch, and set its learning rate and momentum.
+        """Move the scheduler to the start of an epoch, and set that epoch's learning rate and momentum.
 
         Args:
             epoch: The epoch, counted from 0. A fraction moves within an epoch.
@@ -119,7 +119,7 @@ class IGOScheduler(Scheduler):
         self._move(Fraction(epoch).limit_denominator(10**12))
 
     def step_samples(self, samples: int) -> None:
-        """Move to a place in the run that is given in samples. The scheduler needs `num_samples`.
+        """Move the scheduler to a place in the run that is given in samples. It needs `num_samples`.
 
         Args:
             samples: The samples that the run has seen, over all processes.
@@ -129,7 +129,7 @@ class IGOScheduler(Scheduler):
         self._move(Fraction(samples, self._num_samples))
 
     def step_update(self, num_updates: int, metric: float | None = None) -> None:
-        """Move to a place that is given in updates. With `t_in_epochs`, do nothing, as timm does.
+        """Move the scheduler to a place that is given in updates. With `t_in_epochs`, do nothing, as in timm.
 
         Args:
             num_updates: The samples seen, in starting batches. An update of twice that size counts twice.
@@ -148,7 +148,11 @@ class IGOScheduler(Scheduler):
         self._move(Fraction(num_updates, self._updates_per_epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the plan and the place in it, in primitives that load with `weights_only=True`."""
+        """Return the scheduler's state, for a checkpoint.
+
+        Returns:
+            The plan, its settings and the place in it, in primitives that load with `weights_only=True`.
+        """
         return {
             "position": [self._position.numerator, self._position.denominator],
             "plan": self._plan.to_dict(),
@@ -156,7 +160,7 @@ class IGOScheduler(Scheduler):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Move to a stored place in the plan.
+        """Move the scheduler to the place in the plan at which a state was saved.
 
         Args:
             state_dict: What `state_dict` returned. The state of another plan or warm-up is refused.
@@ -167,7 +171,11 @@ class IGOScheduler(Scheduler):
         self._move(Fraction(*state["position"]))
 
     def update_groups(self, values: float | list[float]) -> None:
-        """Write one learning rate, or one for each group, to the optimizer. timm's base class calls it."""
+        """Write learning rates to the optimizer. timm's base class calls this.
+
+        Args:
+            values: One rate for all parameter groups, or one for each.
+        """
         rates = values if isinstance(values, list | tuple) else [values] * len(self.optimizer.param_groups)
         self._rates.write(rates)
 
@@ -188,6 +196,7 @@ class IGOScheduler(Scheduler):
             )
 
     def _move(self, epoch: Fraction) -> None:
+        """Set the stage, the learning rate and the momentum for a place in the run, given in epochs."""
         if epoch < 0:
             raise IGOError(f"the scheduler cannot move to epoch {float(epoch):g}; epochs count from 0")
         stage = self._counted.stage_at(epoch * self._epoch_samples)
@@ -199,7 +208,7 @@ class IGOScheduler(Scheduler):
         self._rates.move_to(epoch * self._epoch_samples)
 
     def _check_step(self, *_: Any) -> None:
-        """Before each step of the optimizer, stop a loop that has left the scheduler behind."""
+        """Before each step of the optimizer, raise if the loop has forgotten to move the scheduler."""
         self._steps_here += 1
         overdue = self._steps_here > 1.25 * self._stage_steps + 2  # A loop may round an epoch otherwise.
         has_changes_ahead = self._plan[-1].delta != self._stage.delta

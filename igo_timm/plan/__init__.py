@@ -1,1 +1,1 @@
-"""From settings to a plan, and from a position in samples to the next update. Nothing here loads torch."""
+"""The code that turns settings into batch sizes, and cuts a run into updates. None of it loads torch."""

@@ -1,4 +1,4 @@
-"""The settings that decide a run's batch sizes, spelled the same everywhere."""
+"""`IGOConfig`, which holds and checks the settings that decide a run's batch sizes."""
 
 import enum
 from collections.abc import Mapping, Sequence
@@ -17,12 +17,12 @@ NOISE_MODELS = ("paper", "temperature")
 DEFAULT_METHOD = "lr_batch"
 DEFAULT_GROWTH = 4  # The trade's cap, in starting batches.
 MAX_STAGES = 100_000
-# Under the user's own learning-rate schedule, these have nothing to decide.
+# Settings that only shape a plan. Under the user's own learning-rate schedule they are refused.
 _PAPER_ONLY = ("power", "batch_power", "stages", "target_shape", "batch_shape", "hold", "ramp")
 
 
 class RunKind(enum.Enum):
-    """Where a run's batch sizes and learning rates come from.
+    """The three kinds of run, which differ in where their batch sizes and learning rates come from.
 
     Attributes:
         PLAN: One of the paper's methods decides both.
@@ -169,7 +169,7 @@ class IGOConfig:
 
     @property
     def kind(self) -> RunKind:
-        """The kind of run that these settings ask for. No other code works that out from the fields."""
+        """The kind of run that these settings ask for: one of the paper's plans, the trade or a schedule."""
         if self.batch_schedule is not None:
             return RunKind.WRITTEN
         return RunKind.TRADE if self.method == "trade" else RunKind.PLAN
@@ -181,23 +181,38 @@ class IGOConfig:
 
     @property
     def rescales(self) -> bool:
-        """Whether each step is rescaled to keep the baseline's noise."""
+        """Whether each optimizer step is rescaled, so that a larger batch keeps the baseline's noise."""
         return self.rescale or self.kind is RunKind.TRADE
 
     def with_default_method(self, method: str) -> "IGOConfig":
-        """Return the config with `method` filled in, unless it names a method or a `batch_schedule`."""
+        """Fill in the `method`, unless the config already names one or has a `batch_schedule`.
+
+        Args:
+            method: The method to fall back on.
+
+        Returns:
+            A config with that method, or else this one.
+        """
         if self.method is not None or self.kind is RunKind.WRITTEN:
             return self
         return replace(self, method=method)
 
     def resolved(self) -> "IGOConfig":
-        """Return the config with the default `method` and `noise_model` filled in, if it asks for a plan."""
+        """Fill in the default `method` and `noise_model` of a config that asks for one of the paper's plans.
+
+        Returns:
+            The completed config. Under the trade or a `batch_schedule`, that is this one.
+        """
         if not self.sets_rates:
             return self
         return replace(self.with_default_method(DEFAULT_METHOD), noise_model=self.noise_model or "paper")
 
     def require_paper_method(self, name: str) -> None:
-        """Refuse the trade and a written schedule, for a caller `name` that knows only the paper's plans."""
+        """Raise an `IGOError` if the config asks for the trade or a `batch_schedule`.
+
+        Args:
+            name: The caller that knows only the paper's methods, as the message names it.
+        """
         if not self.sets_rates:
             raise IGOError(
                 f"{name} is for the paper's methods. {'The trade' if self.method else 'A batch_schedule'} "
@@ -206,7 +221,14 @@ class IGOConfig:
             )
 
     def batch_cap(self, baseline_batch: int) -> int | None:
-        """Return `max_batch_size` in samples, or None if it was not given."""
+        """Convert `max_batch_size`, which may be relative as in `"4x"`, to samples.
+
+        Args:
+            baseline_batch: The starting batch size.
+
+        Returns:
+            The largest batch size, or None if `max_batch_size` was not given.
+        """
         if self.max_batch_size is None:
             return None
         return size_in_samples(self.max_batch_size, baseline_batch)
@@ -222,7 +244,7 @@ class IGOConfig:
             )
 
     def _given(self, *names: str) -> list[str]:
-        """List those of these settings that are not at their defaults."""
+        """List those of the named settings whose values are not their defaults."""
         return [name for name in names if getattr(self, name) != getattr(IGOConfig, name)]
 
     def _check_kind(self) -> None:
@@ -270,7 +292,7 @@ class IGOConfig:
 
 
 SETTING_NAMES = tuple(field.name for field in fields(IGOConfig))
-# Our own trainer and commands have other flags for these, or no use for them.
+# A training loop supplies these. Our own trainer and commands have other flags for them, or none.
 _LOOP_SETTINGS = ("batch_size", "num_samples", "optimizer", "momentum", "max_per_device_train_batch_size")
 PLAN_SETTING_NAMES = tuple(name for name in SETTING_NAMES if name not in _LOOP_SETTINGS)
 

@@ -1,4 +1,4 @@
-"""Solving learning rate, momentum and batch size for a falling noise target."""
+"""`make_plan`, which solves each stage's learning rate, momentum and batch size for a falling noise."""
 
 import math
 import warnings
@@ -205,6 +205,7 @@ def _count_stages(config: IGOConfig, epochs: float, total_samples: int | None, f
 
 
 def _warn_of_weak_plans(config: IGOConfig, count: int) -> None:
+    """Warn if the plan has only one stage, or if its noise falls faster than the paper's theory allows."""
     if config.method == "constant":
         return
     if count == 1:
@@ -230,9 +231,12 @@ def _solve(
     cap: int,
     can_make: Callable[[int], bool],
 ) -> tuple[tuple[Stage, ...], int | None]:
-    """Solve the settings of each stage in turn, and return them with the stage at which lr takes over.
+    """Solve the learning rate, momentum and batch size of each of a plan's `count` stages in turn.
 
     From one stage to the next the batch never shrinks, and lr and momentum never rise.
+
+    Returns:
+        The stages, and the first at which the batch or the momentum has run out so that lr must fall.
     """
     method, multiple = config.method, config.batch_multiple or 1
     first_lr, first_batch, first_delta = lr, batch, noise(lr, momentum, batch)

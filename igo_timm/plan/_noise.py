@@ -18,7 +18,10 @@ UNCOVERED = "uncovered"  # The formula of an optimizer that the paper does not t
 
 
 class Constants(NamedTuple):
-    """The paper's C² (`variance`) and K (`grad_norm`), and the critical batch size that gave C²."""
+    """The constants of the noise that the paper gives for one network and optimizer.
+
+    They are C² (`variance`), K (`grad_norm`), and the critical batch size from which C² was worked out.
+    """
 
     variance: float
     grad_norm: float
@@ -84,7 +87,7 @@ def trades_by_default(name: str) -> bool:
 
 
 def check_optimizer_name(name: str, known: Collection[str]) -> None:
-    """Refuse a name whose update rule is not among `known`, and offer the nearest."""
+    """Refuse an optimizer's name whose update rule is not among `known`, and suggest the nearest."""
     rule, _ = split_optimizer_name(name)
     if rule not in known:
         close = difflib.get_close_matches(rule, [each for each in known if "_" not in each])
@@ -126,10 +129,11 @@ class Noise:
 
     @property
     def depends_on_momentum(self) -> bool:
+        """Whether a lower momentum lowers this noise."""
         return self(1, 0.5, 1) > self(1, 0, 1)
 
     def batch_can_reach_zero(self, momentum: float) -> bool:
-        """Say whether a large enough batch meets any target. It does not where δ has a K² term."""
+        """Say whether a growing batch alone can take the noise to 0. It cannot where δ has a K² term."""
         return self.model == "temperature" or self._momentum_weight(momentum) == 0
 
     def solve_lr(self, target: float, momentum: float, batch_size: float) -> float:
@@ -137,7 +141,7 @@ class Noise:
         return target / self(1, momentum, batch_size)
 
     def solve_batch(self, target: float, lr: float, momentum: float) -> float:
-        """Return the batch size at which the noise equals `target`, where `batch_can_reach_zero`."""
+        """Return the batch size at which the noise equals `target`. This needs `batch_can_reach_zero`."""
         ratio = self(lr, momentum, 1) / target
         return ratio if self.model == "temperature" else ratio * ratio
 
@@ -163,7 +167,7 @@ class Noise:
 
 
 def needed_beyond_sgd(optimizer: str, name: str, value: float | None) -> float:
-    """Return an argument that only plain SGD may leave out, for which it is then 0.
+    """Return the argument `value`. If it is None, return 0 for plain SGD, and raise for other optimizers.
 
     For another optimizer, a default of 0 would pass SGD's result off as that optimizer's.
     """

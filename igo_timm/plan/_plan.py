@@ -88,22 +88,40 @@ class Plan(Sequence[Stage]):
 
     @functools.cached_property
     def starts(self) -> tuple[int, ...]:
-        """Each stage's first sample."""
+        """For each stage, the number of samples that the run has seen when it begins."""
         return self.uneven_starts or self._even_starts()
 
     def stage_at(self, samples: int | Fraction) -> Stage:
-        """Return the stage of the update that starts after `samples` samples; past the end, the last."""
+        """Find the stage that holds at a place in the run.
+
+        Args:
+            samples: The samples that the run has seen.
+
+        Returns:
+            The stage of the update that starts there. Past the run's end, that is the last stage.
+        """
         samples = max(samples, 0)
         if self.uneven_starts is not None:
             return self.stages[bisect.bisect_right(self.uneven_starts, samples) - 1]
         return self.stages[min(samples * len(self) // self._length(), len(self) - 1)]
 
     def values(self, index: int) -> dict[str, float]:
-        """Return the settings of stage `index` as a dictionary."""
+        """Return one stage's settings as a dictionary.
+
+        Args:
+            index: The stage's number, from 0.
+
+        Returns:
+            Its `lr`, `momentum`, `batch_size`, `delta` and `target`.
+        """
         return {name: getattr(self.stages[index], name) for name in _STAGE_VALUES}
 
     def to_dict(self) -> dict[str, Any]:
-        """Convert the plan to JSON's primitives, which `torch.load(weights_only=True)` accepts too."""
+        """Convert the plan to a form that can be stored, and that `from_dict` reads.
+
+        Returns:
+            A dictionary of JSON's primitives, which `torch.load(weights_only=True)` accepts too.
+        """
         starts = [None] * len(self) if self.total_samples is None else self.starts
         stages = [{"start": start, "values": self.values(index)} for index, start in enumerate(starts)]
         about = {name: getattr(self, name) for name in ("total_samples", "lr_takes_over", "notes")}
@@ -111,7 +129,14 @@ class Plan(Sequence[Stage]):
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
-        """Rebuild a plan from what `to_dict` returned."""
+        """Rebuild a stored plan.
+
+        Args:
+            stored: What `to_dict` returned.
+
+        Returns:
+            An equal plan.
+        """
         with reading("plan"):
             total = stored["total_samples"]
             stages = tuple(
@@ -132,12 +157,13 @@ class Plan(Sequence[Stage]):
         return self.total_samples
 
     def _even_starts(self) -> tuple[int, ...]:
+        """Return each stage's first sample, for stages that divide the run evenly."""
         return tuple(-(-index * self._length() // len(self)) for index in range(len(self)))
 
 
 @contextmanager
 def reading(what: str = "state") -> Iterator[None]:
-    """Report a missing key or a wrong type in stored data as an `IGOError` that says it is damaged."""
+    """Within a block, turn a missing key or a wrong type into an `IGOError` about damaged stored data."""
     try:
         yield
     except (KeyError, TypeError) as error:

@@ -48,12 +48,12 @@ class ResumeState:
         position: The samples that the run has trained on.
         updates: The updates that it has made.
         batches: The batch sizes that it had.
-        settings: Those of `IGOConfig`, the baseline's sizes, and what else the loop depends on.
+        settings: The fields of `IGOConfig`, the baseline's sizes, and what else the loop depends on.
         plan: The stages, if one of the paper's methods set the rates.
         default_growth: The cap that a trade without `max_batch_size` began under, and keeps.
         rescaled_to: The batch size to whose noise its steps were rescaled, if they were.
         rates: Where the user's scheduler stood.
-        migrated: Whether it was converted from another format, which held only some of the settings.
+        migrated: Whether `settings` holds only some of them, as after a conversion from another format.
         rescaled_groups: The stored parameter groups of a trade of format 1, which left rescaled values in
             them that a resumed run must undo. None for any other run.
     """
@@ -113,9 +113,10 @@ class ResumeState:
             return cls(batches=BatchSchedule.of(stored["batches"]), plan=plan, **values)
 
     def on_epochs_of(self, samples: int) -> Self:
-        """Move the state to the same epoch, and place in it, in a run whose epochs have `samples` samples.
+        """Return the state with its positions converted to a run whose epochs have `samples` samples.
 
-        A loader that drops its last short batch has epochs of another length at another batch size.
+        Each position keeps its epoch, and its place in that epoch. This is needed because a loader that drops
+        its last short batch has epochs of another length at another batch size.
         """
         before = self.settings["epoch_samples"]
 
@@ -129,7 +130,10 @@ class ResumeState:
         )
 
     def changes(self, settings: Mapping[str, Any]) -> list[Difference]:
-        """List the settings that differ from the stored ones. A migrated state knows only some."""
+        """List the differences between the checkpoint's settings and `settings`, which are the resumed run's.
+
+        A migrated state is compared only in the settings that it holds.
+        """
         names = self.settings.keys() if self.migrated else self.settings.keys() | settings.keys()
         return setting_differences(self.settings, {name: settings.get(name) for name in names})
 
@@ -139,7 +143,7 @@ class ResumeState:
         """List the changes of settings under which the stored run cannot go on.
 
         Args:
-            settings: The resumed run's.
+            settings: The resumed run's settings.
             plan: The resumed run's plan, if it is under one of the paper's methods.
             fixed: The names of the settings that no run may change.
         """

@@ -24,12 +24,12 @@ class RunSchedule:
 
     Attributes:
         timeline: The run's updates.
-        baseline: The updates of the same run at its starting batch.
-        plan: Its stages. Under the user's scheduler a stage is a batch size, with the rate forecast for its
-            first update, or NaN.
-        sets_rates: Whether the plan also sets the rates, as under the paper's methods.
+        baseline: The updates that the same run would make if its batch never changed.
+        plan: The run's stages. Under the user's scheduler a stage is a batch size, with the rate that is
+            forecast for its first update, or NaN.
+        sets_rates: Whether the plan also sets the learning rates, as under the paper's methods.
         rate_power: Each rate is multiplied by the batch's growth to this power; None for no rescaling.
-        forecast: A sketch of the user's rates, where they are known ahead.
+        forecast: A thinned-out forecast of the user's rates, where they are known ahead.
         peaks: Under the trade, the baseline's highest rate in each parameter group.
         rescaled_to: The batch size at which a rescaling changes nothing.
     """
@@ -58,15 +58,18 @@ class RunSchedule:
 
     @property
     def binding_plan(self) -> Plan | None:
-        """The plan that a checkpoint stores and a resumed run must repeat, if it sets the rates."""
+        """The plan that a checkpoint stores and a resumed run must repeat.
+
+        It is None under the user's own scheduler, where a resumed run may change its batch sizes.
+        """
         return self.plan if self.sets_rates else None
 
     def counted_samples(self, update: Update) -> float:
-        """Return the samples that an update counts for in a rescaling: `growth` starting batches."""
+        """Return the batch size by which an update's step is rescaled: `growth` times the baseline's."""
         return self.growth(update) * self.baseline.first_batch
 
     def growth(self, update: Update) -> float:
-        """Return k, the number of the baseline's updates that this update stands for."""
+        """Return k, the number of the baseline's updates that this update takes the place of."""
         baseline = self.baseline
         # A baseline's batch that is larger than the data set holds only an epoch.
         baseline_batch = min(baseline.first_batch, max(baseline.epoch_samples, update.batch_size))
@@ -74,7 +77,8 @@ class RunSchedule:
         ends_epoch = update.end % baseline.epoch_samples == 0 or update.end >= baseline.total_samples
         if not ends_epoch:
             return growth
-        # A short last update stands for less. A long one must not lift the rate over its peak.
+        # An epoch's last update counts for less if it is short. If it is long it counts for no more than a
+        # full one, which would lift the rate over its peak.
         return min(growth, baseline.updates_by(update.end) - baseline.updates_by(update.start))
 
     def lr_at(self, position: int) -> float:
@@ -154,7 +158,7 @@ def make_run_schedule(
 
 
 def _paper_schedule(config: IGOConfig, baseline: Timeline, limits: Limits, lr: float) -> RunSchedule:
-    """Schedule a run under one of the paper's methods. It resumes only under the same plan."""
+    """Build the schedule of a run under one of the paper's methods, from the plan of its stages."""
     epoch, total = baseline.epoch_samples, baseline.total_samples
     config = with_settings(
         config,
@@ -187,7 +191,7 @@ def _traded_timeline(
 
 
 def _timeline_after(resume_state: ResumeState | None, baseline: Timeline, batches: BatchSchedule) -> Timeline:
-    """Cut the baseline's samples by `batches`, from where a checkpoint's `resume_state` ends."""
+    """Cut the run into updates of the sizes in `batches`. What a checkpoint has run keeps its sizes."""
     if resume_state is None:
         return dataclasses.replace(baseline, batches=batches)
     stored, position = resume_state.batches, resume_state.position
@@ -198,7 +202,7 @@ def _timeline_after(resume_state: ResumeState | None, baseline: Timeline, batche
 def user_stage(
     config: IGOConfig, rate_power: float | None, index: int, lr: float, batch_size: float
 ) -> Stage:
-    """Build a stage of a run under the user's scheduler.
+    """Build the `Stage` that logs and tables show for a batch size under the user's own scheduler.
 
     Its δ is the noise that the rescaling keeps, or the paper's δ if steps are not rescaled.
     """

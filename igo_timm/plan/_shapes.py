@@ -1,4 +1,4 @@
-"""The shapes of the target's decay and of the batch's growth."""
+"""The curves along which a plan's target noise falls and its batch size grows."""
 
 import itertools
 import math
@@ -34,7 +34,7 @@ def read_shape(name: str, value: Any, *, growing: bool) -> Shape:
 
 
 def target_factor(shape: Shape, stage: int, stages: int, *, power: float, hold: float) -> float:
-    """Return a stage's target noise over the first stage's.
+    """Return the factor by which a stage's target noise is lower than the first stage's, such as 0.5.
 
     The cosine takes no power, so that it is the schedule that people know.
     """
@@ -46,7 +46,7 @@ def target_factor(shape: Shape, stage: int, stages: int, *, power: float, hold: 
 def batch_factor(
     shape: Shape, stage: int, stages: int, *, power: float, hold: float, ramp: float, largest: float
 ) -> float:
-    """Return a stage's batch size over the first stage's, before rounding, and at most `largest`."""
+    """Return the factor by which a stage's batch is larger than the first's: unrounded, up to `largest`."""
     if not isinstance(shape, str):
         return min(shape[stage * len(shape) // stages], largest)
     if shape == "ramp":
@@ -66,7 +66,7 @@ def _remaining(shape: str, stage: int, stages: int, hold: float) -> float:
 
 
 def holds_throughout(hold: float, stages: int) -> bool:
-    """Say whether the shape `hold` leaves one stage or less in which to fall.
+    """Say whether the shape `hold` stays flat for so long that one stage or less is left for its fall.
 
     A fall starts from 1, so within a single stage it would never show. It is then given two.
     """

@@ -34,6 +34,7 @@ class BatchSchedule:
 
     @property
     def entries(self) -> list[tuple[int, int]]:
+        """The schedule as a list of (first sample, batch size) pairs."""
         return list(zip(self.starts, self.sizes, strict=True))
 
     def at(self, position: int) -> int:
@@ -41,15 +42,19 @@ class BatchSchedule:
         return self.sizes[bisect.bisect_right(self.starts, max(position, 0)) - 1]
 
     def then(self, later: "BatchSchedule", position: int) -> "BatchSchedule":
-        """Join this schedule up to `position` with `later` from there on."""
+        """Return a schedule that follows this one before sample `position`, and `later` from there on."""
         before = [entry for entry in self.entries if entry[0] < position]
         return self.of(before + [(max(start, position), size) for start, size in later.entries])
 
 
 class Update(NamedTuple):
-    """Optimizer step `number` of a run, from 0, which trains on the `size` samples after the first `start`.
+    """One optimizer step of a run, and the samples that it trains on.
 
-    `batch_size` is what the schedule asks for. Only an epoch's last update may have another size.
+    Attributes:
+        number: Its place in the run, from 0.
+        start: The samples that the run has seen before it.
+        size: The samples that it trains on.
+        batch_size: What the schedule asks for. Only an epoch's last update may have another `size`.
     """
 
     number: int
@@ -59,12 +64,13 @@ class Update(NamedTuple):
 
     @property
     def end(self) -> int:
+        """The samples that the run has seen once this update is done."""
         return self.start + self.size
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """The updates of a run. An update takes the batch size of its first sample, and ends with its epoch.
+    """A run, cut into updates. Each takes the batch size of its first sample, and never outlasts an epoch.
 
     Attributes:
         batches: The batch schedule.
@@ -105,10 +111,12 @@ class Timeline:
 
     @property
     def first_batch(self) -> int:
+        """The batch size with which the run starts."""
         return self.batches.sizes[0]
 
     @property
     def total_updates(self) -> int:
+        """The number of updates in the whole run, with those before a resume."""
         return self._stretches[-1].number
 
     def updates(self, start: int | None = None, stop: int | None = None) -> Iterator[Update]:
@@ -127,7 +135,10 @@ class Timeline:
         return self.updates(epoch * self.epoch_samples, (epoch + 1) * self.epoch_samples)
 
     def kinds(self) -> list[Update]:
-        """List the first update of each series of equal ones. Together they have every size that runs."""
+        """List the first update of each series of equally large ones.
+
+        Together they have every size that runs, so a check need not look at all updates.
+        """
         return self._stretches[:-1]
 
     def count_before(self, position: int) -> int:
@@ -138,7 +149,7 @@ class Timeline:
         return min(first.number + begun, self.total_updates)
 
     def number_at(self, position: int) -> int:
-        """Return the number of the update that holds this sample, or at the run's end the count of all."""
+        """Return the number of the update that holds sample `position`. Past the end, count all updates."""
         begun = self.count_before(position + 1)
         return begun - 1 if position < self.total_samples else begun
 
@@ -182,13 +193,13 @@ class Timeline:
 
 
 class Limits(NamedTuple):
-    """The batch sizes that a training loop can make.
+    """The batch sizes that a training loop can make, and when it can change from one to another.
 
     Attributes:
         multiple: The default `batch_multiple`.
-        finest: The least `batch_multiple` that it could follow, if that is smaller.
-        whole_epochs: Whether it can change the batch only between epochs, and only by `multiple`.
-        impossible: A test for further sizes that it cannot make.
+        finest: The least `batch_multiple` that the loop could follow, if that is smaller.
+        whole_epochs: Whether the loop can change the batch only between epochs, and only by `multiple`.
+        impossible: A function that returns True for further sizes that the loop cannot make.
     """
 
     multiple: int = 1

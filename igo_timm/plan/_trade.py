@@ -1,4 +1,4 @@
-"""The trade's batch sizes: the batch grows where a forecast has the user's rate fallen for good."""
+"""The trade's batch sizes, which grow wherever the user's learning rate has fallen for good."""
 
 import dataclasses
 import math
@@ -20,10 +20,12 @@ _DRAWN_STEPS = 1500  # More than a figure has pixels across.
 
 @dataclass(frozen=True, eq=False)
 class Forecast:
-    """The rates that the user's scheduler will give. It chooses batch sizes, and never supplies a rate.
+    """The learning rates that the user's scheduler is predicted to give over the run.
+
+    The trade chooses its batch sizes from them. The rates that a run uses always come from the scheduler.
 
     Attributes:
-        clock: The scheduler takes a step after each of its updates.
+        clock: The run cut into the scheduler's steps.
         steps: The steps that were looked at: all of them, unless they are very many.
         rates: A row for each of those, with a column for each parameter group.
     """
@@ -74,7 +76,8 @@ def traded_batches(
     if not np.isfinite(rates).all() or rates.min() < -1e-9 * rates.max() or rates.max() <= 0:
         raise IGOError("the trade needs a schedule whose rates are finite, never negative, and not all 0")
     peaks = rates.max(axis=0)
-    fractions = (rates[:, peaks > 0] / peaks[peaks > 0]).max(axis=1)  # The group that has fallen least rules.
+    # Each step's rate over its peak, in the parameter group whose rate has fallen least.
+    fractions = (rates[:, peaks > 0] / peaks[peaks > 0]).max(axis=1)
     largest_ahead = np.maximum.accumulate(fractions[::-1])[::-1]
     uncapped = first * boost * _ROUNDING / np.maximum(largest_ahead, 1e-100)
     wanted = np.minimum(uncapped, min(cap, baseline.epoch_samples))

@@ -1,4 +1,4 @@
-"""A batch schedule that the user wrote, such as "0:64 5%:128 2B:512"."""
+"""Parsing a batch schedule that the user wrote, such as "0:64 5%:128 2B:512", and placing it in a run."""
 
 import itertools
 import math
@@ -73,7 +73,7 @@ def _pieces(value: Any) -> Iterator[str]:
 
 
 def read_entries(text: str) -> list[Entry]:
-    """Parse a schedule's text, and refuse whatever is wrong in a run of any length."""
+    """Parse a batch schedule's text into entries, and refuse mistakes that show without the run's length."""
     entries = []
     for word in text.split():
         match = len(word) <= _LONGEST_ENTRY and _ENTRY.fullmatch(word)

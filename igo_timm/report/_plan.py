@@ -17,7 +17,7 @@ _Curve = tuple[str, str, Style]  # A field of `Stage`, its label and its style.
 
 
 class _View(NamedTuple):
-    """What is shown of a run's stages, beside their batch sizes and learning rates.
+    """The parts of a run's stages that tables and figures show, beside batch sizes and learning rates.
 
     Attributes:
         columns: The fields of `Stage` that get a column in the table.

@@ -234,7 +234,10 @@ def _weights(optimizer: str, lr: float, momentum: float | None, nu: float) -> _W
 
 
 def _terms(setup: Setup, batch_under_root: float) -> tuple[float, float, float]:
-    """Return X, Y and Z of equations 9 to 11, without the stray C² that equation 11 prints in Z."""
+    """Return X, Y and Z, the three terms of the convergence bound X/T + Y/b + Z in equations 9 to 11.
+
+    Z is without the stray C² that equation 11 prints.
+    """
     weights = _weights(setup.optimizer, setup.lr, setup.momentum, setup.nu)
     root = math.sqrt(setup.variance / batch_under_root + setup.grad_norm**2)
     return (
@@ -245,7 +248,7 @@ def _terms(setup: Setup, batch_under_root: float) -> tuple[float, float, float]:
 
 
 def _terms_with_room(setup: Setup, epsilon: float) -> tuple[float, float, float]:
-    """Return X, Y and ε² − Z, and refuse an ε that the bound never reaches."""
+    """Return the bound's terms X and Y, and ε² − Z. Refuse an ε that the bound never reaches."""
     _check_positive("epsilon", epsilon)
     x, y, z = _terms(setup, batch_under_root=1)
     if z >= epsilon**2:

@@ -19,11 +19,11 @@ from igo_timm.theory._smoothed import MAX_STEPS, Smoothed, gradient_descent
 
 @dataclass(frozen=True)
 class GraduatedStage(Stage):
-    """A plan's stage, with how long gradient descent runs in it.
+    """A stage of `graduated_descent`: the fields of a plan's `Stage`, and how long it runs.
 
     Attributes:
         tolerance: ε_m, the accuracy to which the stage is solved.
-        steps: T_F, the number of steps that this takes.
+        steps: T_F, the number of steps of gradient descent that this takes.
     """
 
     tolerance: float

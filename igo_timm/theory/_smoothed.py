@@ -49,7 +49,14 @@ class Smoothed:
         check_whole("seed", self.seed, at_least=0)
 
     def __call__(self, x: ArrayLike) -> float:
-        """Return the smoothed function's value at the point `x`."""
+        """Compute the smoothed function's value.
+
+        Args:
+            x: The point.
+
+        Returns:
+            The mean of f over the ball of radius δ around it.
+        """
         point = _as_point(x)
         directions = _directions(point.size, self.samples, self.seed)
         radii = ((np.arange(len(directions)) + 0.5) / len(directions)) ** (1 / point.size)

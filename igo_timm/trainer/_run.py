@@ -1,4 +1,4 @@
-"""A run: putting its parts together, new or from its folder, and saving them safely."""
+"""`TrainingRun`, which puts a run's parts together, new or from its folder, and saves them safely."""
 
 from dataclasses import asdict, replace
 from functools import partial
@@ -45,7 +45,7 @@ from igo_timm.trainer.data._sources import DatasetSource
 
 
 class TrainingRun:
-    """One run's data, model, optimizer and progress, ready for `TrainingLoop`, and the saving of them.
+    """A run of our trainer: it builds or restores the data, model and optimizer, and saves them.
 
     `earlier` is the config of the run to continue in `folder`, or None for a new run. Every process builds
     its own `TrainingRun`, but only the main one needs to see the folder.
@@ -154,9 +154,9 @@ class TrainingRun:
         return place_model(self.model, self.data.info, precision, channels_last, self.processes)
 
     def _plan_updates(self, optimizer: Optimizer, resume_state: ResumeState | None) -> dict[str, Any]:
-        """Decide the batches and micro-batches, and so set `driver`, `passes` and `prober`.
+        """Decide the run's batch and micro-batch sizes, and store `driver`, `passes` and `prober`.
 
-        Return what was measured or chosen on this machine, which a resumed run takes from its config.
+        Returns what was measured or chosen on this machine, which a resumed run takes from its config.
         """
         run_settings, processes, earlier = self._run_settings, self.processes, self._earlier
         split = self.data.train
@@ -209,6 +209,7 @@ class TrainingRun:
         }
 
     def _create_stepper(self, optimizer: Optimizer) -> Stepper:
+        """Create the object that runs each update's passes and its optimizer step."""
         model, numerics, processes = self.model, self.numerics, self.processes
         # Exchanging gradients during the backward pass needs every parameter to get one in every pass.
         overlaps = False
@@ -220,11 +221,12 @@ class TrainingRun:
 
     @property
     def result(self) -> nn.Module:
-        """The model that is scored and exported."""
+        """The model that is scored and exported: the weights' moving average if there is one."""
         return self.average.module if self.average else self.model
 
     @property
     def finished(self) -> bool:
+        """Whether the run has trained all its epochs, or has stopped at `stop_grad_norm`."""
         return is_finished(self.history, self.settings.epochs)
 
     @property
@@ -258,7 +260,10 @@ class TrainingRun:
         self._publish()
 
     def _publish(self) -> None:
-        """Write `model/`, `best/` and the metrics. A resumed run does it again, in case of a kill."""
+        """Export `model/` and `best/`, and write the metrics, to match the checkpoint that was just saved.
+
+        A resumed run does it again, since the run may have been killed in between.
+        """
         due, self.held = self.held, {}
         if self.history and self.unfinished_epoch is None:
             due = due | dict.fromkeys(self.last_epochs_folders, copy_weights(self.result))
@@ -271,13 +276,17 @@ class TrainingRun:
         write_metrics(self.folder, self.history)  # Last, since whole metrics mark a finished run.
 
     def _check_weights(self) -> None:
-        """Raise `Diverged` if a weight is not finite. The last loss, from before its step, cannot tell."""
+        """Raise `Diverged` if a weight is not finite.
+
+        The last loss cannot tell, since it was computed before the last step.
+        """
         sound = [parameter.isfinite().all() for parameter in self.model.parameters()]
         sound += [~buffer.isnan().any() for buffer in self.model.buffers()]  # A mask may hold infinities.
         if not torch.stack(sound).all():
             raise Diverged(f"the weights are not finite after update {self.updates}; try a lower --lr")
 
     def state_dict(self) -> dict[str, Any]:
+        """Return everything that a checkpoint stores of the run."""
         return {
             "model": self.model.state_dict(),
             "average": self.average and self.average.module.state_dict(),
@@ -290,7 +299,10 @@ class TrainingRun:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restore a checkpoint. The driver got its entry `igo` when it was created, to plan from."""
+        """Restore the model, the optimizer and the run's progress from a checkpoint.
+
+        The driver has already planned the run from the checkpoint's entry `igo`.
+        """
         self.history, self.unfinished_epoch = state["history"], state["unfinished_epoch"]
         self.held = state["held"] if self.processes.is_main else {}
         load_weights(self.model, state["model"])

@@ -34,7 +34,7 @@ _ANY_LENGTH = 2**40  # A data set of so many samples caps no plan.
 
 @dataclass(frozen=True)
 class Scheduling(ABC):
-    """Sets a run up to follow its learning rates and batch sizes. `scheduling_of` chooses the subclass."""
+    """Builds a run's optimizer, scheduler and driver. `scheduling_of` picks the subclass for its kind."""
 
     run: RunSettings
 
@@ -236,7 +236,10 @@ def try_schedule(run: RunSettings) -> None:
 
 
 def report_epochs(driver: Driver, rows: Sequence[Mapping[str, Any]]) -> None:
-    """Give a plateau scheduler these epochs' scores. A resumed run gives all, as timm stores too little."""
+    """Tell a plateau scheduler the scores of these epochs. Any other scheduler is left alone.
+
+    A resumed run tells it all of its epochs again, since timm stores too little of such a scheduler.
+    """
     if watches_metric(driver.scheduler):
         for row in rows:
             driver.scheduler.step(row["epoch"] + 1, row["eval_top1"])

@@ -179,6 +179,7 @@ class TrainSettings:
             )
 
     def _check_passes(self) -> None:
+        """Refuse micro-batch sizes, and a `few_shapes`, that are invalid or contradict each other."""
         for name in ("micro_batch_size", "max_micro_batch_size"):
             if getattr(self, name) not in (None, "auto"):
                 check_whole(f"{name}, unless it is auto,", getattr(self, name))
@@ -189,6 +190,7 @@ class TrainSettings:
             check_choice("few_shapes", self.few_shapes, ("auto", "always", "never"))
 
     def _check_regularisers(self) -> None:
+        """Refuse invalid settings of mixup and CutMix, and a dropout or layer decay that is given twice."""
         check_choice("mixup_mode", self.mixup_mode, ("batch", "pair", "elem"))
         for share in self.cutmix_minmax:
             check_number("cutmix_minmax", share, at_least=0, at_most=1)
@@ -236,7 +238,14 @@ FREE_SETTINGS = frozenset(
 
 @dataclass(frozen=True)
 class RunSettings:
-    """All the checked settings of a run, in their groups. `model` is a timm name, or `module:CLASS`."""
+    """All the checked settings of a run of our trainer, in their groups.
+
+    Attributes:
+        model: A timm name, or `module:CLASS` for the caller's own module.
+        train: The settings of the training itself.
+        data: Those of the data.
+        plan: Those that decide the batch sizes.
+    """
 
     model: str
     train: TrainSettings
@@ -343,7 +352,7 @@ def _try_plan(run: RunSettings) -> None:
 
 
 def keeps_schedule(settings: Mapping[str, Any]) -> bool:
-    """Tell whether the batch changes beside one of timm's schedules: by the trade, or as written."""
+    """Tell whether these settings ask for the trade or a written batch schedule, beside timm's schedule."""
     method = settings.get("method") or ("trade" if trades_by_default(str(settings.get("opt"))) else None)
     return method == "trade" or settings.get("batch_schedule") is not None
 

@@ -44,7 +44,7 @@ _logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RunResult:
-    """What `train` returns.
+    """The result of `train`: where the run is stored, and how it went.
 
     Attributes:
         output: The run folder.
@@ -171,7 +171,7 @@ def _resumed_config(folder: Path | None, resume: object, device: str | None) -> 
 
 
 def _train_to_the_end(run: TrainingRun) -> None:
-    """Run the training loop with its trackers and signal handlers, and explain the curable errors."""
+    """Run the training loop with its trackers and signal handlers, and add advice to errors of memory."""
     accelerator, benchmark = run.processes.accelerator, torch.backends.cudnn.benchmark
     accelerator.project_configuration.logging_dir = str(run.folder / "logs")
     flat = {
@@ -242,7 +242,7 @@ def _announce(run: TrainingRun) -> None:
 
 
 def _conclude(run: TrainingRun) -> None:
-    """Log how the run ended."""
+    """Log that the run is finished, with its accuracy, or that a callback has stopped it."""
     if not run.finished:
         _logger.info(
             "A callback stopped the run in %s after update %d. It can be resumed.", run.folder, run.updates

@@ -1,1 +1,1 @@
-"""A user's own loop, plain or under Accelerate."""
+"""The adapter for a user's own training loop, plain or under Accelerate."""

@@ -38,7 +38,7 @@ _REMEDIES = {
 
 
 class LoadedUpdate:
-    """One optimizer step's worth of data, as `IGOLoader` yields it.
+    """The data of one optimizer step, as `IGOLoader` yields it. Users do not build one themselves.
 
     Iterating over it gives this process's `(micro_batch, weight)` pairs, once.
 
@@ -65,7 +65,7 @@ class LoadedUpdate:
 
 
 class IGOLoader:
-    """Takes the place of a DataLoader and a scheduler in your own loop, and changes the batch size.
+    """A data loader for your own loop, which changes the batch size and also stands in for the scheduler.
 
     Iterating over it gives one epoch's updates, and iterating over an update gives `(micro_batch, weight)`
     pairs. Multiply each micro-batch's mean loss by its weight, and step once after the last. The gradient is
@@ -199,7 +199,11 @@ class IGOLoader:
         return self._timeline.total_updates
 
     def set_epoch(self, epoch: int) -> None:
-        """Do nothing: the loader knows its epoch. A loop written for Accelerate's loader may call this."""
+        """Do nothing, since the loader knows its epoch. A loop written for Accelerate's loader may call this.
+
+        Args:
+            epoch: Ignored.
+        """
 
     def __len__(self) -> int:
         """Count the updates that are left in this epoch. Once it is over, that is all of the next one's."""
@@ -243,12 +247,17 @@ class IGOLoader:
             self._lr_written = self._lr_of_ours()
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the place after the last update that was read to its end, in JSON's primitives."""
+        """Return the loader's state, for a checkpoint.
+
+        Returns:
+            The place after the last update that was read to its end, and the run's seed and schedule, in
+            JSON's primitives.
+        """
         own = {"position": self._position, "seed": self._seed, "order_checksum": self._source.order_checksum}
         return self._driver.state_dict(self._position) | own
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go to a stored place, with that run's seed. What lies ahead follows this loader's settings.
+        """Resume from a stored place, with that run's seed. What lies ahead follows this loader's settings.
 
         Args:
             state_dict: What `state_dict` returned. Under one of the paper's methods, the state of another
@@ -286,7 +295,10 @@ class IGOLoader:
             )
 
     def _lr_of_ours(self) -> float | None:
-        """Return the first group's lr if a scheduler of ours sets it, unless it is a tensor."""
+        """Return the first group's learning rate, so that we notice if the user's loop overwrites it.
+
+        It is None where the user's own scheduler sets the rate, or where reading it might wait for a GPU.
+        """
         lr = self._optimizer.param_groups[0]["lr"]
         return lr if isinstance(self._driver.scheduler, Rates) and not isinstance(lr, Tensor) else None
 
@@ -382,6 +394,7 @@ def _has_stepped(optimizer: Optimizer) -> bool:
 
 
 def _refuse_early_step(*_: Any) -> None:
+    """Raise an error, as the hook on a step that is taken before the update's last micro-batch."""
     raise IGOError("call optimizer.step() once per update, after the loop over its micro-batches")
 
 

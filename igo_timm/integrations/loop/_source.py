@@ -21,7 +21,7 @@ from igo_timm.plan._config import IGOConfig
 from igo_timm.plan._cutting import micro_batches, process_share
 from igo_timm.plan._timeline import Limits, Update
 
-ORDER, READING, MODEL = range(3)  # Keeps the random streams apart. Stored states depend on these values.
+ORDER, READING, MODEL = range(3)  # Names of independent random streams. Stored states depend on the values.
 _KEPT_OPTIONS = (
     "collate_fn",
     "worker_init_fn",
@@ -35,7 +35,10 @@ _KEPT_OPTIONS = (
 
 
 class UpdateShare(NamedTuple):
-    """One process's part of an update: for each loss weight, take one micro-batch from `batches`."""
+    """One process's part of an update: its micro-batches, and the weight of each one's loss.
+
+    `batches` may go on into later updates, so take only one from it for each weight.
+    """
 
     batches: Iterator[Any]
     weights: list[float]
@@ -134,7 +137,10 @@ class IndexedSource(LoaderSource):
             yield UpdateShare(batches, [weight for _, weight in share])
 
     def _order(self, seed: int, epoch: int) -> list[Any]:
-        """List the epoch's indices, dropped or not. A random sampler draws from the seed and the epoch."""
+        """List all of an epoch's indices in their order, with those that `drop_last` will leave out.
+
+        A random sampler is seeded from the run's seed and the epoch.
+        """
         for part in (self.dataset, self._sampler):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
@@ -154,7 +160,10 @@ class IndexedSource(LoaderSource):
         return order
 
     def _check_order(self, order: list[Any], epoch: int, *, continues: bool) -> None:
-        """Refuse an order that would repeat some of the epoch's samples and leave others out."""
+        """Raise if the epoch's order differs between the processes, or from the one that it was begun with.
+
+        Some samples would then be repeated, and others left out.
+        """
         checksum = zlib.crc32(np.asarray(order).tobytes())
         without_dropped = zlib.crc32(np.asarray(order[: self.epoch_samples]).tobytes())
         self._replicas.check_agreement((checksum, self._micro_batch_size), "their order or micro-batch size")
@@ -240,6 +249,7 @@ def check_plain_loader(loader: DataLoader[Any], batch_sampler: Any) -> None:
 
 
 def _check_random_access(dataset: Any) -> None:
+    """Refuse anything but a data set that has a length and takes indices."""
     indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if not indexed or isinstance(dataset, IterableDataset | Mapping | str):
         raise IGOError(
@@ -249,7 +259,10 @@ def _check_random_access(dataset: Any) -> None:
 
 
 def _unsharded(sampler: Any) -> Any:
-    """Return a sampler of the whole epoch. Each update is shared out later, so no sample pads a share."""
+    """Return a sampler of the whole epoch in place of a `DistributedSampler`, and refuse other sharding.
+
+    Each update is shared out among the processes later, so no sample is repeated as padding.
+    """
     if type(sampler) is DistributedSampler:
         sampler = copy.copy(sampler)
         sampler.num_replicas, sampler.rank = 1, 0

@@ -35,7 +35,7 @@ def is_stream(data: Any) -> bool:
 
 
 class StreamSource(LoaderSource):
-    """Makes each update of the next few batches of the user's DataLoader, which are left as they are.
+    """Reads a DataLoader over a stream, and makes each update of its next few batches, which stay whole.
 
     Each process reads its own part of the stream, as in the plain loop. An update's batches are read before
     its first pass, since any of them may be short, and each one's weight depends on the others' sizes.
@@ -116,7 +116,7 @@ class StreamSource(LoaderSource):
             yield UpdateShare((batch for _, batch in counted), [count / samples for count, _ in counted])
 
     def _batches(self, seed: int, epoch: int) -> Iterator[tuple[int, Any]]:
-        """Yield an epoch's batches, each after its number of samples, with randomness from the seed.
+        """Yield an epoch's batches as pairs of (number of samples, batch), with randomness from the seed.
 
         The processes draw alike, since a stream may shuffle before it takes its own part.
         """

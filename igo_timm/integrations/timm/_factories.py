@@ -74,7 +74,10 @@ def install() -> None:
 
 
 def _rebind(original: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
-    """Replace a function in timm, and wherever it was imported before us, as by `--device-modules`."""
+    """Replace a function of timm's by `wrapper`, in every module that has imported it.
+
+    A script has done that before we are loaded, if it loads us by `--device-modules`.
+    """
     modules = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
     # `vars` would make a lazy module load. A profiler runs a script in globals that belong to no module.
     namespaces = [object.__getattribute__(module, "__dict__") for module in modules]
@@ -181,7 +184,7 @@ def _wrap_create_scheduler(create: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def check_created(scheduler: Any, sched: str | None) -> None:
-    """Refuse a schedule name that timm did not know. Before 1.0.31, timm returns None for one."""
+    """Raise if timm's factory made no scheduler for `sched`, as it does before 1.0.31 for an unknown name."""
     if scheduler is None and sched not in (None, "", "none"):
         raise IGOError(f"this version of timm has no schedule {sched}")
 

@@ -10,12 +10,13 @@ from typing import Any, Self
 from igo_timm._errors import IGOError
 
 SUPPORTED = "igo_timm supports timm's train.py of versions 1.0.29 to 1.0.32"
-# Flags by which we know the script and its forks. None is one that we use, so a renamed one hides nothing.
+# Flags by which we recognise the script and its forks. They are not flags that we use, so a fork that has
+# renamed one of those is still recognised, and gets an error.
 _SIGNATURE_FLAGS = ("lr_base_size", "recovery_interval", "device_modules")
 
 
 class ScheduleName(str):
-    """A scheduler's name that also carries the script's `args`, from `scheduler_kwargs` to the factory."""
+    """A string that names a schedule, and also carries the script's `args` to timm's scheduler factory."""
 
     args: Any
 
@@ -86,7 +87,7 @@ def find_ema(args: Any) -> Any:
 
 
 def refusal_in_script(name: str) -> str | None:
-    """Return the error for an optimizer that steps without its plan inside train.py; None elsewhere.
+    """Return the error's text for an optimizer that steps without its plan in train.py. Elsewhere, None.
 
     In the script's log a mere warning would scroll away.
     """

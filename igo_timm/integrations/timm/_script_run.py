@@ -1,4 +1,4 @@
-"""Describes how timm's train.py cuts a run into updates, and checks settings against it. No torch."""
+"""`ScriptRun`, which describes how timm's train.py cuts a run into updates. It loads no torch."""
 
 import logging
 import math
@@ -18,8 +18,9 @@ if TYPE_CHECKING:
 
 _logger = logging.getLogger(__name__)
 _GRAPH_MODES = ("reduce-overhead", "max-autotune")
+# Settings of ours that a user may put at the top of the script's YAML by mistake.
 ONLY_IN_OPT_KWARGS = ("batch_schedule", "max_batch_size", "batch_shape", "target_shape", "noise_model")
-# What shapes only timm's own schedules, with the script's defaults.
+# The flags that shape only timm's own schedules, with their defaults in the script.
 _IDLE_UNDER_A_PLAN = {
     "decay_milestones": [90, 180, 270],
     "decay_epochs": 90,
@@ -32,7 +33,7 @@ _IDLE_UNDER_A_PLAN = {
 
 @dataclass(frozen=True)
 class ScriptRun:
-    """The script's live `args`, and its batches as the user set them.
+    """A run of timm's train.py: its live `args`, and its batch sizes as the user set them.
 
     Attributes:
         micro_batch: The samples of one forward pass, over all processes.
@@ -49,12 +50,13 @@ class ScriptRun:
 
     @classmethod
     def of(cls, args: Any, processes: int, loader_length: int) -> Self:
-        """Describe the run of these `args` on `processes`, before we change its accumulation."""
+        """Describe the run of these `args` on that many `processes`, before we change `grad_accum_steps`."""
         micro_batch = args.batch_size * processes
         return cls(args, micro_batch, args.grad_accum_steps, loader_length, splits_short_updates(args))
 
     @property
     def first_batch(self) -> int:
+        """The starting batch size, over all processes and accumulated micro-batches."""
         return self.micro_batch * self.first_steps
 
     @property
@@ -87,7 +89,7 @@ class ScriptRun:
         return self.can_split and short > 0 and 0 < self.loader_length % short < short - 1
 
     def notes(self, run_schedule: "RunSchedule") -> Iterator[str]:
-        """Yield remarks for the log on where the script departs from the run's schedule."""
+        """Yield a remark for the log if the script will make more updates than the run's schedule counts."""
         own, baseline = self._count_updates(run_schedule.timeline), self._count_updates(run_schedule.baseline)
         if (own, baseline) != (run_schedule.timeline.total_updates, run_schedule.baseline.total_updates):
             yield (
@@ -96,7 +98,7 @@ class ScriptRun:
             )
 
     def _count_updates(self, timeline: Timeline) -> int:
-        """Count a run's updates, with the extra one of each split epoch that lies ahead."""
+        """Count the updates that the script will really make, with one more for each epoch that it splits."""
         ahead = range(timeline.origin[1], timeline.total_samples, self.epoch_samples)
         splits = sum(self.splits_last_update(timeline.batches.at(start)) for start in ahead)
         return timeline.total_updates + splits

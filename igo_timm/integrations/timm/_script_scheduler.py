@@ -34,6 +34,7 @@ from igo_timm.report._plan import schedule_text
 # A restored optimizer overrides these flags, so a resumed run that changed one would silently ignore it.
 _RESTORED_FLAGS = ("lr", "momentum", "weight_decay")
 _PLAN_FLAGS = ("epochs", "warmup_epochs", "warmup_lr")
+# Settings that follow from the processes and the data, and may differ when a plan is resumed.
 _LENGTHS = ("epoch_samples", "total_samples", "warmup_samples")
 _REMEDIES = {
     **{name: f"give {flag_of(name)} {{value}}" for name in ("opt", *_RESTORED_FLAGS, *_PLAN_FLAGS)},
@@ -106,7 +107,7 @@ class ScriptScheduler(Scheduler):
         return list(self._run.notes(self.driver.run_schedule))
 
     def step(self, epoch: float, metric: float | None = None) -> None:
-        """Start `epoch`. The script calls this after each epoch, and once when it resumes."""
+        """Prepare `epoch`'s batch size and rates. The script calls this after each epoch, and on resuming."""
         if epoch != math.floor(epoch):
             return
         self._hide_rates()
@@ -165,7 +166,7 @@ class ScriptScheduler(Scheduler):
         )
 
     def _resume(self, resume_state: ResumeState | None) -> int:
-        """Go on from a checkpoint's state, and return the first epoch to run, or 0 if that is unknown."""
+        """Plan the run from a checkpoint's state, and return the first epoch to run, or 0 if unknown."""
         if resume_state is None:
             return 0
         if resume_state.followed_a_plan:
@@ -197,7 +198,7 @@ class ScriptScheduler(Scheduler):
             )
 
     def _open(self, epoch: int) -> None:
-        """Set the script's accumulation for `epoch`, and prepare that epoch's first update."""
+        """Set the script's gradient accumulation for `epoch`, and prepare that epoch's first update."""
         self._epoch, self._optimizer_steps, self._step_update_calls = epoch, 0, 0
         if epoch >= self._epochs:  # Another run on these `args` must start from the user's value.
             self.driver.end()
@@ -209,6 +210,7 @@ class ScriptScheduler(Scheduler):
         self._run.args.grad_accum_steps = self._update.batch_size // self._run.micro_batch
 
     def _begin(self, update: Update) -> None:
+        """Set the learning rates, the rescaling and the script's clipping threshold for an update."""
         self._update = update
         self.driver.begin(update)
         self._scale_clipping(self.driver.clip_factor())
@@ -230,6 +232,7 @@ class ScriptScheduler(Scheduler):
             self._run.log(f"From epoch {self._epoch} the batch is {batch} ({parts}); epochs count from 0.")
 
     def _after_update(self, *_: Any) -> None:
+        """After each optimizer step, restore `--clip-grad`, and show the script the rates that were used."""
         self._scale_clipping(1.0)  # A checkpoint stores `args`.
         self._show_rates()
 
@@ -272,7 +275,7 @@ class ScriptScheduler(Scheduler):
         return list(self._records)
 
     def _keep_horizon(self, ema: Any) -> None:
-        """Make the EMA average over as many samples as in the baseline run, and warm up by samples."""
+        """Adjust the weights' EMA, so that it averages over as many samples as in the baseline run."""
         baseline_decay = ema.get_decay
 
         def get_decay(step: int | None = None) -> float:
@@ -321,7 +324,7 @@ class PaperScriptScheduler(ScriptScheduler):
 
 
 class UserScriptScheduler(ScriptScheduler):
-    """The script's scheduler under the trade or a written batch schedule, which steps timm's own."""
+    """The script's scheduler under the trade or a written batch schedule. It steps timm's own scheduler."""
 
     def _create_driver(self, config: IGOConfig, options: Any) -> Driver:
         # With or without its prefix, the name is that of the same optimizer.
@@ -346,7 +349,7 @@ class UserScriptScheduler(ScriptScheduler):
         super()._before_update()
 
     def _join(self, epoch: int) -> None:
-        """Plan the run from `epoch` on, taking the epochs before it for those of a plain run."""
+        """Plan the run anew from `epoch` on, assuming that the epochs before it had a fixed batch size."""
         run, earlier_batch = self._run, None
         if getattr(run.args, "resume", "") and not self._has_own_state:
             earlier_batch = checkpoint_batch_size(run.args.resume)
@@ -357,6 +360,9 @@ class UserScriptScheduler(ScriptScheduler):
 
 
 def _typed_config(optimizer: Optimizer, args: Any) -> IGOConfig:
-    """Read the run's config. QHM's `nu` and `variant` come from `args`: a checkpoint overwrites them."""
+    """Build the run's config from the settings that the user typed.
+
+    QHM's `nu` and `variant` come from `args`, since a checkpoint overwrites those in the optimizer.
+    """
     typed = (getattr(args, "opt_kwargs", None) or {}) if isinstance(innermost(optimizer), QHM) else {}
     return config_of(optimizer, **{name: typed[name] for name in ("nu", "variant") if name in typed})
