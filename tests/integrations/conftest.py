@@ -39,11 +39,11 @@ def script_command(tmp_path_factory):
     return [SCRIPT, "--data-dir", str(folder), "--epochs", "6", "--experiment", "run", *flags.split()]
 
 
-@pytest.fixture
-def train_script(script_command, tmp_path, monkeypatch):
-    """Runs the script here, and gives each update's epoch, top lr, momentum and samples."""
+@pytest.fixture(scope="session")
+def train_script_in(script_command):
+    """Runs the script here, into a folder, and gives each update's epoch, top lr, momentum and samples."""
 
-    def run(flags, output="first"):
+    def run(folder, flags):
         updates, seen = [], [0]
 
         def count(module, inputs):
@@ -57,14 +57,21 @@ def train_script(script_command, tmp_path, monkeypatch):
             done = sum(update[3] for update in updates)
             updates.append((done // 92, max(rates_used(optimizer)), top.get("momentum"), seen[0] - done))
 
-        monkeypatch.setattr(sys, "argv", [*script_command, "--output", str(tmp_path / output), *typed(flags)])
-        monkeypatch.setattr(logging.root, "handlers", [])
-        monkeypatch.setattr(logging.root, "level", logging.root.level)
         with (
+            pytest.MonkeyPatch.context() as patch,
             register_optimizer_step_pre_hook(record),
             torch.nn.modules.module.register_module_forward_pre_hook(count),
         ):
+            patch.setattr(sys, "argv", [*script_command, "--output", str(folder), *typed(flags)])
+            patch.setattr(logging.root, "handlers", [])
+            patch.setattr(logging.root, "level", logging.root.level)
             runpy.run_path(SCRIPT, run_name="__main__")
         return updates
 
     return run
+
+
+@pytest.fixture
+def train_script(train_script_in, tmp_path):
+    """The same, into the test's own folder."""
+    return lambda flags, output="first": train_script_in(tmp_path / output, flags)

@@ -166,18 +166,33 @@ def shift_in_worker(worker_id):
     get_worker_info().dataset.shift = 1000
 
 
-def test_workers_and_collate_fn_are_kept_and_the_draws_do_not_depend_on_them():
+def collated(**workers):
+    """The augmented values of two epochs, and the shifts that `shift_in_worker` left in their indices."""
+
     def collate(samples):
         return [sample[0][0].item() for sample in samples], {sample[2] // 1000 for sample in samples}
 
-    def read(**workers):
-        loader, _ = loader_for(DataLoader(Noisy(), 10, collate_fn=collate, **workers), seed=0)
-        batches = [batch for _ in range(2) for update in loader for batch, _ in update]
-        return [value for values, _ in batches for value in values], set().union(*(s for _, s in batches))
+    loader, _ = loader_for(DataLoader(Noisy(), 10, collate_fn=collate, **workers), seed=0)
+    batches = [batch for _ in range(2) for update in loader for batch, _ in update]
+    return [value for values, _ in batches for value in values], set().union(*(s for _, s in batches))
 
-    values, shifts = read()
+
+@pytest.fixture(scope="module")
+def collated_by_workers():
+    return collated(num_workers=2, persistent_workers=True, worker_init_fn=shift_in_worker)
+
+
+def test_collate_fn_gets_every_sample_augmented_anew():
+    values, shifts = collated()
     assert (len(set(values)), shifts) == (2 * SAMPLES, {0})
-    assert read(num_workers=2, persistent_workers=True, worker_init_fn=shift_in_worker) == (values, {1})
+
+
+def test_the_loaders_workers_are_kept(collated_by_workers):
+    assert collated_by_workers[1] == {1}
+
+
+def test_the_draws_do_not_depend_on_the_workers(collated_by_workers):
+    assert collated_by_workers[0] == collated()[0]
 
 
 def test_a_hugging_face_data_set_is_read():
@@ -398,7 +413,7 @@ def assert_ranks_equal_the_plain_loop(accelerator, data, first_batch, **settings
     return sum(weight == 0 for update in ranks[1] for _, weight in update)
 
 
-def on_two_ranks(folder):
+def ranks_equal_the_plain_loop(folder):
     accelerator = Accelerator(cpu=True)
     assert accelerator.num_processes == 2
     assert not assert_ranks_equal_the_plain_loop(accelerator, DataLoader(DATA, 4, shuffle=True), 8)
@@ -409,6 +424,8 @@ def on_two_ranks(folder):
         other = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**options))
         assert_ranks_equal_the_plain_loop(other, DataLoader(DATA, 8, shuffle=True), batch)
 
+
+def ranks_resume_exactly(folder):
     runs = []
     for until, resumes in ((None, False), (4, False), (None, True)):
         accelerator = Accelerator(cpu=True)
@@ -425,7 +442,9 @@ def on_two_ranks(folder):
         runs.append(model)
     assert_same_weights(runs[0], runs[2], tolerance=0)
 
-    # Without Accelerate, and with buffers that each update's first pass broadcasts.
+
+def ranks_work_without_accelerate(folder):
+    # With buffers that each update's first pass broadcasts.
     model = nn.parallel.DistributedDataParallel(network(nn.BatchNorm1d(4)))
     optimizer = SHB(model.parameters(), lr=0.1)
     data = DataLoader(DATA, 8, sampler=DistributedSampler(DATA))
@@ -435,10 +454,17 @@ def on_two_ranks(folder):
     assert sorted(ranks[0][0] + ranks[1][0]) == sorted(EVERY_SAMPLE * EPOCHS)
     assert ranks[0][1] == ranks[1][1]
 
-    with pytest.raises(IGOError, match="needs model="):
-        loader_for(DATA)
+
+def ranks_get_even_micro_batches(folder):
+    accelerator = Accelerator(cpu=True)
     even = accelerated(accelerator, DataLoader(DATA, 4, drop_last=True), batch_multiple=2)
     assert not any(len(indices) % 2 for update in train(*even, accelerator.backward) for indices, _ in update)
+
+
+def ranks_refuse_what_they_cannot_follow(folder):
+    accelerator = Accelerator(cpu=True)
+    with pytest.raises(IGOError, match="needs model="):
+        loader_for(DATA)
     own_order = DataLoader(DATA, 4, sampler=Private(int(os.environ["RANK"])))
     with pytest.raises(IGOError, match="the processes differ"):
         train(*accelerated(accelerator, own_order))
@@ -446,5 +472,33 @@ def on_two_ranks(folder):
         accelerated(Accelerator(cpu=True, gradient_accumulation_steps=2), DATA)
 
 
-def test_two_ranks_equal_the_plain_loop_exchange_once_an_update_and_resume(tmp_path):
-    assert finish(*start_ranks(2, on_two_ranks, str(tmp_path))) == [0, 0]
+RANK_CHECKS = (
+    ranks_equal_the_plain_loop,
+    ranks_resume_exactly,
+    ranks_work_without_accelerate,
+    ranks_get_even_micro_batches,
+    ranks_refuse_what_they_cannot_follow,
+)
+
+
+def on_two_ranks(folder):
+    for check in RANK_CHECKS:
+        check(folder)
+        Path(folder, f"{check.__name__}.passed-{os.environ['RANK']}").touch()
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    """Run all checks in one pair of processes. Gives the folder of their marks, and their exit codes."""
+    folder = tmp_path_factory.mktemp("ranks")
+    return folder, finish(*start_ranks(2, on_two_ranks, str(folder)))
+
+
+@pytest.mark.parametrize("check", RANK_CHECKS)
+def test_both_ranks_pass(two_ranks, check):
+    folder, _ = two_ranks
+    assert len(list(folder.glob(f"{check.__name__}.passed-*"))) == 2
+
+
+def test_two_ranks_exit_cleanly(two_ranks):
+    assert two_ranks[1] == [0, 0]

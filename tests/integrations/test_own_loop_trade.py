@@ -112,7 +112,7 @@ def test_an_update_tells_its_own_rate_and_growth():
 
 
 @pytest.mark.parametrize(("stop", "first_epochs"), [(36, EPOCHS), (12, 2)])
-def test_resuming_is_exact_and_may_lengthen_the_run(stop, first_epochs):
+def test_a_resumed_run_is_the_whole_one_even_if_it_was_lengthened(stop, first_epochs):
     def build(epochs):
         model, end = network(torch.nn.Dropout(0.2)), epochs * UPDATES
         optimizer = torch.optim.AdamW(model.parameters(), 0.05)
@@ -147,7 +147,7 @@ def test_resuming_without_the_loaders_state_warns(kind, schedule):
         train(*forgetful, until=0)
 
 
-def test_between_updates_and_after_the_run_the_groups_are_those_of_the_usual_loop():
+def test_after_the_run_the_groups_are_those_of_the_usual_loop():
     model = network()
     optimizer = torch.optim.AdamW(model.parameters(), 0.05, weight_decay=0.1)
     loader = traded(optimizer, StepLR(optimizer, 1, 0.25), schedule_steps="epoch")
@@ -207,7 +207,7 @@ def test_what_is_unclear_is_refused(schedule, settings, message):
         traded(optimizer, schedule(optimizer), **settings)
 
 
-def test_a_written_schedule_equals_a_plain_loop_and_goes_on_at_another_batch():
+def test_a_written_schedule_resumed_at_another_batch_equals_a_plain_loop():
     def build(batch, schedule):
         model = network()
         optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
@@ -249,7 +249,7 @@ def test_with_drop_last_another_batch_goes_on_from_the_same_sample():
     assert indices_of(train(*second)) == [*range(30, 102), *range(102)]
 
 
-def test_a_plateau_scheduler_is_stepped_by_the_loop_and_stored_with_the_loader():
+def test_a_plateau_schedulers_patience_is_stored_with_the_loader():
     def build():
         optimizer = SHB((model := network()).parameters())
         scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=1)

@@ -86,15 +86,24 @@ def outputs(sites):
     return json.loads(python(Path(__file__).with_name("timm_import_orders.py"), input=json.dumps(programs)))
 
 
-@pytest.mark.parametrize("kind", ["wheel", "editable"])
-@pytest.mark.parametrize(("autoload", "watchers"), [("1", 1), ("0", 0)])
-def test_each_install_has_the_hook_and_it_can_be_turned_off(sites, kind, autoload, watchers):
+def after_start_up(site_folder, autoload):
+    """The number of our watchers, and whether the package was imported."""
     # Python reads a virtual environment's .pth files twice.
     program = f"""
 import site, sys
-for _ in range(2): site.addsitedir({str(sites / kind)!r})
+for _ in range(2): site.addsitedir({str(site_folder)!r})
 print(sum(type(finder).__name__ == "_TimmWatcher" for finder in sys.meta_path), "igo_timm" in sys.modules)"""
-    assert python("-S", "-c", program, autoload=autoload) == f"{watchers} False\n"
+    return python("-S", "-c", program, autoload=autoload)
+
+
+@pytest.mark.parametrize("kind", ["wheel", "editable"])
+def test_each_install_has_the_hook(sites, kind):
+    assert after_start_up(sites / kind, autoload="1") == "1 False\n"
+
+
+@pytest.mark.parametrize("kind", ["wheel", "editable"])
+def test_the_hook_can_be_turned_off(sites, kind):
+    assert after_start_up(sites / kind, autoload="0") == "0 False\n"
 
 
 def test_the_hook_loads_no_other_module(sites):
@@ -108,14 +117,20 @@ print(*set(sys.modules) - before)"""
 
 
 @pytest.mark.parametrize("order", ORDERS)
-def test_every_order_of_imports_registers_once_and_quietly(outputs, order):
+def test_every_order_of_imports_registers_without_a_word(outputs, order):
     assert outputs[order] == "IGOScheduler\n"
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_leaves_timm_working_and_our_names_failing(outputs, fault):
-    warning, _, results = outputs[fault].partition("adamw gives AdamW\n")
+def test_a_fault_leaves_timm_working_after_a_warning(outputs, fault):
+    warning, works, _ = outputs[fault].partition("adamw gives AdamW\n")
+    assert works
     assert "could not register with timm" in warning
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_leaves_our_names_failing(outputs, fault):
+    _, _, results = outputs[fault].partition("adamw gives AdamW\n")
     for name, line in zip(("igo_shb", "igo_adamw"), results.splitlines(), strict=True):
         assert line.startswith(f"{name} fails")
         assert "igo_timm supports timm 1." in line

@@ -67,15 +67,23 @@ def test_igo_anywhere_but_before_a_name_is_an_error(name):
         create(name)
 
 
-@pytest.mark.parametrize("name", ["igo_adamw", "lookahead_igo_sgd", "IGO_LAMB", "igo_nadamw"])
-def test_igo_before_any_name_builds_that_optimizer_and_it_does_not_step_untraded(name):
+TRADED_NAMES = ["igo_adamw", "lookahead_igo_sgd", "IGO_LAMB", "igo_nadamw"]
+
+
+@pytest.mark.parametrize("name", TRADED_NAMES)
+def test_igo_before_any_name_builds_that_optimizer(name):
     optimizer, stock = create(name, max_batch_size=64), create(name.lower().replace("igo_", ""))
     assert (type(optimizer), optimizer.defaults) == (type(stock), stock.defaults)
+
+
+@pytest.mark.parametrize("name", TRADED_NAMES)
+def test_a_traded_name_does_not_step_untraded(name):
+    optimizer = create(name, max_batch_size=64)
     with pytest.raises(IGOError, match="stepping on its own"):
         optimizer.step()
 
 
-def test_outside_the_script_a_traded_name_gets_timms_scheduler_and_steps_only_under_a_loader():
+def test_outside_the_script_a_traded_name_steps_only_once_a_loader_has_its_scheduler():
     optimizer = create("igo_adamw")
     scheduler, epochs = create_scheduler_v2(optimizer, "cosine", 10)
     with pytest.raises(IGOError, match="IGOLoader"):
@@ -134,18 +142,28 @@ def test_an_unknown_igo_scheduler_is_an_error(opt):
         create_scheduler_v2(create(opt), "igo_adamw")
 
 
-def test_layer_decay_scales_lr_but_not_momentum_and_weight_decay_is_filtered():
+@pytest.fixture(scope="module")
+def layered_groups():
+    """The groups of an optimizer with layer decay, in epoch 2 of 10 and half-way through the warm-up."""
     model = timm.create_model("convnet_cifar")
     optimizer = create_optimizer_v2(
         model, "igo_shb", lr=0.1, weight_decay=5e-4, layer_decay=0.5, method="lr_momentum"
     )
     scheduler, _ = create_scheduler_v2(optimizer, "igo", 10, warmup_epochs=4, warmup_lr=0)
     scheduler.step(2)
+    return optimizer.param_groups
+
+
+def test_layer_decay_scales_lr_but_not_momentum(layered_groups):
     stage = make_plan(method="lr_momentum", epochs=10)[2]
-    assert len({group["lr_scale"] for group in optimizer.param_groups}) > 2
-    for group in optimizer.param_groups:
+    assert len({group["lr_scale"] for group in layered_groups}) > 2
+    for group in layered_groups:
         assert group["lr"] == pytest.approx(stage.lr * group["lr_scale"] / 2)
         assert group["momentum"] == stage.momentum
+
+
+def test_weight_decay_spares_vectors_under_layer_decay(layered_groups):
+    for group in layered_groups:
         assert {group["weight_decay"]} == {5e-4 if param.ndim > 1 else 0 for param in group["params"]}
 
 

@@ -59,9 +59,12 @@ def test_the_preview_of_a_runs_args_yaml_is_that_run(plan, tmp_path, flags):
         assert (row["batch_size"], row["lr"]) == starts[row["start"]]
 
 
-def test_a_tuned_yaml_opens_with_the_headline_and_flags_override_it(plan, tmp_path):
+def test_a_tuned_yaml_opens_with_the_headline(plan):
+    assert plan("-c FILE --opt igo_adamw --num-samples 6400").startswith("2,000 updates become 1,")
+
+
+def test_flags_override_the_yaml(plan, tmp_path):
     command = "-c FILE --opt igo_adamw --num-samples 6400"
-    assert plan(command).startswith("2,000 updates become 1,")
     text = plan(f"{command} --world-size 2 --epochs 30 --max-batch-size 256 --plot {tmp_path / 'plan.png'}")
     assert text.startswith("1,500 updates become 1,150; the batch grows from 128 to 256\n")
     assert Image.open(tmp_path / "plan.png").format == "PNG"
@@ -139,7 +142,10 @@ def test_a_written_schedule_is_previewed_from_its_flag(plan):
     assert text.startswith("20,000 updates become 800; the batch grows from 100 to 500\n")
 
 
-def test_a_long_table_is_shortened_and_json_keeps_it_whole(plan):
+def test_a_long_table_is_shortened(plan):
     lines = plan("--epochs 10000").splitlines()
     assert (lines[22].split()[0], lines[23]) == ("9999", "The table shows 21 of the 10,000 stages.")
+
+
+def test_json_keeps_a_long_table_whole(plan):
     assert len(json.loads(plan("--epochs 10000 --json"))) == 10_000

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -66,31 +67,50 @@ def test_the_script_follows_the_plan(train_script, opt, flags, settings):
     assert max(update[3] for update in updates) >= 28
 
 
-def test_an_imagenet_recipe_runs_and_resumes(train_script, tmp_path, monkeypatch):
-    decays, apply_update = [], ModelEmaV3.apply_update_
+@pytest.fixture(scope="module")
+def imagenet_run(train_script_in, tmp_path_factory):
+    """A whole run of the recipe: its plan, its updates, its EMA's decays, and flags that resume it."""
+    folder, decays, apply_update = tmp_path_factory.mktemp("recipe"), [], ModelEmaV3.apply_update_
 
     def record(ema, model, decay):
         decays.append(decay)
         apply_update(ema, model, decay)
 
-    monkeypatch.setattr(ModelEmaV3, "apply_update_", record)
-    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(IMAGENET_RECIPE))
-    whole = train_script(f"-c {tmp_path / 'recipe.yaml'}")
-    plan = make_plan(lr=0.1 * 8 / 256, method="momentum_batch", **SHAPE | UNDER_THE_SPLIT)
-    assert whole[0][1] == pytest.approx(1e-5)
-    assert whole[-1][1:3] == pytest.approx((plan[-1].lr, plan[-1].momentum))
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(IMAGENET_RECIPE))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ModelEmaV3, "apply_update_", record)
+        updates = train_script_in(folder, f"-c {folder / 'recipe.yaml'}")
+    return SimpleNamespace(
+        plan=make_plan(lr=0.1 * 8 / 256, method="momentum_batch", **SHAPE | UNDER_THE_SPLIT),
+        updates=updates,
+        decays=decays,
+        resume=f"-c {folder / 'run/args.yaml'} --resume {folder / 'run/checkpoint-2.pth.tar'}",
+    )
+
+
+def test_an_imagenet_recipe_warms_up_into_its_plan(imagenet_run):
+    updates, plan = imagenet_run.updates, imagenet_run.plan
+    assert updates[0][1] == pytest.approx(1e-5)
+    assert updates[-1][1:3] == pytest.approx((plan[-1].lr, plan[-1].momentum))
+
+
+def test_an_imagenet_recipes_average_decays_by_the_batch(imagenet_run):
+    whole, decays = imagenet_run.updates, imagenet_run.decays
     assert decays[0] == 0
     for decay, (epoch, *_), following in zip(decays[1:], whole[1:], [*whole[2:], [None]], strict=True):
-        full = 0.99 ** (plan[epoch].batch_size / 8)
+        full = 0.99 ** (imagenet_run.plan[epoch].batch_size / 8)
         # An epoch's last update may be short, and then stands for fewer of the baseline's.
         assert decay == pytest.approx(full) if following[0] == epoch else full - 1e-9 < decay < 1
 
-    resume = f"-c {tmp_path / 'first/run/args.yaml'} --resume {tmp_path / 'first/run/checkpoint-2.pth.tar'}"
-    assert [update[1:] for update in train_script(resume, "second")] == [
-        update[1:] for update in whole if update[0] > 2
-    ]
+
+def test_an_imagenet_recipe_resumes(imagenet_run, train_script):
+    rest = [update[1:] for update in imagenet_run.updates if update[0] > 2]
+    assert [update[1:] for update in train_script(imagenet_run.resume)] == rest
+
+
+def test_an_imagenet_recipe_refuses_to_resume_for_longer(imagenet_run, train_script):
     with pytest.raises(IGOError, match=r"epochs was 6, now 8\. To go on, give --epochs 6"):
-        train_script(f"{resume} --epochs 8", "third")
+        train_script(f"{imagenet_run.resume} --epochs 8")
 
 
 def test_a_plain_optimizer_keeps_its_batch_under_timms_schedule(train_script):

@@ -155,10 +155,17 @@ def test_resuming_may_split_the_starting_batch_differently():
     assert resumed.updates[0].steps == 8
 
 
-def test_a_checkpoint_holds_its_plan_and_other_rounding_is_pointed_out():
-    checkpoint = run_script().checkpoints[2]
+@pytest.fixture(scope="module")
+def checkpoint():
+    return run_script().checkpoints[2]
+
+
+def test_a_checkpoint_holds_its_plan(checkpoint):
     stored = load(checkpoint)["optimizer"]["param_groups"][0]["igo"]["plan"]
     assert Plan.from_dict(stored) == make_plan(**SHAPE)
+
+
+def test_a_resume_that_rounds_otherwise_is_pointed_out(checkpoint):
     with pytest.warns(UserWarning, match="batch_size in stage 1 was 8, now 10"):
         run_script(resume=checkpoint, micro_batches=48, batch_size=2, grad_accum_steps=4)
 
@@ -254,14 +261,14 @@ def test_scheduler_kwargs_stay_plain_data():
     assert type(pickle.loads(pickle.dumps(timm.scheduler.scheduler_kwargs(script_args())))["sched"]) is str
 
 
-def test_adam_sized_settings_warn_and_show_how_to_keep_adamw():
+def test_adam_sized_settings_warn_with_advice_that_works():
     with pytest.warns(UserWarning, match=r"lr 0.0005 .*weight decay 0.05 .*--opt adamw --sched igo"):
         run_script(lr=5e-4, weight_decay=0.05)
     run_script(lr=5e-4, weight_decay=0.05, opt="adamw", sched="igo")
 
 
 @pytest.mark.parametrize("opt", ["igo_shb", "shb"])
-def test_method_trade_keeps_the_scripts_schedule_and_its_noise(opt):
+def test_method_trade_keeps_the_noise_of_the_scripts_schedule(opt):
     flags = {"sched": "step", "decay_epochs": 2, "decay_rate": 0.5, "min_lr": 1e-4}
     run = run_script(opt=opt, opt_kwargs={"method": "trade"}, **flags)
     assert [(update.lr, update.steps) for update in run.updates] == [

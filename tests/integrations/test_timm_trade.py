@@ -6,6 +6,7 @@ import logging
 import math
 import subprocess
 import sys
+import unittest
 from pathlib import Path
 
 import pytest
@@ -26,15 +27,34 @@ RUN = "--lr 0.02 --weight-decay 0.05 --epochs 8 --warmup-epochs 2"
 EMA = "--model-ema --model-ema-decay 0.95 --model-ema-warmup"
 
 
-@pytest.fixture
-def script(tmp_path):
+def script_in(parent):
+    """Return a function that runs the script, each time into a new folder under `parent`."""
     names = map(str, itertools.count())
 
     def run(flags, **options):
-        folder = tmp_path / next(names)
+        folder = parent / next(names)
         result = run_real(f"{RUN} {flags}", folder, **options)
         result.folder = folder
         result.resume = lambda epoch: f"--resume {folder}/checkpoint-{epoch}.pth.tar"
+        return result
+
+    return run
+
+
+@pytest.fixture
+def script(tmp_path):
+    return script_in(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def shared_script(tmp_path_factory):
+    """Runs the script for several tests to look at. The run has our log's lines as `messages`."""
+    run_script = script_in(tmp_path_factory.mktemp("shared"))
+
+    def run(flags, **options):
+        with unittest.TestCase().assertLogs("igo_timm", logging.INFO) as logs:
+            result = run_script(flags, **options)
+        result.messages = [record.getMessage() for record in logs.records]
         return result
 
     return run
@@ -154,15 +174,26 @@ def test_a_growing_run_is_the_plain_loops(script, opt, steps, on_updates, batche
     torch.testing.assert_close(list(saved.values()), average, rtol=0, atol=1e-12)
 
 
-def test_the_log_opens_with_the_headline_and_the_summary_holds_a_whole_batchs_rate(script, caplog):
-    with caplog.at_level(logging.INFO):
-        run = script("--opt igo_sgd --opt-kwargs max_batch_size=32", samples=92)
-    first, *growths = [record.message for record in caplog.records if record.name.startswith("igo_timm")]
-    assert first.startswith(f"184 updates become {len(run.updates)}; the batch grows from 4 to 28\n")
+@pytest.fixture(scope="module")
+def capped_run(shared_script):
+    return shared_script("--opt igo_sgd --opt-kwargs max_batch_size=32", samples=92)
+
+
+def test_the_log_opens_with_the_headline(capped_run):
+    first = capped_run.messages[0]
+    assert first.startswith(f"184 updates become {len(capped_run.updates)}; the batch grows from 4 to 28\n")
     assert "The batch stays under 32" in first
-    assert growths[-1] == "From epoch 7 the batch is 28 (7 x 4); epochs count from 0."
-    with (run.folder / "summary.csv").open() as file:
-        assert float(list(csv.DictReader(file))[-1]["lr"]) == run.rates[-2][0] > run.rates[-1][0]
+
+
+def test_the_log_tells_when_the_batch_grows(capped_run):
+    assert capped_run.messages[-1] == "From epoch 7 the batch is 28 (7 x 4); epochs count from 0."
+
+
+def test_the_summary_holds_a_whole_batchs_rate(capped_run):
+    with (capped_run.folder / "summary.csv").open() as file:
+        assert (
+            float(list(csv.DictReader(file))[-1]["lr"]) == capped_run.rates[-2][0] > capped_run.rates[-1][0]
+        )
 
 
 @pytest.mark.parametrize("mode", ["norm", "value", "agc"])
@@ -211,14 +242,35 @@ def test_resuming_is_exact(script, flags):
         assert_same_weights(resumed, whole)
 
 
-def test_a_stock_checkpoint_resumes_under_the_trade_and_that_run_resumes_again(script, caplog):
-    stock, traded = script("--opt adamw"), script("--opt igo_adamw")
-    assert_same_weights(script(f"--opt igo_adamw {stock.resume(3)}"), traded)  # The batch had not yet grown.
-    with caplog.at_level(logging.INFO):
-        switched = script(f"--opt igo_adamw {stock.resume(5)}")
-    assert f"192 updates become {6 * 24 + len(switched.updates)};" in caplog.text
-    assert switched.rates == traded.rates[-len(switched.updates) :]
-    assert_same_weights(script(f"--opt igo_adamw {switched.resume(6)}"), switched)
+@pytest.fixture(scope="module")
+def stock_run(tmp_path_factory):
+    return script_in(tmp_path_factory.mktemp("stock"))("--opt adamw")
+
+
+@pytest.fixture(scope="module")
+def traded_run(shared_script):
+    return shared_script("--opt igo_adamw")
+
+
+@pytest.fixture(scope="module")
+def switched_run(shared_script, stock_run):
+    return shared_script(f"--opt igo_adamw {stock_run.resume(5)}")
+
+
+def test_a_stock_checkpoint_from_before_the_batch_grows_resumes_into_the_traded_run(
+    script, stock_run, traded_run
+):
+    assert_same_weights(script(f"--opt igo_adamw {stock_run.resume(3)}"), traded_run)
+
+
+def test_a_later_stock_checkpoint_joins_the_trade(traded_run, switched_run):
+    left = len(switched_run.updates)
+    assert f"192 updates become {6 * 24 + left};" in "\n".join(switched_run.messages)
+    assert switched_run.rates == traded_run.rates[-left:]
+
+
+def test_a_run_that_joined_the_trade_resumes_again(script, switched_run):
+    assert_same_weights(script(f"--opt igo_adamw {switched_run.resume(6)}"), switched_run)
 
 
 def test_a_run_may_be_lengthened_or_branched(script):
@@ -271,7 +323,7 @@ def test_a_mended_script_runs_the_sizes_that_the_older_one_splits(script, caplog
     assert "splits" not in caplog.text
 
 
-def test_a_written_schedule_equals_a_plain_loop_whole_and_resumed(script, caplog):
+def test_a_written_schedule_equals_a_plain_loop_whether_whole_or_resumed(script, caplog):
     flags = "--opt igo_shb --lr 0.1 --weight-decay 0 --grad-accum-steps 2 --sched-on-updates --epochs 4"
     flags += " --warmup-epochs 0 --opt-kwargs batch_schedule=0:4,0.5ep:24,75%:16"
     with caplog.at_level(logging.INFO):

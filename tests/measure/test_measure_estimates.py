@@ -45,7 +45,7 @@ def test_single_samples_give_the_exact_values(problem, exact, wrap):
     assert noise.measured_samples == 192
 
 
-def test_a_sorted_loader_with_a_ragged_end_is_shuffled_and_read_whole(problem, exact):
+def test_a_sorted_loader_with_a_ragged_end_gives_the_true_values(problem, exact):
     model, *data = problem
     variance, gradient = exact(*problem)
     noise = measure_noise(model, DataLoader(TensorDataset(*data), 10, drop_last=True))
@@ -60,33 +60,41 @@ def test_only_the_samplers_samples_count(problem, exact):
     assert measure_noise(model, loader).variance == pytest.approx(variance, rel=1e-10)
 
 
-@pytest.mark.parametrize(
-    ("jitter", "max_batches", "replacement", "sketch_width"),
-    [(0, 8, False, 2**15), (1, None, False, 2**15), (1, 8, False, 150), (0, None, True, 2**15)],
+@pytest.fixture(
+    scope="module",
+    params=[(0, 8, False, 2**15), (1, None, False, 2**15), (1, 8, False, 150), (0, None, True, 2**15)],
+    ids=str,
 )
-def test_estimates_are_unbiased_and_their_errors_honest(
-    monkeypatch, jitter, max_batches, replacement, sketch_width
-):
-    monkeypatch.setattr(_probe, "_SKETCH_WIDTH", sketch_width)
+def sixty_measurements(request):
+    """The measurements under sixty seeds, and for C² and for K² the truth, the estimates and their errors."""
+    jitter, max_batches, replacement, sketch_width = request.param
     data = Jittered(cloud(64, 200, squared_mean=16), jitter)
     loader = DataLoader(data, 5, sampler=RandomSampler(data, replacement=replacement))
     model = nn.Linear(200, 1, bias=False)
-    runs = [
-        measure_noise(model, loader, loss_fn=linear_loss, max_batches=max_batches, seed=seed)
-        for seed in range(60)
-    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_probe, "_SKETCH_WIDTH", sketch_width)
+        runs = [
+            measure_noise(model, loader, loss_fn=linear_loss, max_batches=max_batches, seed=seed)
+            for seed in range(60)
+        ]
     variance = data.points.var(0, correction=0).sum().item() + 200 * jitter**2
-    # Scaling the wrong part of the correction by 1 − n/N moves K² by 3.
-    for truth, pairs in (
-        (variance, [(run.variance, run.variance_se) for run in runs]),
-        (16, [(run.grad_norm**2, 2 * run.grad_norm * run.grad_norm_se) for run in runs]),
-    ):
-        values, errors = np.array(pairs).T
+    variances = np.array([(run.variance, run.variance_se) for run in runs])
+    squared_norms = np.array([(run.grad_norm**2, 2 * run.grad_norm * run.grad_norm_se) for run in runs])
+    return runs, [(variance, *variances.T), (16, *squared_norms.T)]
+
+
+def test_estimates_are_unbiased(sixty_measurements):
+    runs, quantities = sixty_measurements
+    for truth, values, _ in quantities:  # Scaling the wrong part of the correction by 1 − n/N moves K² by 3.
         assert abs(values.mean() - truth) < 3.5 * values.std() / math.sqrt(len(runs))
+
+
+def test_standard_errors_match_the_spread_over_seeds(sixty_measurements):
+    runs, quantities = sixty_measurements
+    for _, values, errors in quantities:
         assert 0.75 < np.sqrt(np.mean(errors**2)) / values.std() < 2
-    assert (
-        0.75 < np.mean([run.noise_scale_se for run in runs]) / np.std([run.noise_scale for run in runs]) < 2
-    )
+    scales, scale_errors = np.array([(run.noise_scale, run.noise_scale_se) for run in runs]).T
+    assert 0.75 < scale_errors.mean() / scales.std() < 2
 
 
 def test_dropout_counts_as_noise_that_a_whole_pass_does_not_remove():

@@ -18,13 +18,20 @@ from igo_timm.trainer._measuring import Prober
 from igo_timm.trainer._step import Stepper
 
 RUN = {"epochs": 2, "batch_size": 16, "micro_batch_size": 8, "precision": "fp32", "progress": False}
+WATCHED = RUN | {"opt": "igo_qhm", "variance": "auto", "measure_every": 1}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_curves():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("igo_timm.trainer._run.draw_curves", lambda run: None)
+        patch.setattr("igo_timm.trainer._loop.draw_curves", lambda run: None)
+        yield
 
 
 @pytest.fixture(autouse=True)
-def _quick(tmp_path, monkeypatch):
+def _own_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr("igo_timm.trainer._run.draw_curves", lambda run: None)
-    monkeypatch.setattr("igo_timm.trainer._loop.draw_curves", lambda run: None)
 
 
 def pictures(pixels, labels):
@@ -58,15 +65,21 @@ def config(folder):
     return json.loads((folder / "config.json").read_text())
 
 
-def test_measuring_changes_no_weight_and_a_resumed_run_keeps_its_plan(data, tmp_path, monkeypatch):
-    watched = RUN | {"opt": "igo_qhm", "variance": "auto", "measure_every": 1}
-    whole = igo_timm.train(network(), data, output=tmp_path / "whole", **watched)
+@pytest.fixture(scope="module")
+def whole(data, tmp_path_factory):
+    """An uninterrupted run that measures at its start and after each epoch."""
+    return igo_timm.train(network(), data, output=tmp_path_factory.mktemp("whole") / "run", **WATCHED)
+
+
+def test_measuring_changes_no_weight(whole, data, tmp_path):
     measured = config(whole.output)["measured"]
     constants = {name: measured[name] for name in ("variance", "grad_norm")}
     plain = igo_timm.train(network(), data, output=tmp_path / "plain", opt="igo_qhm", **RUN, **constants)
     assert plain.plan == whole.plan
     assert weights(plain) == weights(whole)
 
+
+def test_a_resumed_run_keeps_its_measured_plan(whole, data, tmp_path, monkeypatch):
     update = Stepper.update
 
     def stop_in_second_epoch(self, batches, passes, size, number, *rest):
@@ -77,7 +90,7 @@ def test_measuring_changes_no_weight_and_a_resumed_run_keeps_its_plan(data, tmp_
     with monkeypatch.context() as patch:
         patch.setattr(Stepper, "update", stop_in_second_epoch)
         with pytest.raises(Interrupted):
-            igo_timm.train(network(), data, output=tmp_path / "parts", **watched)
+            igo_timm.train(network(), data, output=tmp_path / "parts", **WATCHED)
     other_start = network()
     nn.init.ones_(other_start[0].weight)  # Measuring these would give another plan.
     resumed = igo_timm.train(other_start, data, resume=tmp_path / "parts")
@@ -86,6 +99,9 @@ def test_measuring_changes_no_weight_and_a_resumed_run_keeps_its_plan(data, tmp_
     assert [row | {"seconds": 0} for row in resumed.metrics] == [
         row | {"seconds": 0} for row in whole.metrics
     ]
+
+
+def test_each_epochs_row_holds_the_measurements(whole):
     for name in ("variance", "grad_norm", "noise_scale", "realised_delta"):
         assert all(row[name] > 0 and math.isfinite(row[f"{name}_se"]) for row in whole.metrics)
 

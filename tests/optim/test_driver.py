@@ -1,7 +1,9 @@
 """The driver under the user's scheduler: the trade's batch sizes, and schedulers of every kind."""
 
+import itertools
 import math
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -103,17 +105,29 @@ def weights_of(optimizer):
     return [group["params"][0] for group in optimizer.param_groups]
 
 
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, SHB])
-@pytest.mark.parametrize("name", SCHEDULES)
-def test_the_groups_hold_the_usual_loops_rates_and_without_growth_its_weights(name, kind):
-    usual = build(name, kind)
-    rates = usual_loop(*usual)
-    grown = run(drive(*build(name, kind)))
+@pytest.fixture(
+    scope="module",
+    params=list(itertools.product(SCHEDULES, [torch.optim.AdamW, SHB])),
+    ids=lambda pair: f"{pair[0]}-{pair[1].__name__}",
+)
+def usual_run(request):
+    """The arguments of `build`, and the rates and the last weights of the usual loop."""
+    optimizer, scheduler = build(*request.param)
+    return request.param, usual_loop(optimizer, scheduler), weights_of(optimizer)
+
+
+def test_the_groups_hold_the_usual_loops_rates(usual_run):
+    arguments, rates, _ = usual_run
+    grown = run(drive(*build(*arguments)))
     assert grown == {start: rates[start // 4] for start in grown}
     assert len(grown) < 40
-    same = drive(*build(name, kind), IGOConfig(method="trade", max_batch_size=4))
+
+
+def test_without_growth_a_trade_ends_at_the_usual_loops_weights(usual_run):
+    arguments, _, usual_weights = usual_run
+    same = drive(*build(*arguments), IGOConfig(method="trade", max_batch_size=4))
     run(same)
-    torch.testing.assert_close(weights_of(same.optimizer), weights_of(usual[0]), rtol=0, atol=0)
+    torch.testing.assert_close(weights_of(same.optimizer), usual_weights, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("loaded_first", [False, True])
@@ -155,7 +169,7 @@ def test_a_group_added_in_mid_run_gets_what_the_usual_loop_gives_it():
 
 
 @pytest.mark.parametrize(("config", "scheduler"), [(IGOConfig(), None), (TRADE, lambda done: 1 - done)])
-def test_under_our_schedulers_an_added_group_runs_at_its_rate_and_follows_from_there(config, scheduler):
+def test_under_our_schedulers_an_added_group_keeps_its_ratio_to_the_others(config, scheduler):
     optimizer = SHB([weights()])
 
     def add(update):
@@ -167,8 +181,9 @@ def test_under_our_schedulers_an_added_group_runs_at_its_rate_and_follows_from_t
     assert [added for _, added in later] == pytest.approx([first / 10 for first, _ in later])
 
 
-@pytest.mark.parametrize("seed", range(100))
-def test_every_update_has_the_baselines_noise_and_no_rate_passes_the_peak(seed):
+@pytest.fixture(scope="module", params=range(100))
+def random_trade(request):
+    seed = request.param
     random = np.random.default_rng(seed)
     batch, epochs = int(random.integers(1, 20)), int(random.integers(1, 6))
     epoch = int(random.integers(batch, 60 * batch))
@@ -188,19 +203,36 @@ def test_every_update_has_the_baselines_noise_and_no_rate_passes_the_peak(seed):
     own_rates, shares = np.array(
         [(rates[u.number], 1 / u.size) for u in baseline.updates() for _ in range(u.size)]
     ).T
-    updates, power = list(driver.run_schedule.timeline.updates()), 1 if isinstance(optimizer, SHB) else 0.5
+    updates = list(driver.run_schedule.timeline.updates())
+    return SimpleNamespace(driver=driver, updates=updates, loop=loop, cap=cap, rates=own_rates, shares=shares)
+
+
+def test_a_trades_updates_cover_every_sample_once(random_trade):
+    updates, total = random_trade.updates, random_trade.loop.baseline.total_samples
     assert [u.start for u in updates] + [total] == [0, *(u.end for u in updates)]
+
+
+def test_the_batch_is_the_largest_at_which_no_rate_passes_the_peak(random_trade):
+    updates, rates, limits = random_trade.updates, random_trade.rates, random_trade.loop.limits
+    batch, epoch = random_trade.loop.baseline.first_batch, random_trade.loop.baseline.epoch_samples
     for update, following in zip(updates, [*updates[1:], updates[-1]], strict=True):
-        driver.begin(update)
-        allowed = min(cap, epoch, batch * own_rates.max() / own_rates[update.start :].max() * (1 + 1e-9))
+        allowed = min(random_trade.cap, epoch, batch * rates.max() / rates[update.start :].max() * (1 + 1e-9))
         assert batch <= update.batch_size <= min(allowed, following.batch_size)
-        assert whole_epochs or update.batch_size == max(batch, allowed // multiple * multiple)
+        if not limits.whole_epochs:
+            assert update.batch_size == max(batch, allowed // limits.multiple * limits.multiple)
+
+
+def test_every_update_has_the_baselines_noise(random_trade):
+    driver, baseline = random_trade.driver, random_trade.loop.baseline
+    batch, power = baseline.first_batch, 1 if isinstance(driver.optimizer, SHB) else 0.5
+    for update in random_trade.updates:
+        driver.begin(update)
         size = update.size
-        if (
-            update.end % epoch == 0 or update.end == total
-        ):  # The baseline's tail is short too, at a full rate.
-            size = min(update.batch_size, batch * shares[update.start : update.end].sum())
-        assert driver.rates_used()[0] / size**power == pytest.approx(own_rates[update.start] / batch**power)
+        if update.end % baseline.epoch_samples == 0 or update.end == baseline.total_samples:
+            # The baseline's tail is short too, at a full rate.
+            size = min(update.batch_size, batch * random_trade.shares[update.start : update.end].sum())
+        noise = random_trade.rates[update.start] / batch**power
+        assert driver.rates_used()[0] / size**power == pytest.approx(noise)
 
 
 def test_a_rate_that_fell_to_a_tenth_allows_ten_batches():
@@ -227,12 +259,20 @@ def test_a_run_of_a_billion_steps_is_forecast_from_a_few():
     assert len(run_schedule.forecast.steps) < 2000
 
 
-def test_a_tensor_rate_is_filled_in_place_and_left_alone_by_the_forecast():
+def driven_with_a_tensor_rate():
     optimizer = torch.optim.AdamW([weights()], lr=(lr := torch.tensor(0.05)))
-    driver = drive(optimizer, lr_scheduler.CosineAnnealingLR(optimizer, 40))
+    return drive(optimizer, lr_scheduler.CosineAnnealingLR(optimizer, 40)), lr
+
+
+def test_the_forecast_leaves_a_tensor_rate_alone():
+    _, lr = driven_with_a_tensor_rate()
     assert float(lr) == pytest.approx(0.05)
+
+
+def test_a_tensor_rate_is_filled_in_place():
+    driver, lr = driven_with_a_tensor_rate()
     assert run(driver)[80] == pytest.approx([0.025])
-    assert optimizer.param_groups[0]["lr"] is lr
+    assert driver.optimizer.param_groups[0]["lr"] is lr
 
 
 def holding_a_lock(optimizer):

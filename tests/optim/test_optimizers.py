@@ -123,7 +123,7 @@ def test_stored_state_continues_exactly(cls, options, tmp_path):
 
 
 @pytest.mark.parametrize("cls", [SHB, QHM])
-def test_grad_scaler_unscales_and_skips(cls):
+def test_a_run_under_a_grad_scaler_is_the_plain_one_without_its_overflows(cls):
     scaled, plain = twins()
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
     optimizer = cls(scaled.parameters())

@@ -171,7 +171,7 @@ def test_adam_equals_its_twin_where_its_kernel_scales_the_gradient(kind, maximiz
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adam])
-def test_a_fused_step_on_cuda_equals_its_twin_and_never_waits(kind):
+def test_a_fused_step_on_cuda_equals_its_twin_without_waiting(kind):
     def step(optimizer):
         torch.cuda.set_sync_debug_mode("error")
         try:
@@ -313,7 +313,7 @@ def test_a_subclass_with_a_step_of_its_own_is_rescaled_once():
 @pytest.mark.parametrize("unscales", [False, True])
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD])
-def test_a_loss_scaler_changes_nothing_and_a_skipped_step_leaves_no_trace(kind, fused, unscales):
+def test_a_loss_scaler_changes_nothing_even_where_it_skips_a_step(kind, fused, unscales):
     own = {"lr": LR, "weight_decay": DECAY, "momentum": 0.9} if kind is torch.optim.SGD else ADAM
     x, scaler = torch.nn.Parameter(noise(0).float()), torch.amp.GradScaler("cpu", 1024)
     optimizer = kind([x], **own, fused=fused)
@@ -331,12 +331,25 @@ def test_a_loss_scaler_changes_nothing_and_a_skipped_step_leaves_no_trace(kind, 
     )
 
 
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, SHB])
-def test_a_step_leaves_the_groups_and_the_gradient_as_they_were_and_adds_no_state(kind):
-    build = functools.partial(kind, lr=LR, weight_decay=DECAY)
-    (_, ours), (_, plain) = rescaled_run(build), rescaled_run(build, [1])
+@pytest.fixture(scope="module", params=[torch.optim.AdamW, SHB])
+def stepped(request):
+    """An optimizer after rescaled steps, and its twin after a plain one."""
+    build = functools.partial(request.param, lr=LR, weight_decay=DECAY)
+    return rescaled_run(build)[1], rescaled_run(build, [1])[1]
+
+
+def test_a_step_leaves_the_groups_as_they_were(stepped):
+    ours, plain = stepped
     assert ours.state_dict()["param_groups"] == plain.state_dict()["param_groups"]
+
+
+def test_a_step_adds_no_state(stepped):
+    ours, plain = stepped
     assert ours.state_dict()["state"][0].keys() == plain.state_dict()["state"][0].keys()
+
+
+def test_a_step_leaves_the_gradient_as_it_was(stepped):
+    ours, _ = stepped
     assert_equal(ours.param_groups[0]["params"][0].grad, noise(len(GROWTHS)))
 
 
@@ -420,7 +433,7 @@ def second_half(build, cap, steps=STEPS, decay=0.03):
 
 
 @pytest.mark.parametrize("name", optimizer_names())
-def test_every_optimizer_moves_and_decays_as_in_the_baseline_run_or_is_refused(name):
+def test_every_optimizer_goes_as_far_as_in_the_baseline_run_or_is_refused(name):
     build = builder(name)
     with warnings.catch_warnings(action="ignore"), torch.compiler.set_stance("force_eager"):
         try:

@@ -28,7 +28,8 @@ def test_each_epoch_gets_its_stage(cls, name, method):
         scheduler.step(stage.stage + 1)
 
 
-def test_groups_keep_their_ratio_and_layer_decay_spares_momentum():
+def unequal_groups():
+    """Three groups at other rates in epoch 5, and that epoch's stage."""
     groups = [
         {"params": parameter()},
         {"params": parameter(), "lr": 0.02},
@@ -37,9 +38,17 @@ def test_groups_keep_their_ratio_and_layer_decay_spares_momentum():
     optimizer = SHB(groups, lr=0.1)
     scheduler = IGOScheduler(optimizer, epochs=10, method="lr_momentum")
     scheduler.step(5)
-    stage = scheduler.plan[5]
-    assert [g["lr"] for g in optimizer.param_groups] == pytest.approx([stage.lr, stage.lr / 5, stage.lr / 2])
-    assert {g["momentum"] for g in optimizer.param_groups} == {stage.momentum}
+    return optimizer.param_groups, scheduler.plan[5]
+
+
+def test_groups_keep_the_ratio_of_their_rates():
+    groups, stage = unequal_groups()
+    assert [group["lr"] for group in groups] == pytest.approx([stage.lr, stage.lr / 5, stage.lr / 2])
+
+
+def test_layer_decay_spares_momentum():
+    groups, stage = unequal_groups()
+    assert {group["momentum"] for group in groups} == {stage.momentum}
 
 
 def test_differing_momenta_are_refused_only_where_momentum_moves():
@@ -53,7 +62,7 @@ def test_differing_momenta_are_refused_only_where_momentum_moves():
     assert [group["momentum"] for group in scheduler.optimizer.param_groups] == [0.9, 0.5]
 
 
-def test_warm_up_is_linear_in_samples_and_multiplies_the_plan():
+def test_warm_up_multiplies_the_plan_by_the_part_of_its_samples_seen():
     scheduler = IGOScheduler(SHB(parameter()), epochs=10, warmup_epochs=4, num_samples=1000, batch_size=10)
     scheduler.step_samples(2500)
     assert knobs(scheduler)[0] == pytest.approx(scheduler.plan[2].lr * 2.5 / 4)

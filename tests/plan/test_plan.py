@@ -173,7 +173,7 @@ def test_a_hold_never_takes_the_whole_run(hold, stages):
     assert "only the last stage" in plan.notes[-1]
 
 
-def test_a_ramp_reaches_its_batch_early_and_holds():
+def test_a_ramp_holds_its_batch_once_it_has_reached_it():
     plan = make_plan(batch_shape="ramp", ramp=0.2, batch_size=64, max_batch_size=256, epochs=10)
     assert [stage.batch_size for stage in plan] == [64, 160, *[256] * 8]
 

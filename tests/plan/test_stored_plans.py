@@ -49,10 +49,14 @@ def test_each_value_is_named_where_it_first_differs():
     assert named(make_plan(), make_plan(lr=0.2))[0] == "lr in stage 0 was 0.1, now 0.2"
 
 
-def test_settings_are_compared_as_json_holds_them_and_a_missing_one_is_a_difference():
+def test_settings_are_compared_as_json_holds_them():
     saved = {"shape": [1, 2], "lr": 0.1, "seed": 1}
-    current = {"shape": (1, 2), "lr": 0.1 + 1e-17, "seed": 2, "newer": 3}
-    assert setting_differences(saved, current) == [("seed", 1, 2), ("newer", None, 3)]
+    current = {"shape": (1, 2), "lr": 0.1 + 1e-17, "seed": 2}
+    assert setting_differences(saved, current) == [("seed", 1, 2)]
+
+
+def test_a_missing_setting_is_a_difference():
+    assert setting_differences({"seed": 1}, {"seed": 2, "newer": 3}) == [("seed", 1, 2), ("newer", None, 3)]
 
 
 @pytest.mark.parametrize("value", [make_plan(epochs=3, num_samples=1000), IGOConfig(power=0.5)])

@@ -93,31 +93,35 @@ def test_a_ramp_follows_a_straight_line_up_and_down():
         assert batches.at(tenths * EPOCH // 10 + 1000) == size
 
 
-def test_an_entry_past_the_end_is_named_and_a_ramp_to_it_is_cut_short():
-    with pytest.warns(
-        UserWarning, match="ends at sample 10,000,000,000, before batch_schedule's '20B:..192'"
-    ):
-        assert run_schedule("0:64 20B:..192", limits=Limits(16)).plan[-1].batch_size == 112
+def test_an_entry_past_the_end_is_named():
+    warning = "ends at sample 10,000,000,000, before batch_schedule's '20B:..192'"
+    with pytest.warns(UserWarning, match=warning):
+        run_schedule("0:64 20B:..192", limits=Limits(16))
 
 
-def test_a_config_survives_flags_pickle_and_json():
-    (parsed,) = HfArgumentParser(IGOConfig).parse_args_into_dataclasses(
-        ["--batch_schedule", "0:64,5%:128", "--rescale"]
-    )
+@pytest.mark.filterwarnings("ignore:The run ends at sample")
+def test_a_ramp_past_the_end_is_cut_short():
+    assert run_schedule("0:64 20B:..192", limits=Limits(16)).plan[-1].batch_size == 112
+
+
+def test_a_config_is_read_from_flags():
+    parser = HfArgumentParser(IGOConfig)
+    (parsed,) = parser.parse_args_into_dataclasses(["--batch_schedule", "0:64,5%:128", "--rescale"])
     assert parsed == IGOConfig(batch_schedule={0: 64, "5%": 128}, rescale=True)
-    assert "--batch_schedule" in HfArgumentParser(IGOConfig).format_help()
-    for config in (parsed, IGOConfig(), IGOConfig(method="trade")):
-        for copy in (
-            pickle.loads(pickle.dumps(config)),
-            IGOConfig(**yaml.safe_load(yaml.safe_dump(asdict(config)))),
-        ):
-            assert copy == config
-            assert (
-                IGOConfig(
-                    **asdict(copy) | {"batch_schedule": None, "rescale": False, "method": "trade"}
-                ).noise_model
-                is None
-            )
+    assert "--batch_schedule" in parser.format_help()
+
+
+@pytest.mark.parametrize(
+    "settings", [{"batch_schedule": "0:64,5%:128", "rescale": True}, {}, {"method": "trade"}]
+)
+def test_a_config_survives_being_stored(settings):
+    config = IGOConfig(**settings)
+    pickled = pickle.loads(pickle.dumps(config))
+    from_yaml = IGOConfig(**yaml.safe_load(yaml.safe_dump(asdict(config))))
+    for copy in (pickled, from_yaml):
+        assert copy == config
+        traded = asdict(copy) | {"batch_schedule": None, "rescale": False, "method": "trade"}
+        assert IGOConfig(**traded).noise_model is None
 
 
 @pytest.mark.parametrize("settings", [{"method": "trade"}, {"batch_schedule": "0:8"}])

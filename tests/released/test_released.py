@@ -1,5 +1,6 @@
 """Programs written for a release give its results, and what it stored still opens. See record.py."""
 
+import contextlib
 import gc
 import json
 import shutil
@@ -24,12 +25,20 @@ needs_script = pytest.mark.skipif(
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-@pytest.fixture(autouse=True)
-def _in_scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+@contextlib.contextmanager
+def in_scratch(folder):
     gc.freeze()  # Trainer collects garbage, which takes longer than these runs.
-    yield
-    gc.unfreeze()
+    try:
+        with contextlib.chdir(folder):
+            yield
+    finally:
+        gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch(tmp_path):
+    with in_scratch(tmp_path):
+        yield
 
 
 def recorded(name):
@@ -125,13 +134,24 @@ def test_a_stored_run_folder_refuses_other_settings():
         igo_timm.train(cases.run_model("mid_epoch"), cases.image_data(), resume="run", power=0.5)
 
 
-def test_a_stored_run_is_scored_loaded_and_reported():
+@pytest.fixture
+def finished():
+    """Copy a finished run to `run`, and give what the release recorded of it."""
     shutil.copytree(RELEASE / "train/finished", "run")
-    then = recorded("train")["finished"]
-    assert_kept(igo_timm.evaluate("run", cases.image_data()), then["evaluate"], FLOAT32)
+    return recorded("train")["finished"]
+
+
+def test_a_stored_run_is_scored(finished):
+    assert_kept(igo_timm.evaluate("run", cases.image_data()), finished["evaluate"], FLOAT32)
+
+
+def test_a_stored_run_loads_in_timm(finished):
     model = timm.create_model("local-dir:run/best", pretrained=True)
-    assert_kept(cases.flat(model.state_dict()), then["best"])
-    assert f"{then['metrics'][-1]['eval_top1']:.2f}" in cases.command("report run")
+    assert_kept(cases.flat(model.state_dict()), finished["best"])
+
+
+def test_a_stored_run_is_reported(finished):
+    assert f"{finished['metrics'][-1]['eval_top1']:.2f}" in cases.command("report run")
 
 
 def assert_script_kept(name, now, then):
@@ -209,17 +229,30 @@ def test_stored_optimizer_and_scheduler_states_resume(name):
     assert_kept(now, {"updates": then["updates"][7:], "losses": then["losses"][7:], "model": then["model"]})
 
 
-@pytest.mark.parametrize(
-    "name", ["train", pytest.param("timm_script", marks=needs_script), "igo_trainer", "own_loop"]
+@pytest.fixture(
+    scope="module",
+    params=["train", pytest.param("timm_script", marks=needs_script), "igo_trainer", "own_loop"],
 )
-def test_a_stored_trade_keeps_its_batch_sizes_and_gets_its_own_decay_and_betas_back(name):
+def resumed_trade(request, tmp_path_factory):
+    """Resume one loop's stored trade. Gives the loop's name, the batch sizes, and every step's groups."""
     groups = []
-    with register_optimizer_step_post_hook(
-        lambda optimizer, *_: groups.extend(map(dict, optimizer.param_groups))
-    ):
-        sizes = getattr(traded, name)(traded.FOLDER)
+
+    def note(optimizer, *_):
+        groups.extend(map(dict, optimizer.param_groups))
+
+    with in_scratch(tmp_path_factory.mktemp("traded")), register_optimizer_step_post_hook(note):
+        sizes = getattr(traded, request.param)(traded.FOLDER)
+    return request.param, sizes, groups
+
+
+def test_a_stored_trade_keeps_its_batch_sizes(resumed_trade):
+    name, sizes, _ = resumed_trade
     rest = json.loads((traded.FOLDER / "rest.json").read_text())[name]
     assert sizes[1:] == rest[1:]  # The first count may hold trial passes.
+
+
+def test_a_stored_trade_gets_its_own_optimizer_settings_back(resumed_trade):
+    *_, groups = resumed_trade
     assert {group["weight_decay"] for group in groups} - {0} == {traded.DECAY}
     assert {tuple(group["betas"]) for group in groups} == {traded.BETAS}
 

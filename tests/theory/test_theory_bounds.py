@@ -64,19 +64,36 @@ def test_the_bounds_are_the_printed_theorems():
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_steps_reach_epsilon_and_the_critical_batch_minimises_their_cost(optimizer):
+def test_the_steps_needed_reach_epsilon(optimizer):
     setup = setup_of(optimizer, start_distance=3, max_distance=3)
     epsilon = 12
     steps = theory.steps_needed(setup, epsilon=epsilon, batch_size=8)
     assert theory.convergence_bound(setup, steps=steps, batch_size=8) <= epsilon**2 * (1 + 1e-12)
 
+
+def critical_batch_of(optimizer):
     setup = setup_of(optimizer, variance=1e6, lr=0.1, start_distance=0.001, max_distance=0.001)
-    best = theory.critical_batch_size(setup, epsilon=2)
+    return setup, theory.critical_batch_size(setup, epsilon=2)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_the_critical_batch_minimises_the_cost(optimizer):
+    setup, best = critical_batch_of(optimizer)
     costs = [theory.sfo_complexity(setup, epsilon=2, batch_size=best * f) for f in (0.6, 0.99, 1, 1.01, 3)]
     assert costs[0] > costs[1] > costs[2] < costs[3] < costs[4]
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_the_critical_batch_lies_over_its_bound(optimizer):
+    _, best = critical_batch_of(optimizer)
     assert best > theory.critical_batch_bound(
         optimizer, variance=1e6, epsilon=2, lr=0.1, momentum=0.6, nu=0.5
     )
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_half_the_critical_batch_never_reaches_epsilon(optimizer):
+    setup, best = critical_batch_of(optimizer)
     with pytest.raises(IGOError, match="batch_size must be above"):
         theory.steps_needed(setup, epsilon=2, batch_size=best / 2)
 

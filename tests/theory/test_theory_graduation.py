@@ -98,12 +98,15 @@ def test_impossible_constants_are_refused(changes, message):
         theory.graduated_stages("shb", **CONSTANTS | changes)
 
 
-def test_misshapen_functions_and_divergence_are_errors():
+def test_a_wrong_shape_is_an_error():
     with pytest.raises(IGOError, match="one number"):
         theory.Smoothed(lambda x: x, 1)([1, 2])
     with pytest.raises(IGOError, match="a point must be"):
         theory.Smoothed(valleys, 1)(np.zeros(1001))
     with pytest.raises(IGOError, match="point's shape"):
         theory.gradient_descent(lambda x: 1.0, [1, 2], lr=0.1, steps=1)
+
+
+def test_divergence_is_an_error():
     with np.errstate(over="ignore"), pytest.raises(IGOError, match="diverged"):
         theory.gradient_descent(lambda x: x, [1], lr=1e100, steps=10)
