@@ -3,6 +3,7 @@
 import copy
 import json
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,9 +12,11 @@ import transformers
 from transformers import Trainer
 
 from igo_timm import IGOConfig, IGOError
+from igo_timm.integrations.transformers._planning import Planner
 from igo_timm.integrations.transformers._trainer import IGOTrainer
 from tests.integrations import transformers_kit as kit
 from tests.integrations.transformers_kit import llama
+from tests.processes import run_on_two_processes
 
 POINTS = kit.points(103)
 SENTENCES = kit.sentences(45)
@@ -276,20 +279,54 @@ def test_sft_trainer_with_lora_and_a_stream(tmp_path, monkeypatch, padding_free)
     assert len(kit.logged(trainer, "mean_token_accuracy")) >= trainer.state.max_steps
 
 
-def test_two_processes_equal_the_plain_loop_and_resume(tmp_path):
-    kit.run_on_two_processes("transformers_two_processes", tmp_path)
-    for rank in "01":
-        results = json.loads((tmp_path / f"rank{rank}.json").read_text())
-        assert results.pop("resumed") == [0, 0]
-        assert results.pop("constant") == [0] * 5
-        assert results.pop("grown") == pytest.approx([0] * 6, abs=1e-6)
+@pytest.fixture(scope="module")
+def two_processes(tmp_path_factory):
+    """The folder that two processes trained in, their results, and the weights of one process's run."""
+    folder = tmp_path_factory.mktemp("two")
+    by_one = kit.rest_of_unseeded_epoch(folder / "by one", 1)
+    run_on_two_processes("tests.integrations.transformers_two_processes", folder)
+    ranks = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in "01"]
+    return SimpleNamespace(folder=folder, ranks=ranks, by_one=by_one)
+
+
+def test_two_processes_equal_the_plain_loop_under_the_papers_method(two_processes):
+    for results in two_processes.ranks:
         assert results["uneven"]["batches"][0] == 16
-        for name, result in results.items():
-            assert result["processes"] == 2
-            assert result["weights"] < (1e-5 if name == "tokens" else 1e-12), name
-            assert result["loss"] < 1e-5 + kit.LOGGED_DIGITS, name
         assert results["idle"]["batches"][1] > results["idle"]["batches"][0]
-    for name, run in kit.ordered_by_the_split().items():
-        alone = kit.make_traded(tmp_path, max_steps=3, gradient_accumulation_steps=4, **run)
-        with pytest.raises(IGOError, match=r"order.*ignore_data_skip=True"):
-            alone.train(str(tmp_path / name / "checkpoint-2"))
+        for name in ("uneven", "idle", "stream", "tokens", "padded"):
+            assert results[name]["processes"] == 2
+            assert results[name]["weights"] < (1e-5 if name == "tokens" else 1e-12), name
+            assert results[name]["loss"] < 1e-5 + kit.LOGGED_DIGITS, name
+
+
+def test_two_processes_resume_exactly(two_processes):
+    assert [results["resumed"] for results in two_processes.ranks] == [[0, 0]] * 2
+
+
+def test_two_processes_at_a_constant_batch_are_trainers_run(two_processes):
+    assert [results["constant"] for results in two_processes.ranks] == [[0] * 5] * 2
+
+
+def test_two_processes_at_a_grown_batch_equal_the_plain_loop(two_processes):
+    for results in two_processes.ranks:
+        assert results["grown"] == pytest.approx([0] * 6, abs=1e-6)
+
+
+def test_two_processes_go_on_in_the_unseeded_order_of_one(two_processes):
+    for results in two_processes.ranks:
+        assert results["moved"]["resumed"] == pytest.approx(two_processes.by_one, abs=1e-12)
+
+
+@pytest.mark.parametrize("recut", [False, True])
+def test_one_process_goes_on_in_the_unseeded_order_of_two(tmp_path, two_processes, monkeypatch, recut):
+    if recut:  # As `auto_find_batch_size` or a finer batch would, this has the data cut anew.
+        monkeypatch.setattr(Planner, "_reason_to_recut", lambda *_: "a test asks for it")
+    checkpoint = two_processes.folder / "by two" / "checkpoint-2"
+    weights = kit.rest_of_unseeded_epoch(tmp_path, 1, checkpoint=checkpoint)
+    assert weights == pytest.approx(two_processes.ranks[0]["moved"]["whole"], abs=1e-12)
+
+
+def test_one_process_is_refused_a_stream_that_two_had_dealt_out_by_shards(tmp_path, two_processes):
+    alone = kit.make_traded(tmp_path, gradient_accumulation_steps=4, **kit.dealt_by_shards())
+    with pytest.raises(IGOError, match=r"order.*ignore_data_skip=True"):
+        alone.train(str(two_processes.folder / "shards" / "checkpoint-2"))

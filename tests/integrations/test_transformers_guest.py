@@ -57,6 +57,13 @@ class Pruning(Sampler):
         return iter(range(self.size))
 
 
+class Growing(Pruning):
+    size = 16
+
+    def set_epoch(self, epoch):
+        self.size = 28 if epoch else 16
+
+
 class Endless(Sampler):
     def __iter__(self):
         return (index % 10 for index in range(10_000))
@@ -65,6 +72,11 @@ class Endless(Sampler):
 class SkipsAnEpoch(TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         control.should_epoch_stop = state.global_step == 2
+
+
+class SetsTheRate(TrainerCallback):
+    def on_step_begin(self, args, state, control, optimizer, **_):
+        optimizer.param_groups[0]["lr"] = 0.01
 
 
 def uneven_loader(self):
@@ -107,6 +119,8 @@ SET_UPS = {
     "sized stream": {"data": Sized(POINTS), "num_train_epochs": 2.5},
     "weighted sampler": {"cls": with_sampler(lambda: WeightedRandomSampler(torch.ones(43), 30))},
     "shrinking sampler": {"cls": with_sampler(Pruning)},
+    "growing sampler": {"cls": with_sampler(Growing), "num_train_epochs": 3},
+    "rate set by a callback": {"given": {"callbacks": [SetsTheRate]}},
     "endless sampler": {"cls": with_sampler(Endless), "max_steps": 6},
     "skipped epoch": {"given": {"callbacks": [SkipsAnEpoch]}},
     "own loader": {"cls": subclass(get_train_dataloader=uneven_loader)},
@@ -137,8 +151,6 @@ def outcome(folder, config, model=lambda: kit.Classifier(0.3), data=POINTS, chec
 
 @pytest.mark.parametrize("name", SET_UPS)
 def test_at_the_baselines_batch_the_run_is_trainers_bit_for_bit(tmp_path, name):
-    if name == "shrinking sampler" and kit.VERSION_4:
-        pytest.skip("version 4 logs the epoch by each epoch's own length, and later ones by the first's")
     plain = outcome(tmp_path, None, **SET_UPS[name])
     assert outcome(tmp_path, IGOConfig(batch_schedule="0:1x"), **SET_UPS[name]) == plain
 
@@ -294,6 +306,17 @@ def test_a_change_of_the_accumulation_in_mid_run_is_refused(tmp_path):
 
     with pytest.raises(IGOError, match="gradient_accumulation_steps was changed"):
         attached(tmp_path, "0:2x", given={"callbacks": [Doubling]}).train()
+
+
+def test_a_step_of_the_scheduler_that_is_not_trainers_is_refused(tmp_path):
+    def stepping(self, *arguments):
+        self.lr_scheduler.step()
+        return Trainer.training_step(self, *arguments)
+
+    trainer = attached(tmp_path, "0:2x", cls=subclass(training_step=stepping))
+    with pytest.raises(IGOError, match="take your own step"):
+        trainer.train()
+    assert trainer.state.global_step == 1
 
 
 def test_what_a_callback_sets_on_the_trainers_scheduler_takes_effect(tmp_path):

@@ -1,5 +1,6 @@
 """IGOTrainer makes the micro-batches that Trainer would, and weights each by its loss's unit."""
 
+import collections
 import warnings
 
 import pytest
@@ -9,6 +10,7 @@ from timm.data import Mixup
 from transformers import default_data_collator
 
 from igo_timm import IGOConfig, IGOError
+from igo_timm.integrations.transformers._gradient import Gradient
 from igo_timm.integrations.transformers._trainer import IGOTrainer
 from tests.integrations import transformers_kit as kit
 
@@ -93,10 +95,52 @@ def test_the_micro_batch_may_grow_with_the_batch(tmp_path, method):
         runs.append((trainer.model, kit.micro_batch_sizes(trainer.model)))
         trainer.train()
     (plain, fixed), (model, grown) = runs
-    assert (set(fixed), set(grown), grown[:20]) == ({4}, {4, 8, 12, 16}, [4] * 20)
+    assert (set(fixed), set(grown), grown[3:20]) == ({4}, {4, 8, 12, 16}, [4] * 17)
     assert kit.distance(plain, model) < 1e-10
+
+
+def test_a_limit_under_the_starting_micro_batch_is_refused(tmp_path):
     with pytest.raises(IGOError, match=r"max_per_device_train_batch_size .* at least 4"):
         kit.make_trainer(tmp_path, given={"max_per_device_train_batch_size": 2})
+
+
+GROWING = IGOConfig(batch_schedule="0:1x 50%:4x", max_per_device_train_batch_size=16)
+
+
+@pytest.mark.parametrize("data", [kit.points(128), kit.Stream(kit.points(128))])
+def test_a_grown_micro_batch_that_cannot_fit_fails_in_the_second_update(tmp_path, data):
+    class Tight(kit.Classifier):
+        def forward(self, x, labels):
+            if len(x) == 16:
+                raise torch.OutOfMemoryError
+            return super().forward(x, labels)
+
+    trainer = kit.make_trainer(tmp_path, Tight(), data, igo=GROWING, max_steps=16)
+    with pytest.raises(torch.OutOfMemoryError):
+        trainer.train()
+    assert trainer.state.global_step == 1
+
+
+def test_trying_the_grown_micro_batch_leaves_no_trace(tmp_path, monkeypatch):
+    class Counting(IGOTrainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            self.samples += len(inputs["x"])
+            self.metrics["train"]["sizes"].append(len(inputs["x"]))
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    def run():
+        model = kit.Classifier(0.3)
+        model.net[1] = torch.nn.BatchNorm1d(8).double()
+        passes = kit.micro_batch_sizes(model)
+        trainer = kit.make_trainer(tmp_path, model, kit.points(64), igo=GROWING, cls=Counting)
+        trainer.samples, trainer.metrics = 0, {"train": collections.defaultdict(list)}
+        trainer.train()
+        state = {name: value.tolist() for name, value in model.state_dict().items()}
+        return len(passes), (state, trainer.samples, trainer.metrics, kit.without_times(trainer))
+
+    passes, outcome = run()
+    monkeypatch.setattr(Gradient, "rehearse", lambda *_, **__: None)
+    assert run() == (passes - 1, outcome)
 
 
 def token_losses(model, batch):

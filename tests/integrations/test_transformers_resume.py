@@ -43,6 +43,12 @@ RUNS = {
     "epochs": {"data": Augmented(), "num_train_epochs": 3, "save_strategy": "epoch"},
     "workers": {"data": RandomStream(), "max_steps": 12, "save_steps": 7, "dataloader_num_workers": 1},
     "loader's stream": {"data": RandomStream(), "igo": WRITTEN, "max_steps": 14, "save_steps": 3},
+    "restart within an update": {
+        "data": RandomStream(),
+        "igo": IGOConfig(batch_schedule="0:4 24:20 84:16"),
+        "gradient_accumulation_steps": 4,
+        "max_steps": 10,
+    },
     "loader's workers": {"data": Augmented(), "igo": WRITTEN, "save_steps": 9, "dataloader_num_workers": 1},
     "unseeded": {
         "igo": WRITTEN,

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.integrations import transformers_kit as kit
+from tests.processes import run_on_two_processes
 
 pytest.importorskip("transformers", minversion="5.24.1")  # These set-ups load a sharded model on CPUs.
 sharded = importlib.import_module("tests.integrations.transformers_sharded")
@@ -17,7 +18,7 @@ needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), 
 @pytest.mark.parametrize(("engine", "runs"), [("fsdp", 9), pytest.param("zero", 13, marks=needs_deepspeed)])
 def test_two_sharded_processes_equal_one(tmp_path, engine, runs):
     kit.llama().save_pretrained(tmp_path / "model")
-    kit.run_on_two_processes("transformers_sharded", tmp_path, engine, DS_ACCELERATOR="cpu")
+    run_on_two_processes("tests.integrations.transformers_sharded", tmp_path, engine, DS_ACCELERATOR="cpu")
     expected = {}
     for method in (*sharded.CONFIGS, "doubled"):
         trainer = sharded.build(tmp_path, kit.llama(), method, processes=1)

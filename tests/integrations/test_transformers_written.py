@@ -12,6 +12,7 @@ import transformers
 from transformers import TrainerCallback
 
 from igo_timm import IGOConfig, IGOError, IGOTrainer
+from igo_timm.integrations.transformers._gradient import Gradient
 from tests.integrations import transformers_kit as kit
 
 pytestmark = pytest.mark.filterwarnings("ignore:The traded run has only")
@@ -118,7 +119,10 @@ def test_a_longer_run_takes_the_longer_schedules_rates_and_says_so(tmp_path, cap
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_every_sample_is_used_once_an_epoch_under_any_schedules_splits_and_resumes(tmp_path, seed):
+def test_every_sample_is_used_once_an_epoch_under_any_schedules_splits_and_resumes(
+    tmp_path, monkeypatch, seed
+):
+    monkeypatch.setattr(Gradient, "rehearse", lambda *_, **__: None)  # Its samples have no weight.
     draw, seen, checkpoint = random.Random(seed), [], None
     samples = draw.randint(20, 50)
     data = [
@@ -232,11 +236,12 @@ def test_a_later_micro_batch_that_has_no_rows_is_not_cut(tmp_path):
     """A sample with two images, say, would shift the images of the samples after it."""
 
     def with_images(samples):
-        return kit.pad(samples) | {"images": [0] * (len(samples) + (len(samples) > 4))}
+        return kit.pad(samples) | {"images": [0] * (len(samples) + (data[-1] in samples))}
 
+    data = kit.sentences(48)
     given = {"data_collator": with_images, "max_per_device_train_batch_size": 16}
     config = IGOConfig(batch_schedule="0:4x")
-    trainer = kit.make_trainer(tmp_path, kit.llama(), kit.sentences(48), igo=config, given=given)
+    trainer = kit.make_trainer(tmp_path, kit.llama(), data, igo=config, given=given)
     with pytest.raises(IGOError, match="one row for each sample"):
         trainer.train()
 

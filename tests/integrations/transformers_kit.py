@@ -1,11 +1,6 @@
 """Tiny models, their data, and the plain large-batch loop that IGOTrainer must equal."""
 
 import copy
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import tokenizers
@@ -260,39 +255,23 @@ def loop_of_sizes(model, samples, sizes, factor, loss=classifier_loss):
     return model
 
 
-def ordered_by_the_split():
-    """Settings under which the order of the samples depends on the number of processes."""
+def dealt_by_shards():
+    """Settings under which the order of a stream's samples depends on the number of processes."""
     import datasets
 
     stream = datasets.Dataset.from_list(sentences(64)).to_iterable_dataset(num_shards=4)
     text = {"model": llama(), "data": stream, "given": {"data_collator": pad}}
-    return {
-        "unseeded": {"accelerator_config": {"use_seedable_sampler": False}},
-        "shards": text | {"accelerator_config": {"dispatch_batches": False}},
-    }
+    return text | {"accelerator_config": {"dispatch_batches": False}, "max_steps": 3}
 
 
-def run_on_two_processes(module, *arguments, **environment):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-m", f"tests.integrations.{module}", *map(str, arguments)],
-            cwd=Path(__file__).parents[2],
-            env=os.environ
-            | shared
-            | environment
-            | {"RANK": rank, "LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": "2"},
-        )
-        for rank in "01"
-    ]
-    try:
-        assert [process.wait(timeout=300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+def rest_of_unseeded_epoch(folder, processes, checkpoint=None):
+    """Train one epoch whose order Accelerate does not seed, and return the weights."""
+    run = {"accelerator_config": {"use_seedable_sampler": False}, "num_train_epochs": 1, "optim": "sgd"}
+    run |= {"gradient_accumulation_steps": 4 // processes, "lr_scheduler_type": "constant"}
+    run |= {"save_strategy": "no" if checkpoint else "steps", "save_steps": 2}
+    trainer = make_trainer(folder, data=points(96), igo=IGOConfig(batch_schedule="0:1x"), **run)
+    trainer.train(checkpoint and str(checkpoint))
+    return torch.nn.utils.parameters_to_vector(trainer.model.parameters()).tolist()
 
 
 def logged(trainer, key):

@@ -21,7 +21,7 @@ from tests.integrations import transformers_kit as kit
 CONFIGS = {
     "trade": IGOConfig(method="trade", batch_multiple=2),
     "paper": IGOConfig(batch_multiple=1, stages=3),
-    "written": IGOConfig(batch_schedule="0:2 8:8", rescale=True),
+    "written": IGOConfig(batch_schedule="0:2 8:8", rescale=True, max_per_device_train_batch_size=2),
 }
 CONFIGS["frozen"] = CONFIGS["trade"]  # With the norms frozen, one parameter group is empty.
 OTHER_CONFIGS = {"off": IGOConfig(batch_schedule="0:1x"), "doubled": IGOConfig(batch_schedule="0:2x")}

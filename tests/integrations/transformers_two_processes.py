@@ -5,9 +5,10 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
-from igo_timm import IGOConfig, attach
+from igo_timm import IGOConfig, IGOError, attach
 from tests.integrations import transformers_kit as kit
 
 UNEVEN = IGOConfig(optimizer="shb", batch_multiple=1)
@@ -107,17 +108,24 @@ def written(folder):
     return max(kit.distance(each.model, expected) for each in (whole, again))
 
 
-def leave_checkpoints(folder):
-    """Save runs whose order depends on the number of processes, for one process to try."""
-    for name, run in kit.ordered_by_the_split().items():
-        kit.make_traded(folder / name, save_strategy="steps", save_steps=2, max_steps=3, **run).train()
+def on_other_processes(folder):
+    """Resume one process's run, and save runs whose order depends on the split for one process to resume."""
+    kit.make_traded(folder / "shards", save_strategy="steps", save_steps=2, **kit.dealt_by_shards()).train()
+    finer = kit.make_trainer(folder, igo=IGOConfig(batch_schedule="0:6"), **kit.dealt_by_shards())
+    finer.accelerator.wait_for_everyone()
+    with pytest.raises(IGOError, match="each process has read its own shards"):
+        finer.train(str(folder / "shards" / "checkpoint-2"))
+    return {
+        "whole": kit.rest_of_unseeded_epoch(folder / "by two", 2),
+        "resumed": kit.rest_of_unseeded_epoch(folder, 2, checkpoint=folder / "by one" / "checkpoint-2"),
+    }
 
 
 def main(folder):
-    leave_checkpoints(folder)
     points, sentences = kit.points(103), kit.sentences(45)
     epochs = kit.shuffled(points, 2)
     results = {
+        "moved": on_other_processes(folder),
         "uneven": against_plain_loop(folder, kit.KwargsClassifier, points, epochs),
         # An odd batch of micro-batches of 1 leaves the second process with nothing in the last round.
         "idle": against_plain_loop(folder, kit.Classifier, points, epochs, per_device_train_batch_size=1),

@@ -23,7 +23,7 @@ from igo_timm._errors import IGOError
 from igo_timm.integrations.transformers._data import TrainingData
 from igo_timm.integrations.transformers._generators import save_snapshots
 from igo_timm.integrations.transformers._source import Place
-from igo_timm.optim._migration import upgrade_planned, upgrade_traded
+from igo_timm.optim._migration import read_trainer_state
 from igo_timm.plan._plan import reading
 from igo_timm.plan._resume_state import ResumeState
 from igo_timm.plan._timeline import BatchSchedule, Timeline
@@ -114,6 +114,7 @@ class Checkpoint:
             if may_be_inherited and self.scheduler["igo"]["updates"] != self.state.global_step:
                 # Plain Trainer went on from one of ours, and its scheduler has carried our keys along.
                 self.scheduler = {key: value for key, value in self.scheduler.items() if key not in _OWN_KEYS}
+        self._own_state = read_trainer_state(self.scheduler)  # None if plain Trainer saved it.
 
     def hides_generators(self, args: TrainingArguments) -> bool:
         """Return whether the message for plain Trainer stands in place of this process's generators."""
@@ -124,7 +125,7 @@ class Checkpoint:
 
     def is_finished(self, steps: Timeline) -> bool:
         """Return whether it ended a run that today's `steps` make no longer."""
-        resume_state = self._ours()
+        resume_state = self._own_state
         if resume_state is None:
             return self.state.global_step >= steps.total_updates
         if resume_state.followed_a_plan:
@@ -133,7 +134,7 @@ class Checkpoint:
 
     def steps(self) -> dict[str, Any] | None:
         """Return what the steps in its arguments were, if we saved it beside a schedule of the user's."""
-        resume_state = self._ours()
+        resume_state = self._own_state
         if resume_state is None or resume_state.followed_a_plan:
             return None
         sizes = {name: resume_state.settings[name] for name in ("batch_size", "total_samples")}
@@ -157,7 +158,7 @@ class Checkpoint:
             steps: The steps that Trainer makes of those.
             settings: Today's seeds and data, as a run stores them.
         """
-        resume_state = self._ours() or self._plain_resume_state(args, data, steps)
+        resume_state = self._own_state or self._plain_resume_state(args, data, steps)
         if not self._ignores_data:
             return resume_state
         before = resume_state.settings.get("epoch_samples", steps.epoch_samples)
@@ -192,15 +193,11 @@ class Checkpoint:
                 snapshots = {"at_start": None if stored["recut"] else {}}
             place = Place(stored["epoch"], stored["read"], stored["recut"], **snapshots)
             if place.read and not place.recut:
-                self._check_split(stored, place, data)
+                self._check_stream_parts(stored, data)
             return place
 
-    def _check_split(self, stored: dict[str, Any], place: Place, data: TrainingData) -> None:
-        """Refuse to go on within an epoch whose order would be another on today's processes."""
-        if place.at_start:  # Accelerate gives an unseeded sampler a generator only on several processes.
-            had_generator = place.at_start["sampler"] is not None
-            if had_generator != (getattr(data.sampler, "generator", None) is not None):
-                self._check_order(data.sampler, within_epoch=True)
+    def _check_stream_parts(self, stored: dict[str, Any], data: TrainingData) -> None:
+        """Refuse to go on within a stream whose order would be another on today's processes."""
         if stored["stream_parts"] != data.stream_parts:
             raise IGOError(
                 f"{self.folder} was saved by {stored['processes']} process(es), and under "
@@ -259,15 +256,6 @@ class Checkpoint:
             stored = torch.load(path, map_location="cpu", weights_only=True)
         stored.world_size = getattr(stored.distributed_state, "num_processes", 1)
         return stored
-
-    def _ours(self) -> ResumeState | None:
-        saved = self.scheduler
-        with reading():
-            if "igo" not in saved or "format_version" in saved["igo"]:
-                return saved.get("igo") and ResumeState.from_dict(saved["igo"])
-            if "trade" in saved:
-                return upgrade_traded(saved["trade"], saved["igo"], saved["groups"])
-            return upgrade_planned(saved["igo"], saved.get("plan"))
 
 
 def _on_other_epochs(resume_state: ResumeState, before: Timeline, now: Timeline) -> ResumeState:

@@ -75,6 +75,12 @@ class TrainingData:
         """The samples that the loader gives in an epoch, over all processes."""
         return epoch_length(self.length, self.loaded_round, self.drop_last, self.padded)
 
+    def rounds_of_this_epoch(self) -> int | None:
+        """Return the rounds that Trainer reads in the epoch that was set last, if the loader has a length."""
+        if self.rounds is None or hasattr(Trainer, "_run_epoch"):  # Since then, it keeps the first's length.
+            return self.rounds
+        return len(self.loader)
+
     def set_epoch(self, epoch: int) -> None:
         """Tell the loader and its batch sampler which epoch is about to be read."""
         inner: Any = getattr(getattr(self.loader, "batch_sampler", None), "batch_sampler", None)

@@ -1,12 +1,16 @@
 """Snapshots of the generators that a data loader draws from, so that a resumed run draws the same."""
 
+import contextlib
 import random
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
+
+from igo_timm.integrations.transformers._patching import replaced
 
 Snapshot = dict[str, Any]
 
@@ -31,6 +35,21 @@ def restore(states: Snapshot | None, sampler: Any = None) -> None:
     torch.set_rng_state(states["torch"])
     if states["sampler"] is not None and isinstance(getattr(sampler, "generator", None), torch.Generator):
         sampler.generator.set_state(states["sampler"])
+
+
+@contextlib.contextmanager
+def drawing_as_in(states: Snapshot | None, sampler: Any) -> Iterator[None]:
+    """Let the sampler have a generator of its own, for a while, only if it had one in the snapshot.
+
+    Accelerate gives an unseeded sampler a generator only on several processes, and that changes its order.
+    """
+    changes: dict[str, Any] = {}
+    if states and hasattr(sampler, "generator"):
+        had_one, has_one = states["sampler"] is not None, isinstance(sampler.generator, torch.Generator)
+        if had_one != has_one:
+            changes["generator"] = torch.Generator() if had_one else None
+    with replaced(sampler, **changes) if changes else contextlib.nullcontext():
+        yield
 
 
 def save_snapshots(snapshots: dict[str, Snapshot | None], path: Path) -> None:

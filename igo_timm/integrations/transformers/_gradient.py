@@ -6,6 +6,7 @@ fewer micro-batches than slots, the first stay empty. At the baseline's batch si
 """
 
 import contextlib
+import copy
 import functools
 import itertools
 from collections import defaultdict, deque
@@ -16,10 +17,12 @@ import torch
 from torch import Tensor, nn
 
 from igo_timm._errors import IGOError
+from igo_timm._seeding import generators_kept
 from igo_timm.integrations.transformers._data import overrides
 from igo_timm.integrations.transformers._engines import without_exchange
 from igo_timm.integrations.transformers._patching import replaced
 from igo_timm.integrations.transformers._weights import Weighted, Weights
+from igo_timm.measure._probe import training_mode
 
 
 class Gradient:
@@ -33,16 +36,10 @@ class Gradient:
 
     def __init__(self, trainer: Any, weights: Weights, slots: int, weighs_losses: bool) -> None:
         """Unless it `weighs_losses`, every weight must be 1, and the gradient is scaled once it is summed."""
-        self._trainer, self._weights, self._slots, self._weighs_losses = (
-            trainer,
-            weights,
-            slots,
-            weighs_losses,
-        )
-        self._training_step, self._on_substep_end = (
-            trainer.training_step,
-            trainer.callback_handler.on_substep_end,
-        )
+        self._trainer, self._weights = trainer, weights
+        self._slots, self._weighs_losses = slots, weighs_losses
+        self._training_step = trainer.training_step
+        self._on_substep_end = trainer.callback_handler.on_substep_end
         self._input_name = getattr(trainer.model, "main_input_name", "input_ids")
         self._filled: deque[tuple[Weighted, bool] | None] = deque()
         self._rest: Iterator[tuple[Weighted, bool]] = iter(())
@@ -74,6 +71,23 @@ class Gradient:
         # Trainer counts the tokens and the operations of what it sees.
         empty = {self._input_name: torch.empty(0, dtype=torch.int64)}
         return [slot[0].inputs if slot else empty for slot in self._filled]
+
+    def rehearse(self, weighted: Weighted, *, accumulates: bool) -> None:
+        """Run a micro-batch without weight between updates, so that one that cannot fit fails now.
+
+        The generators, the model's buffers and the trainer's own statistics stay as they were. If the run
+        `accumulates`, the pass also holds the gradients' memory from its start.
+        """
+        trainer = self._trainer
+        trainer.accelerator.sync_gradients = False  # Otherwise DeepSpeed would step.
+        with (
+            generators_kept(trainer.args.device),
+            training_mode(trainer.model, copies_on="cpu"),
+            replaced(trainer, **_statistics_of(trainer)),
+            self._memory_reserved() if accumulates else contextlib.nullcontext(),
+        ):
+            self._run(trainer.model_wrapped, weighted)
+        trainer.model_wrapped.zero_grad()
 
     def _run_slot(self, model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         if self._in_slot or not self._filled:  # The call is not from Trainer's loop.
@@ -197,3 +211,17 @@ class Gradient:
             tokens = ids.ne(padding).sum()
         gathered = trainer.accelerator.gather(torch.as_tensor(tokens, device=trainer.args.device))
         trainer.state.num_input_tokens_seen += int(gathered.sum())
+
+
+def _statistics_of(trainer: Any) -> dict[str, Any]:
+    """Copy the numbers and dictionaries on a trainer, in which TRL and its like keep what they will log."""
+
+    def copied(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return copy.copy(value) if isinstance(value, list) else value
+        own = copy.copy(value)  # This keeps a defaultdict's default.
+        own.update({key: copied(each) for key, each in value.items()})
+        return own
+
+    kept = {name: value for name, value in vars(trainer).items() if isinstance(value, int | float | dict)}
+    return copied(kept)

@@ -18,7 +18,7 @@ class RunLog:
 
     Attributes:
         samples: The samples that the run has seen, with those before a resume.
-        tracks_loss: Whether to keep a mean loss of our own, which a run at one batch size does not need.
+        keeps_trainers_figures: Whether Trainer's own loss, rate and speed stand, as the run is the baseline.
         train_loss: The mean loss of the samples, once the run has ended, where Trainer's is not that.
     """
 
@@ -28,7 +28,7 @@ class RunLog:
         self._first_sample, self._seconds_before, self._start = samples, seconds, time.monotonic()
         self._stage: Stage | None = None
         self._rate = 0.0
-        self.tracks_loss = True
+        self.keeps_trainers_figures = False
         self._recent, self._whole = _MeanLoss(trainer), _MeanLoss(trainer)
         self.samples = samples
         self.train_loss: float | None = None
@@ -41,7 +41,7 @@ class RunLog:
     def add_update(self, stage: Stage, rate: float, losses: list[Tensor], steps: float, end: int) -> None:
         """Note an update that covered `steps` of the baseline's, and ended at sample `end`."""
         self._stage, self._rate, self.samples = stage, rate, end
-        if self.tracks_loss:
+        if not self.keeps_trainers_figures:
             self._recent.add(losses, steps)
 
     def distrust_trainers_loss(self) -> None:
@@ -49,18 +49,20 @@ class RunLog:
         self._recent.is_trainers = False
 
     def __call__(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """Log through the trainer, with our keys added and the figures that depend on the batch put right."""
         own: dict[str, Any] = {}
         if {"loss", "learning_rate"} <= logs.keys() and self._stage is not None:  # Trainer's own entry.
             own = {name: getattr(self._stage, name) for name in ("stage", "momentum", "batch_size", "delta")}
-            logs["loss"], logs["learning_rate"] = self._recent.result(logs["loss"]), self._rate
+            if not self.keeps_trainers_figures:
+                logs["loss"], logs["learning_rate"] = self._recent.result(logs["loss"]), self._rate
             self._recent.move_into(self._whole)
         if "train_runtime" in logs and "train_loss" in logs:
             self._recent.move_into(self._whole)
             logs["train_loss"] = self.train_loss = self._whole.result(logs["train_loss"])
-            if logs["train_runtime"] and self.tracks_loss:  # Trainer takes all updates to be of one size.
-                logs["train_samples_per_second"] = round(
-                    (self.samples - self._first_sample) / logs["train_runtime"], 3
-                )
+            if logs["train_runtime"] and not self.keeps_trainers_figures:
+                # Trainer takes all updates to be of one size.
+                speed = (self.samples - self._first_sample) / logs["train_runtime"]
+                logs["train_samples_per_second"] = round(speed, 3)
         else:
             own |= {"samples": self.samples, "seconds": self.seconds}
         # The caller keeps `logs` as its scores, and a search for hyperparameters adds all of those up.

@@ -16,7 +16,7 @@ from igo_timm.integrations.transformers._choices import RunChoices
 from igo_timm.integrations.transformers._data import TrainingData
 from igo_timm.integrations.transformers._patching import replaced
 from igo_timm.integrations.transformers._recut import RecutDataset, RecutStream
-from igo_timm.integrations.transformers._setup import check_optimizer
+from igo_timm.integrations.transformers._setup import check_named_optimizer
 from igo_timm.integrations.transformers._source import MicroBatchSource, Place, TrainerLoaderSource
 from igo_timm.integrations.transformers._weights import Weights
 from igo_timm.optim._baseline_rates import groups_kept
@@ -52,7 +52,7 @@ class Planner:
         """Decide the batch sizes, and return the driver that sets this optimizer's rates."""
         trainer, baseline = self._trainer, self.baseline
         bare = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
-        optimizer = check_optimizer(
+        optimizer = check_named_optimizer(
             self.config, innermost(optimizer) if trainer.is_deepspeed_enabled else bare
         )
         config, lr = starting_point(optimizer, config_of(optimizer, self.config))
@@ -81,9 +81,7 @@ class Planner:
         prefers_recut = weights.needs_full_batches and data.is_stream and not obstacle
         source: MicroBatchSource
         if reason is None and not prefers_recut:
-            source = TrainerLoaderSource(
-                trainer, data, weights, baseline.updates, baseline.epochs, position, place
-            )
+            source = TrainerLoaderSource(trainer, data, weights, baseline, timeline, position, place)
         elif obstacle:
             raise IGOError(
                 f"{reason}, so the data would have to be cut anew, which is impossible with {obstacle}"

@@ -23,9 +23,9 @@ from igo_timm._seeding import generators_kept, own_randomness
 from igo_timm.integrations._reader import Reader
 from igo_timm.integrations.transformers._baseline import Baseline
 from igo_timm.integrations.transformers._data import TrainingData
-from igo_timm.integrations.transformers._generators import restore
+from igo_timm.integrations.transformers._generators import drawing_as_in, restore
 from igo_timm.integrations.transformers._source import MicroBatch, MicroBatchSource, Place
-from igo_timm.integrations.transformers._weights import Part, Weights
+from igo_timm.integrations.transformers._weights import Part, Weighted, Weights
 from igo_timm.plan._cutting import process_share
 from igo_timm.plan._timeline import Timeline, Update
 
@@ -74,6 +74,7 @@ class RecutSource(MicroBatchSource):
         super().__init__(place._replace(recut=True))
         self._trainer, self._data, self._weights = trainer, data, weights
         self._baseline, self._timeline, self._steps = baseline, timeline, baseline.updates
+        self._from_the_start = dataclasses.replace(timeline, origin=(0, 0))
         self._micro_batch = data.loaded_round // data.processes
         self._most_growth = (micro_batch_limit or 0) // (data.round_size // data.processes) or 1
         self._unit = math.gcd(self._micro_batch, *timeline.batches.sizes)  # Mixup, for one, needs pairs.
@@ -81,12 +82,16 @@ class RecutSource(MicroBatchSource):
         self._workers = {name: getattr(data.loader, name) for name in names}
         self._counts_tokens = self._cuts_at_steps = False
         self._position, self._first_place = 0, place
+        self._largest_inputs: Any = None
         self._micro_batches: Iterator[MicroBatch] = iter(())
 
     def start(self, position: int) -> None:
         """Look at the first samples, refuse what cannot be cut, and get ready to read from `position` on."""
         self._position = position
-        inputs, samples = self._first_batch()
+        rounds = (places for update in self._timeline.kinds() for places in self._cut(update))
+        largest = -(-max(map(len, rounds), default=0) // self._data.processes)
+        inputs, samples = self._first_batch(max(2, self._micro_batch, largest))
+        self._largest_inputs = inputs if largest > self._micro_batch else None
         if not isinstance(inputs, Mapping):
             raise IGOError(
                 f"this trainer's micro-batches are of type {type(inputs).__name__}, and only dictionaries "
@@ -107,7 +112,14 @@ class RecutSource(MicroBatchSource):
         self._micro_batches = self._weighed_by_step() if self._counts_tokens else self._weighed_alone()
 
     def count_rounds(self, update: Update) -> int:
-        return -(-update.size // self._round_size(update.batch_size))
+        return len(self._cut(update))
+
+    def take_grown_micro_batch(self) -> Weighted | None:
+        inputs, self._largest_inputs = self._largest_inputs, None
+        if inputs is None:
+            return None
+        weightless = Round(range(self._position, self._position + 1), [], inputs)
+        return self._micro_batch_of(weightless, self._weights.density([weightless.part], 1)).weighted
 
     def skip_epoch(self) -> None:
         raise IGOError(
@@ -117,8 +129,8 @@ class RecutSource(MicroBatchSource):
     def close(self) -> None:
         self._micro_batches = iter(())
 
-    def _first_batch(self) -> Part:
-        """Return a collated batch of at least two samples, without using them up."""
+    def _first_batch(self, size: int) -> Part:
+        """Return a collated batch of the data's first `size` samples, without using them up."""
         raise NotImplementedError
 
     def _collated_rounds(self, start: int) -> Iterator[Round]:
@@ -140,9 +152,11 @@ class RecutSource(MicroBatchSource):
 
     def _rounds(self, start: int, stop: int | None = None) -> Iterator[Round]:
         """Yield the rounds of the updates from `start` to `stop`. Any before a resume are cut again."""
-        past = dataclasses.replace(self._timeline, origin=(0, 0)).updates(start, self._position)
-        past = (update._replace(size=min(update.size, self._position - update.start)) for update in past)
-        for update in itertools.chain(past, self._timeline.updates(max(start, self._position), stop)):
+        done = (
+            update._replace(size=min(update.size, self._position - update.start))
+            for update in self._from_the_start.updates(start, self._position)
+        )
+        for update in itertools.chain(done, self._timeline.updates(max(start, self._position), stop)):
             for whole in self._cut(update):
                 for places in self._by_step(whole) if self._cuts_at_steps else [whole]:
                     unit, rank = math.gcd(self._unit, len(places)), self._trainer.args.process_index
@@ -150,13 +164,21 @@ class RecutSource(MicroBatchSource):
                     yield Round(places, own)
 
     def _cut(self, update: Update) -> list[range]:
-        """Cut an update into full rounds and a rest, or evenly if it is not whole micro-batches."""
-        places, usual = range(update.start, update.end), self._data.loaded_round
-        if update.batch_size % usual == 0 and update.start % self._timeline.epoch_samples % usual == 0:
-            size = self._round_size(update.batch_size)
-            return [places[first : first + size] for first in range(0, update.size, size)]
-        unit, count = math.gcd(self._unit, update.size), self.count_rounds(update)
-        shares = (process_share(0, update.size // unit, index, count) for index in range(count))
+        """Cut an update into rounds, within each of which all samples weigh the same."""
+        size, usual = self._round_size(update.batch_size), self._data.loaded_round
+        place_in_epoch = update.start % self._timeline.epoch_samples
+        is_whole_micro_batches = update.batch_size % usual == 0 and place_in_epoch % usual == 0
+        rounds = []
+        for places in self._weights.even_stretches(range(update.start, update.end)):
+            if is_whole_micro_batches:
+                rounds += [places[first : first + size] for first in range(0, len(places), size)]
+            else:
+                rounds += self._cut_evenly(places, -(-len(places) // size))
+        return rounds
+
+    def _cut_evenly(self, places: range, count: int) -> list[range]:
+        unit = math.gcd(self._unit, len(places))
+        shares = (process_share(0, len(places) // unit, index, count) for index in range(count))
         return [places[share.start * unit : share.stop * unit] for share in shares]
 
     def _by_step(self, places: range) -> list[range]:
@@ -172,9 +194,11 @@ class RecutSource(MicroBatchSource):
 
     def _weighed_by_step(self) -> Iterator[MicroBatch]:
         """Weigh each round once all the baseline steps that it lies in have been read and counted."""
-        steps, past = self._steps, dataclasses.replace(self._timeline, origin=(0, 0))
+        steps, updates = self._steps, self._from_the_start
         step_start = steps.start_of(steps.number_at(self._position))
-        start = past.start_of(past.number_at(step_start)) if step_start < self._position else self._position
+        start = self._position
+        if step_start < start:  # The part of this step before a resume counts too.
+            start = updates.start_of(updates.number_at(step_start))
         densities: dict[int, float] = {}  # The count for each sample, by the step's number.
         uncounted: list[Round] = []
         unweighed: deque[tuple[Round, list[Round]]] = deque()
@@ -244,7 +268,7 @@ class RecutDataset(RecutSource):
         super().close()
         del self._reader
 
-    def _first_batch(self) -> Part:
+    def _first_batch(self, size: int) -> Part:
         loader = self._data.loader
         self._reader = Reader(
             loader.dataset,
@@ -253,7 +277,7 @@ class RecutDataset(RecutSource):
             persistent_workers=loader.persistent_workers,
             **self._workers,
         )
-        indices = [index % len(loader.dataset) for index in range(max(2, self._micro_batch))]
+        indices = [index % len(loader.dataset) for index in range(size)]
         (inputs,) = self._reader.read([(indices, (self._baseline.data_seed,))])
         return inputs, len(indices)
 
@@ -283,12 +307,11 @@ class RecutDataset(RecutSource):
         sampler, first, seed = self._data.sampler, self._first_place, self._baseline.data_seed
         self._data.set_epoch(epoch)
         if first.read and epoch == first.epoch and first.at_start is not None:
-            with generators_kept(_CPU):
+            with generators_kept(_CPU), drawing_as_in(first.at_start, sampler):
                 restore(first.at_start, sampler)
                 if not (epoch and self._data.loader.persistent_workers):
-                    torch.empty(
-                        (), dtype=torch.int64
-                    ).random_()  # A DataLoader first draws its workers' seed.
+                    # A DataLoader first draws its workers' seed.
+                    torch.empty((), dtype=torch.int64).random_()
                 order = list(sampler)
         else:
             if hasattr(sampler, "generator"):
@@ -312,9 +335,9 @@ class RecutStream(RecutSource):
         super().close()
         del self._samples
 
-    def _first_batch(self) -> Part:
+    def _first_batch(self, size: int) -> Part:
         samples = self._read_samples()
-        first = list(itertools.islice(samples, max(2, self._micro_batch)))
+        first = list(itertools.islice(samples, size))
         if not first:
             raise IGOError("train_dataset gave no samples")
         self._samples = itertools.chain(first, samples)

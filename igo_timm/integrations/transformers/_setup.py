@@ -58,7 +58,7 @@ def choose_optimizer(
     return _OPTIMIZERS[config.optimizer], settings
 
 
-def check_optimizer(config: IGOConfig, optimizer: Any) -> Optimizer:
+def check_named_optimizer(config: IGOConfig, optimizer: Any) -> Optimizer:
     """Refuse an optimizer that is not the one that the config names."""
     inner = innermost(optimizer)
     if config.optimizer is not None and (

@@ -1,10 +1,11 @@
 """The micro-batches of each update, and their usual source: the trainer's own loader."""
 
+import contextlib
 import itertools
 import math
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from accelerate import skip_first_batches
@@ -13,9 +14,18 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from igo_timm._seeding import generators_kept
 from igo_timm.integrations.transformers._data import TrainingData
-from igo_timm.integrations.transformers._generators import Snapshot, restore, snapshot, workers_draw
+from igo_timm.integrations.transformers._generators import (
+    Snapshot,
+    drawing_as_in,
+    restore,
+    snapshot,
+    workers_draw,
+)
 from igo_timm.integrations.transformers._weights import Weighted, Weights
 from igo_timm.plan._timeline import Timeline, Update
+
+if TYPE_CHECKING:
+    from igo_timm.integrations.transformers._baseline import Baseline
 
 
 class Place(NamedTuple):
@@ -103,6 +113,13 @@ class MicroBatchSource:
         """Return the number of micro-batches that an update takes on each process."""
         raise NotImplementedError
 
+    def take_grown_micro_batch(self) -> Weighted | None:
+        """Return, once, a micro-batch without weight of the largest size to come, if the size grows.
+
+        Every process must make this call.
+        """
+        return None
+
     def skip_epoch(self) -> None:
         """Drop the rest of this pass through the data, as a callback has asked."""
         raise NotImplementedError
@@ -120,6 +137,22 @@ class MicroBatchSource:
         return self._read()
 
 
+class _Fetched(NamedTuple):
+    """The micro-batches of one of the baseline's steps, as the trainer's `get_batch_samples` gave them.
+
+    Attributes:
+        batches: Their inputs.
+        items: The step's `num_items_in_batch`.
+        places: How far the data has been read after each.
+        epochs_done: Trainer's `state.epoch` after each.
+    """
+
+    batches: list[Any]
+    items: Any
+    places: list[Place]
+    epochs_done: list[float]
+
+
 class TrainerLoaderSource(MicroBatchSource):
     """The baseline's own micro-batches, fetched a step at a time by the trainer's `get_batch_samples`.
 
@@ -131,23 +164,26 @@ class TrainerLoaderSource(MicroBatchSource):
         trainer: Any,
         data: TrainingData,
         weights: Weights,
-        baseline: Timeline,
-        epochs: int,
+        baseline: "Baseline",
+        timeline: Timeline,
         position: int,
         place: Place,
     ) -> None:
-        """The run makes at most `epochs` passes, and goes on from sample `position`, which is at `place`."""
+        """The run has the updates of `timeline`, and goes on from sample `position`, which is at `place`."""
         super().__init__(place)
         self._trainer, self._data, self._weights = trainer, data, weights
-        self._baseline, self._epochs, self._position = baseline, epochs, position
+        self._steps, self._epochs = baseline.updates, baseline.epochs
+        self._timeline, self._position = timeline, position
         self._pass, self._rounds_read = place.epoch, 0
+        self._rounds_in_pass = data.rounds
+        self._until_pass_ends = contextlib.ExitStack()
         self._batches: Iterator[Any] | None = None
         self._at_start: Snapshot | None = None
         self._resumes = position > 0
         self._has_workers = bool(getattr(data.loader, "num_workers", 0))
 
     def stored_place(self) -> Place:
-        place, rounds = self.place, self._data.rounds
+        place, rounds = self.place, self._rounds_in_pass
         if rounds is not None and place.read >= rounds * self._data.round_size:
             return Place(place.epoch + 1, at_start=snapshot(self._data.shuffler))
         return place
@@ -162,6 +198,7 @@ class TrainerLoaderSource(MicroBatchSource):
 
     def close(self) -> None:
         self._batches = None
+        self._until_pass_ends.close()
 
     def _read_on(self) -> bool:
         if self._resumes:
@@ -172,48 +209,82 @@ class TrainerLoaderSource(MicroBatchSource):
         was_reading = self._batches is not None
         return self._read() or (was_reading and self._read())
 
-    def _read(self) -> bool:
-        data, baseline, start = self._data, self._baseline, self._position
+    def _read(self, most_rounds: int | None = None) -> bool:
+        """Queue the micro-batches of the baseline's next step, and return whether this pass had any."""
+        data, steps, start = self._data, self._steps, self._position
         if self._batches is None and self._pass < self._epochs:
             self._open_pass()
         if self._batches is None:
             return False
-        step = range(start, baseline.start_of(baseline.number_at(start) + 1))
-        count = data.accumulation
-        if step.stop % baseline.epoch_samples and step.stop == baseline.total_samples and step:
-            count = math.ceil(len(step) / data.round_size)  # The run may end within a step.
-        if data.rounds is not None:
-            count = min(count, data.rounds - self._rounds_read)
-        at_fetch = None if self._has_workers else snapshot()
-        batches, items = self._fetch(count)
-        if not batches:
+        step = range(start, steps.start_of(steps.number_at(start) + 1))
+        count, first_round = most_rounds or data.accumulation, self._rounds_read
+        if step.stop % steps.epoch_samples and step.stop == steps.total_samples and step:
+            count = min(count, math.ceil(len(step) / data.round_size))  # The run may end within a step.
+        if self._rounds_in_pass is not None:
+            count = min(count, self._rounds_in_pass - first_round)
+        fetched = self._fetch(count)
+        if not fetched.batches:
             self._end_pass()
             return False
+        if len(fetched.batches) < count and data.rounds is None and self._an_update_ends_within(step):
+            fetched = self._filled_from_next_pass(fetched, count)
 
-        rounds_in_epoch = data.rounds or baseline.total_updates * data.accumulation
-        sizes = [self._samples_in(self._rounds_read + index) for index in range(len(batches))]
-        for number, weighted in enumerate(self._weights.of_step(batches, sizes, items, step), start=1):
-            # Whatever a step really holds, it ends with its last micro-batch and no earlier.
-            end = (
-                step.stop if number == len(batches) else min(start + number * data.round_size, step.stop - 1)
-            )
-            self._rounds_read += 1
-            place = Place(self._pass, self._rounds_read * data.round_size, False, self._at_start, at_fetch)
-            self._waiting.append(
-                MicroBatch(weighted, end, self._pass + self._rounds_read / rounds_in_epoch, place)
-            )
+        count = len(fetched.batches)
+        sizes = [self._samples_in(first_round + index) for index in range(count)]
+        weighted = self._weights.of_step(fetched.batches, sizes, fetched.items, step)
+        # Whatever a step really holds, it ends with its last micro-batch and no earlier.
+        ends = [min(start + number * data.round_size, step.stop - 1) for number in range(1, count)]
+        self._waiting.extend(
+            map(MicroBatch, weighted, [*ends, step.stop], fetched.epochs_done, fetched.places)
+        )
         self._position = step.stop
-        if self._rounds_read == data.rounds:
+        if self._rounds_read == self._rounds_in_pass:
             self._end_pass()
         return True
 
-    def _fetch(self, count: int) -> tuple[list[Any], Any]:
+    def _fetch(self, count: int) -> _Fetched:
+        """Read up to `count` rounds of this pass, by the trainer's `get_batch_samples`."""
+        data, trainer = self._data, self._trainer
+        at_fetch = None if self._has_workers else snapshot()
         try:
-            return self._trainer.get_batch_samples(self._batches, count, self._trainer.args.device)
+            batches, items = trainer.get_batch_samples(self._batches, count, trainer.args.device)
         except ValueError as error:  # Accelerate's way to say that a stream did not start again.
-            if self._pass and not self._rounds_read and "does not contain any data" in str(error):
-                return [], None
-            raise
+            if not self._pass or self._rounds_read or "does not contain any data" not in str(error):
+                raise
+            batches, items = [], None
+        numbers = range(self._rounds_read + 1, self._rounds_read + len(batches) + 1)
+        self._rounds_read += len(batches)
+        rounds_in_epoch = self._rounds_in_pass or self._steps.total_updates * data.accumulation
+        return _Fetched(
+            batches,
+            items,
+            [Place(self._pass, each * data.round_size, False, self._at_start, at_fetch) for each in numbers],
+            [self._pass + each / rounds_in_epoch for each in numbers],
+        )
+
+    def _an_update_ends_within(self, step: range) -> bool:
+        return self._timeline.count_before(step.stop) > self._timeline.count_before(step.start + 1)
+
+    def _filled_from_next_pass(self, short: _Fetched, count: int) -> _Fetched:
+        """Fill a step up to `count` rounds, where a stream without a length has ended within it.
+
+        Trainer leaves such a step short. But the updates that share this one were planned for a full step,
+        and would each hold more or less than their gradient is divided by.
+        """
+        batches, items, places, epochs_done = short
+        while len(batches) < count:
+            self._end_pass()
+            self._open_pass()
+            more = self._fetch(count - len(batches))
+            if not more.batches:
+                break
+            batches, epochs_done = batches + more.batches, epochs_done + more.epochs_done
+            items = None if items is None else items + more.items
+            places = places + more.places
+        # A run that resumes within the step reads all of it again, so from the pass in which it began.
+        first, size = places[0], self._data.round_size
+        within = [first._replace(read=first.read + index * size) for index in range(len(places) - 1)]
+        return _Fetched(batches, items, [*within, places[-1]], epochs_done)
 
     def _samples_in(self, round_number: int) -> int:
         """Return this process's samples in a round of the pass, of which the last may be short."""
@@ -223,11 +294,13 @@ class TrainerLoaderSource(MicroBatchSource):
 
     def _open_pass(self) -> None:
         self._data.set_epoch(self._pass)
+        self._rounds_in_pass = self._data.rounds_of_this_epoch()
         self._at_start = snapshot(self._data.shuffler)
         self._batches = iter(self._data.loader)
 
     def _end_pass(self) -> None:
         self._pass, self._rounds_read, self._batches = self._pass + 1, 0, None
+        self._until_pass_ends.close()
 
     def _resume(self) -> None:
         """Bring the loader to the stored place, with what it had read ahead by then.
@@ -235,19 +308,27 @@ class TrainerLoaderSource(MicroBatchSource):
         The last step is read again from the generators that it was first read with, and then dropped as far
         as it was used. That gives the batches after it their random augmentation back.
         """
-        data, place, baseline = self._data, self.place, self._baseline
+        data, place, steps = self._data, self.place, self._steps
         rounds = place.read // data.round_size
+        if rounds:
+            self._until_pass_ends.enter_context(drawing_as_in(place.at_start, data.shuffler))
         with generators_kept(torch.device("cpu")):
             if place.epoch:
                 self._start_persistent_workers(data.loader)
             restore(place.at_start, data.shuffler)
             if not rounds:
                 return
-            used = (rounds - 1) % data.accumulation + 1
+            step_start = steps.start_of(steps.number_at(self._position - 1))
+            used, most_rounds = (rounds - 1) % data.accumulation + 1, None
+            if data.rounds is None:  # A pass may have begun within a step, so only the samples tell.
+                used = min(rounds, math.ceil((self._position - step_start) / data.round_size))
+                is_step_done = steps.start_of(steps.number_at(self._position)) == self._position
+                most_rounds = used if is_step_done else None
             self._skip(rounds - used)
             restore(place.at_fetch)
-            self._position = baseline.start_of(baseline.number_at(self._position - 1))
-            self._read_on()
+            self._position = step_start
+            if not self._read(most_rounds):  # The step began the next pass.
+                self._read(most_rounds)
         for _ in range(min(used, len(self._waiting))):
             self._waiting.popleft()
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from igo_timm._errors import IGOError
+
 
 class EpochLoader:
     """The trainer's loader, until it is given `rounds`. From then on it only marks the start of each epoch.
@@ -56,7 +58,7 @@ class DrivenScheduler:
         self, inner: Any, state_dict: Callable[[], dict[str, Any]], takes_metric: bool = False
     ) -> None:
         """A scheduler that `takes_metric` is still stepped by Trainer, after each evaluation."""
-        vars(self).update(inner=inner, state_dict=state_dict, _takes_metric=takes_metric)
+        vars(self).update(inner=inner, state_dict=state_dict, _takes_metric=takes_metric, _steps_asked=0)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -72,6 +74,16 @@ class DrivenScheduler:
     def step(self, *args: Any, **kwargs: Any) -> None:
         if self._takes_metric:
             self.inner.step(*args, **kwargs)
+        else:
+            vars(self)["_steps_asked"] += 1
+
+    def check_steps(self) -> None:
+        """Refuse to go on if anyone but Trainer has stepped the scheduler in the update that has ended."""
+        if self._steps_asked > 1:
+            raise IGOError(
+                "the scheduler is stepped for you, as the batch requires; take your own step() out"
+            )
+        vars(self)["_steps_asked"] = 0
 
     def load_state_dict(self, state: Any) -> None:
         pass

@@ -56,9 +56,9 @@ class UpdateLoop(TrainerCallback):
         weighs_losses = not self._has_trainers_weights or trainer.is_deepspeed_enabled
         self._gradient = Gradient(trainer, self._weights, planner.data.accumulation, weighs_losses)
         rounds = [self.source.count_rounds(update) for update in self._run_schedule.timeline.kinds()]
-        accumulates_later = rounds[:1] == [1] and max(rounds) > 1
-        reserves_memory = accumulates_later and not trainer.is_deepspeed_enabled
-        self._steps_to_reserve = _STEPS_TO_PEAK_MEMORY if reserves_memory else 0
+        self._accumulates = max(rounds, default=1) > 1 and not trainer.is_deepspeed_enabled
+        self._accumulates_later = self._accumulates and rounds[0] == 1
+        self._steps_taken = 0  # By the optimizer, in this call.
         self._update: Update | None = None
         self._until_step = contextlib.ExitStack()
         self._ends_epoch = False
@@ -71,7 +71,7 @@ class UpdateLoop(TrainerCallback):
         trainer, run_schedule = self._trainer, self._run_schedule
         callbacks = trainer.callback_handler.callbacks
         stays_baseline = self._is_baseline_until(run_schedule.timeline.total_samples)
-        self.log.tracks_loss = not stays_baseline or trainer.args.auto_find_batch_size
+        self.log.keeps_trainers_figures = stays_baseline and not trainer.args.auto_find_batch_size
         with contextlib.ExitStack() as stack:
             samples = functools.partial(self._get_batch_samples, trainer.get_batch_samples)
             save = functools.partial(self._save_model, trainer.save_model)
@@ -108,6 +108,7 @@ class UpdateLoop(TrainerCallback):
     ) -> None:
         """End the update, before the other callbacks hear of it."""
         driver, update = self._driver, self._current_update()
+        self._scheduler.check_steps()
         self.log.add_update(
             driver.stage(update),
             driver.rates_used()[0],
@@ -121,7 +122,7 @@ class UpdateLoop(TrainerCallback):
         state.epoch = self.source.epochs_done
         self.has_trained = True
         if not skipped:
-            self._steps_to_reserve -= 1
+            self._steps_taken += 1
         control.should_training_stop |= update.end >= self._run_schedule.timeline.total_samples
 
     def on_epoch_end(
@@ -171,12 +172,21 @@ class UpdateLoop(TrainerCallback):
         if self._update is None and hasattr(trainer.args, "steps_per_generation"):
             self._resume_generation(update)
         self._update = update
+        self._reach_peak_memory()
         driver.begin(update)
         vars(trainer.state)["igo_growth"] = self._run_schedule.growth(update)
         if (factor := driver.clip_factor()) != 1:
             self._until_step.enter_context(clipping_scaled(trainer, factor))
-        self._gradient.reserves_memory = self._steps_to_reserve > 0
         return self._gradient.fill_slots(self.source.take(update), self._weights.steps_in(update)), None
+
+    def _reach_peak_memory(self) -> None:
+        """Make the first updates take the memory that later ones will, so that a run fails early or never."""
+        is_early = self._steps_taken < _STEPS_TO_PEAK_MEMORY
+        self._gradient.reserves_memory = is_early and self._accumulates_later
+        if self._steps_taken == _STEPS_TO_PEAK_MEMORY - 1:
+            grown = self.source.take_grown_micro_batch()
+            if grown is not None:
+                self._gradient.rehearse(grown, accumulates=self._accumulates)
 
     def _check_unchanged(self) -> None:
         """Refuse to go on if a callback has changed what the run was planned for."""

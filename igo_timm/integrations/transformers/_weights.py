@@ -7,6 +7,7 @@ sum of its weighted losses' gradients, divided by the number of baseline steps t
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -79,24 +80,43 @@ class Weights:
             all_samples = self._data.processes * sum(samples for _, samples in parts)
         return float(total) / max(1, all_samples)
 
+    def even_stretches(self, places: range) -> list[range]:
+        """Cut an update's places wherever the weight that the baseline gives a sample changes.
+
+        It is higher in an epoch's short last step, and higher again in that step's short last round.
+        """
+        step = self._step_at(places.stop - 1)
+        if len(step) == self._baseline.first_batch:
+            return [places]
+        last_round = step.stop - len(step) % self._data.round_size
+        changes = sorted({at for at in (step.start, last_round) if places.start < at < places.stop})
+        return [range(*pair) for pair in itertools.pairwise([places.start, *changes, places.stop])]
+
     def of_part(self, part: Part, places: range, density: float | None) -> Weighted:
         """Weigh this process's part of a round that holds the run's samples at `places`.
 
-        `density` is that of the baseline steps that those belong to.
+        Those must lie within one of `even_stretches`. `density` is that of their baseline steps.
         """
-        (inputs, samples), baseline = part, self._baseline
-        first, end = (baseline.start_of(baseline.number_at(places.start) + step) for step in (0, 1))
-        accumulation, steps = -(-(end - first) // self._data.round_size), self._steps_in(places)
-        weight = accumulation * steps * samples * self._data.processes / len(places)
+        inputs, samples = part
+        step, round_size = self._step_at(places.start), self._data.round_size
+        accumulation = -(-len(step) // round_size)
+        round_start = places.start - (places.start - step.start) % round_size
+        baselines_round = min(round_size, step.stop - round_start)
+        weight = samples * self._data.processes / baselines_round
         if density is None:
             return Weighted(inputs, None, accumulation, weight)
         # A loss that divides by this count needs no weight, so the count cancels it.
-        items = weight * density * len(places) / steps or 1.0
+        items = weight * density * len(step) or 1.0
         return Weighted(inputs, torch.tensor(items, device=self._trainer.args.device), accumulation, weight)
 
     def around_step(self, weighted: Weighted) -> contextlib.AbstractContextManager[None]:
         """Return the context in which `training_step` runs a micro-batch."""
         return contextlib.nullcontext()
+
+    def _step_at(self, position: int) -> range:
+        """Return the places of the baseline's step that holds this sample."""
+        number = self._baseline.number_at(position)
+        return range(self._baseline.start_of(number), self._baseline.start_of(number + 1))
 
     def _steps_in(self, places: range) -> float:
         return self._baseline.updates_by(places.stop) - self._baseline.updates_by(places.start)
@@ -128,6 +148,9 @@ class MeanWeights(Weights):
             own = torch.tensor([total], device=self._trainer.args.device)
             total = self._trainer.accelerator.gather(own).sum().item()
         return total / max(1, all_samples)
+
+    def even_stretches(self, places: range) -> list[range]:
+        return [places]
 
     def of_part(self, part: Part, places: range, density: float | None) -> Weighted:
         count, items = self._counter.count(*part)

@@ -1,0 +1,90 @@
+"""Beside the user's schedule, a sample weighs what it does in Trainer, wherever the updates are cut."""
+
+import pytest
+import torch
+from torch import nn
+from transformers import TrainerCallback
+
+from igo_timm import IGOConfig, attach
+from tests.integrations import transformers_kit as kit
+
+
+class Tally(nn.Module):
+    """Has a weight for each sample, whose gradient is what that sample counts for in the loss."""
+
+    def __init__(self, samples):
+        super().__init__()
+        self.weights = nn.Parameter(torch.zeros(samples, dtype=torch.float64))
+
+    def forward(self, index, labels):
+        return {"loss": -self.weights[index].mean()}
+
+
+class UndividedTally(Tally):
+    """Is handed the step's count of labels and ignores it, so Trainer sums its means."""
+
+    def forward(self, index, labels, **kwargs):
+        return super().forward(index, labels)
+
+
+class TokenTally(Tally):
+    def forward(self, index, labels, num_items_in_batch=None, **kwargs):
+        return {"loss": -(self.weights[index] * labels.ne(-100).sum(1)).sum() / num_items_in_batch}
+
+
+def rows(count, most_labels=1):
+    labels = [[0] * (1 + index % most_labels) + [-100] * 3 for index in range(count)]
+    return [{"index": index, "labels": torch.tensor(labels[index][:3])} for index in range(count)]
+
+
+def tallies(folder, model, data, config=None, **changes):
+    """Under plain SGD at a rate of 1, each weight ends as the sum of its sample's shares."""
+    run = {"optim": "sgd", "lr_scheduler_type": "constant", "learning_rate": 1}
+    trainer = kit.make_stock(folder, model, data, **run | changes)
+    (attach(trainer, config) if config else trainer).train()
+    return model.weights.tolist()
+
+
+class Shares(TrainerCallback):
+    """Lists each update's gradient, as the share that each sample has in it."""
+
+    def __init__(self):
+        self.updates = []
+
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        self.updates.append(-model.weights.grad)
+
+
+@pytest.mark.parametrize(
+    ("model", "most_labels"), [(Tally, 1), (UndividedTally, 1), (TokenTally, 1), (TokenTally, 3)]
+)
+@pytest.mark.parametrize(("batch", "micro_batch"), [(7, None), (19, None), (36, 12)])
+@pytest.mark.parametrize("count", [32, 34])
+def test_an_epochs_short_last_step_keeps_its_weights_when_cut_anew(
+    tmp_path, model, most_labels, batch, micro_batch, count
+):
+    run = {"data": rows(count, most_labels), "gradient_accumulation_steps": 3, "num_train_epochs": 1}
+    trainers = torch.tensor(tallies(tmp_path, model(count), **run), dtype=torch.float64)
+    config = IGOConfig(batch_schedule={0: batch}, max_per_device_train_batch_size=micro_batch)
+    tallies(tmp_path, model(count), config=config, given={"callbacks": [ours := Shares()]}, **run)
+
+    (order,) = kit.shuffled(range(count), 1)
+    part_of_a_step = [1 / 12] * 24 + [1 / (count - 24)] * (count - 24)
+    for start, shares in zip(range(0, count, batch), ours.updates, strict=True):
+        samples, steps = order[start : start + batch], sum(part_of_a_step[start : start + batch])
+        assert shares[samples].tolist() == pytest.approx((trainers[samples] / steps).tolist(), abs=1e-6)
+
+
+@pytest.mark.parametrize("model", [Tally, TokenTally])
+@pytest.mark.parametrize("schedule", ["0:4", "0:12", "0:20 60:28"])
+def test_an_update_in_which_a_stream_starts_again_is_a_mean(tmp_path, model, schedule):
+    run = {"gradient_accumulation_steps": 4, "max_steps": 9, "given": {"callbacks": [ours := Shares()]}}
+    tallies(tmp_path, model(20), kit.Stream(rows(20)), IGOConfig(batch_schedule=schedule), **run)
+    assert len(ours.updates) > 5
+    assert [shares.sum().item() for shares in ours.updates] == pytest.approx([1] * len(ours.updates))
+
+
+def test_a_stream_that_starts_again_within_updates_loses_no_sample(tmp_path):
+    config = IGOConfig(batch_schedule="0:4", rescale=True)
+    run = {"gradient_accumulation_steps": 4, "max_steps": 5}
+    assert tallies(tmp_path, Tally(20), kit.Stream(rows(20)), config, **run) == pytest.approx([4 / 16] * 20)
