@@ -30,7 +30,7 @@ _REMEDIES = {
 
 
 class Layout(NamedTuple):
-    """What a run's first split over processes decided. It is stored, so that another split may resume.
+    """Records how a run first split its batch over processes, so that it can resume on another split.
 
     Attributes:
         round_size: One micro-batch on every process.
@@ -44,7 +44,7 @@ class Layout(NamedTuple):
 
 
 class Baseline:
-    """Trainer's run, as far as the arguments, the loader and a checkpoint describe it.
+    """Works out the length and the steps of the run that plain Trainer would make of the arguments.
 
     Attributes:
         num_samples: An epoch's, less what is dropped or with what pads it. A stream may have none.
@@ -62,7 +62,7 @@ class Baseline:
         checkpoint: Checkpoint | None,
         given: bool,
     ) -> None:
-        """`given` tells whether the user made the scheduler."""
+        """Work out the baseline. `given` tells whether the user made the scheduler."""
         self._args, self._data, self._given, self._config = args, data, given, config
         self.data_seed = args.seed if args.data_seed is None else args.data_seed
         drop_last, padded = self._drops_and_pads()
@@ -82,7 +82,7 @@ class Baseline:
 
     @property
     def data_settings(self) -> dict[str, Any]:
-        """What decides the samples and their order, which a resumed run may not change."""
+        """The settings that decide the samples and their order, which a resumed run may not change."""
         args = self._args
         older_strategy = "group_by_length" if getattr(args, "group_by_length", False) else "random"
         return {
@@ -166,11 +166,12 @@ class Baseline:
 
 
 class PaperBaseline(Baseline):
-    """The length of a run under the paper's methods, whose stages divide samples and not whole batches."""
+    """Works out a run's length under the paper's methods, whose stages divide samples and not batches."""
 
     def describe(
         self, config: IGOConfig, scheduler: Any, lr: float, limits: Limits
     ) -> tuple[IGOConfig, LoopDescription]:
+        """Return the settings and the description for a `Driver`, with the length fitted to the plan."""
         args, epoch, batch_size = self._args, self.num_samples, self._data.batch_size
         loop = self._loop(limits)
         has_no_multiple = config.batch_multiple is None
@@ -206,6 +207,7 @@ class PaperBaseline(Baseline):
         return drops, data.padded and self._config.batch_multiple is None
 
     def _steps_on_resuming(self, checkpoint: Checkpoint) -> Timeline:
+        """Keep today's steps, and refuse a checkpoint of plain Trainer, which has no plan to go on with."""
         if "igo" not in checkpoint.scheduler:
             raise IGOError(
                 f"{checkpoint.folder} holds no plan, as another trainer saved it; resume it with "

@@ -40,20 +40,20 @@ _OWN_KEYS = ("igo", "seconds", "layout", "steps", "place")
 
 
 def place_state(place: Place, data: TrainingData, args: TrainingArguments) -> dict[str, Any]:
-    """Return what scheduler.pt holds of a place in the data."""
+    """Return the dictionary by which scheduler.pt records how far the data has been read."""
     grouping = data.sampler.batch_size if isinstance(data.sampler, LengthGroupedSampler) else None
     counts = {"epoch": place.epoch, "read": place.read, "recut": place.recut}
     return counts | {"processes": args.world_size, "grouping": grouping, "stream_parts": data.stream_parts}
 
 
 def save_loader_generators(folder: str, place: Place, args: TrainingArguments) -> None:
-    """Write this process's part of a place in the data."""
+    """Save the states of the generators from which this process's loader drew, into a checkpoint."""
     snapshots = {"at_start": place.at_start, "at_fetch": place.at_fetch}
     save_snapshots(snapshots, Path(folder, OWN_FOLDER, f"loader_{args.process_index}.pt"))
 
 
 def guard_against_plain_trainer(folder: str, args: TrainingArguments) -> None:
-    """Move this process's generators aside, and leave the reason in their place.
+    """Make plain Trainer fail on this checkpoint, by putting a message in place of the generators' file.
 
     Of all that Trainer reads on resuming, only `random.setstate` quotes plain data in its error.
     """
@@ -66,7 +66,7 @@ def guard_against_plain_trainer(folder: str, args: TrainingArguments) -> None:
 
 
 def last_whole_checkpoint(output_dir: str) -> str:
-    """Return the newest checkpoint whose state is whole. Trainer writes that last."""
+    """Return the newest checkpoint that was saved completely, as shown by the state that is written last."""
     folders = [
         path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)
     ]
@@ -84,12 +84,14 @@ def _generators_file(args: TrainingArguments) -> str:
 
 
 class _Inert:
+    """Stands in for any class in a pickle, so that loading it runs none of that class's code."""
+
     def __init__(self, *_: Any) -> None:
         pass
 
 
 class Checkpoint:
-    """A checkpoint that is about to be resumed.
+    """Reads a checkpoint, ours or plain Trainer's, and tells where in the run and the data it was saved.
 
     Attributes:
         scheduler: What scheduler.pt holds. Ours has the key `igo`.
@@ -97,7 +99,7 @@ class Checkpoint:
     """
 
     def __init__(self, folder: str, ignores_data: bool) -> None:
-        """If the run `ignores_data`, as under `ignore_data_skip`, it may bring new data and new seeds."""
+        """Read `folder`. A run that `ignores_data`, as under `ignore_data_skip`, may bring new data."""
         self._ignores_data = ignores_data
         self.folder, path = folder, Path(folder, SCHEDULER_NAME)
         self.scheduler: dict[str, Any] = {}
@@ -124,7 +126,7 @@ class Checkpoint:
         return torch.load(path, map_location="cpu", weights_only=True).keys() == {"python"}
 
     def is_finished(self, steps: Timeline) -> bool:
-        """Return whether it ended a run that today's `steps` make no longer."""
+        """Return whether the checkpoint is of a finished run, which today's `steps` do not lengthen."""
         resume_state = self._own_state
         if resume_state is None:
             return self.state.global_step >= steps.total_updates
@@ -133,7 +135,10 @@ class Checkpoint:
         return resume_state.position >= steps.total_samples and not self._ignores_data
 
     def steps(self) -> dict[str, Any] | None:
-        """Return what the steps in its arguments were, if we saved it beside a schedule of the user's."""
+        """Return the batch size, length and warm-up of the baseline that was saved.
+
+        It is None for a checkpoint of plain Trainer, or of one of the paper's methods.
+        """
         resume_state = self._own_state
         if resume_state is None or resume_state.followed_a_plan:
             return None

@@ -48,7 +48,7 @@ def has_given_scheduler(trainer: Any) -> bool:
 
 
 def check_own_mean(trainer: Any, data: TrainingData) -> None:
-    """Refuse the paper's methods where we could not weigh each micro-batch to get the mean."""
+    """Refuse the paper's methods for a trainer whose micro-batches cannot be weighed into one mean."""
     if obstacle := _shared_samples(trainer, data) or _whole_steps(trainer):
         raise IGOError(
             f"the paper's methods weigh each micro-batch themselves, which they cannot do with {obstacle}; "
@@ -57,7 +57,7 @@ def check_own_mean(trainer: Any, data: TrainingData) -> None:
 
 
 def recutting_obstacle(trainer: Any, data: TrainingData) -> str | None:
-    """Return what keeps the run from cutting its own micro-batches, if anything does."""
+    """Name what keeps the run from collating micro-batches of its own, or return None if nothing does."""
     if obstacle := _shared_samples(trainer, data) or _whole_steps(trainer):
         return obstacle
     if data.sampler is None and not data.is_stream:
@@ -75,7 +75,7 @@ def batch_limits(trainer: Any, data: TrainingData) -> Limits:
 
 
 def _shared_samples(trainer: Any, data: TrainingData) -> str | None:
-    """Name a set-up in which a process's loss is not that of one micro-batch of its own."""
+    """Name the parallelism by which several devices share one micro-batch, or return None without any."""
     if trainer.args.n_gpu > 1:
         return "DataParallel"
     if data.processes != trainer.args.world_size:
@@ -84,7 +84,7 @@ def _shared_samples(trainer: Any, data: TrainingData) -> str | None:
 
 
 def _whole_steps(trainer: Any) -> str | None:
-    """Name a set-up whose micro-batches are only a fair sample as a whole step of the baseline."""
+    """Name the setting under which only whole steps of the baseline are fair samples, or return None."""
     if hasattr(trainer.args, "steps_per_generation"):
         return "a trainer that generates its samples for whole steps"
     if getattr(trainer.args, "train_sampling_strategy", None) == "batch_rebalance":

@@ -12,7 +12,7 @@ from igo_timm.integrations._reader import is_plain
 
 
 class TrainingData:
-    """The trainer's loader, with the sizes that follow from it and from the trainer's total batch size.
+    """Describes the trainer's loader: its batch size, its sampler, and the length of its epochs.
 
     A round is one micro-batch on every data-parallel process. Where a loader makes its batches in a way of
     its own, each round counts as `round_size` samples, whatever it holds.

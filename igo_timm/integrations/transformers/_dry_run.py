@@ -24,7 +24,7 @@ _KEPT_SETTINGS = ("optimizer", "momentum", "nu", "variant", "noise_model", "max_
 
 
 class Cost(NamedTuple):
-    """What one update of `size` samples takes."""
+    """Holds the time and the peak memory that one update of `size` samples takes."""
 
     size: int
     seconds: float
@@ -32,7 +32,7 @@ class Cost(NamedTuple):
 
 
 class _Measured(Exception):
-    """Leaves Trainer's loop, and any saving that would follow it."""
+    """Is raised to leave Trainer's loop once enough is timed, before anything is saved."""
 
 
 def dry_run(

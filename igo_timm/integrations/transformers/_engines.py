@@ -38,7 +38,10 @@ def preview_deepspeed_scheduler(trainer: Any, optimizer: Optimizer, steps: int) 
 
 
 def reshard(trainer: Any) -> None:
-    """After an evaluation FSDP2 may show whole parameters, and an optimizer of those would train nothing."""
+    """Shard an FSDP2 model's parameters again, in case an evaluation has left them whole.
+
+    An optimizer of the whole parameters would train nothing.
+    """
     for module in trainer.model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()

@@ -26,7 +26,7 @@ from igo_timm.measure._probe import training_mode
 
 
 class Gradient:
-    """Fills Trainer's slots with an update's micro-batches, and runs them through its `training_step`.
+    """Computes an update's gradient, by running its micro-batches through the trainer's `training_step`.
 
     Attributes:
         steps: The number of the baseline's steps that this update covers.
@@ -35,7 +35,10 @@ class Gradient:
     """
 
     def __init__(self, trainer: Any, weights: Weights, slots: int, weighs_losses: bool) -> None:
-        """Unless it `weighs_losses`, every weight must be 1, and the gradient is scaled once it is summed."""
+        """Prepare for a trainer that calls `training_step` `slots` times for each step.
+
+        Unless this `weighs_losses`, every weight must be 1, and the gradient is scaled once it is summed.
+        """
         self._trainer, self._weights = trainer, weights
         self._slots, self._weighs_losses = slots, weighs_losses
         self._training_step = trainer.training_step
@@ -64,7 +67,7 @@ class Gradient:
             yield
 
     def fill_slots(self, micro_batches: Iterator[tuple[Weighted, bool]], steps: float) -> list[Any]:
-        """Begin an update that covers `steps` of the baseline's. Returns the inputs for Trainer to see."""
+        """Begin an update that covers `steps` of the baseline's, and return the inputs for Trainer to see."""
         first = list(itertools.islice(micro_batches, self._slots))
         self._filled = deque([*[None] * (self._slots - len(first)), *first])
         self._rest, self.steps, self.losses = micro_batches, steps, []
@@ -90,6 +93,7 @@ class Gradient:
         trainer.model_wrapped.zero_grad()
 
     def _run_slot(self, model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+        """Stand in for `training_step`: run the next slot's micro-batches, and return their loss."""
         if self._in_slot or not self._filled:  # The call is not from Trainer's loop.
             return self._training_step(model, *args, **kwargs)
         slot = self._filled.popleft()
@@ -108,6 +112,7 @@ class Gradient:
         return control if self._slot_was_empty else self._on_substep_end(args, state, control, **kwargs)
 
     def _run_last_slot(self, model: nn.Module, weighted: Weighted, last: bool) -> Tensor:
+        """Run all the micro-batches that are left of the update, and return the sum of their losses."""
         trainer, losses = self._trainer, []
         while not last:
             trainer.accelerator.sync_gradients = False
@@ -146,6 +151,7 @@ class Gradient:
     def _weighted_backward(
         self, backward: Callable[..., None], factor: float, loss: Tensor, **kwargs: Any
     ) -> None:
+        """Run Accelerate's backward pass on the loss times `factor`."""
         self._in_backward = True
         try:
             backward(loss if factor == 1 else loss * factor, **kwargs)
@@ -153,6 +159,7 @@ class Gradient:
             self._in_backward = False
 
     def _check_backward(self, _: Tensor) -> None:
+        """Refuse a backward pass that bypasses Accelerate's, and so our weights."""
         if self._in_slot and not self._in_backward:
             raise IGOError(
                 "training_step calls backward() itself, and this run weighs each loss on its way into "
@@ -164,7 +171,7 @@ class Gradient:
 
     @torch.no_grad()
     def _divide_gradients(self) -> None:
-        """Turn the sum of the baseline steps' gradients into their mean, whichever calls made them."""
+        """Turn the sum of the baseline steps' gradients into their mean, by dividing each in place."""
         # An optimizer may hold parameters that the model does not, such as those of a loss.
         held = (each for group in self._trainer.optimizer.param_groups for each in group["params"])
         by_type = defaultdict(list)  # One call cannot take both sharded and plain tensors.
@@ -189,7 +196,7 @@ class Gradient:
             yield
 
     def _operations(self, count: Callable[[Any], int], known: dict[int, int], inputs: Any) -> int:
-        """Return Trainer's count of operations. It walks the whole model, so that is done once for a size."""
+        """Return Trainer's count of a batch's operations. That is slow, so it is cached by the size."""
         main_input = inputs.get(self._input_name) if isinstance(inputs, Mapping) else None
         if not isinstance(main_input, Tensor):
             return count(inputs)

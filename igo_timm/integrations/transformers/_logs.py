@@ -14,7 +14,7 @@ _MOST_WAITING = 256
 
 
 class RunLog:
-    """Stands in for the trainer's `log` during a run.
+    """Wraps the trainer's `log` during a run, to add our keys and to weigh the losses by their samples.
 
     Attributes:
         samples: The samples that the run has seen, with those before a resume.
@@ -23,7 +23,7 @@ class RunLog:
     """
 
     def __init__(self, trainer: Any, samples: int, seconds: float) -> None:
-        """The run has `samples` and `seconds` behind it."""
+        """Begin the log of a run that has `samples` and `seconds` behind it."""
         self._trainer, self._log = trainer, trainer.log
         self._first_sample, self._seconds_before, self._start = samples, seconds, time.monotonic()
         self._stage: Stage | None = None
@@ -77,7 +77,7 @@ def without_own_keys(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 class _MeanLoss:
-    """A mean of updates' losses, each weighted by the baseline steps that it covers.
+    """Keeps a mean of updates' losses, each weighted by the baseline steps that it covers.
 
     Attributes:
         is_trainers: Whether Trainer's mean over the updates is the same, as each was one step.
@@ -116,6 +116,7 @@ class _MeanLoss:
         return total / weight if weight else trainers
 
     def _sum_up(self) -> None:
+        """Add the waiting losses to the sums, without reading anything back from the device."""
         if not self._losses:
             return
         losses = torch.stack(self._losses).flatten()

@@ -20,13 +20,14 @@ _CAUSAL_MODELS = frozenset(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
 
 
 def check_loss_unit(unit: LossUnit) -> LossUnit:
+    """Return `unit` if it is a valid `loss_unit`, and otherwise raise."""
     if unit is not None and not callable(unit):
         check_choice("loss_unit, unless it is a function of the inputs,", unit, ("sample", "token"))
     return unit
 
 
 class LossCounter:
-    """Counts each micro-batch, and warns where the unit is a guess or plain Trainer would scale otherwise."""
+    """Counts the tokens or samples that a micro-batch's loss is the mean over, and warns if it must guess."""
 
     def __init__(self, trainer: Trainer, model: nn.Module, unit: LossUnit) -> None:
         self._trainer: Any = trainer
@@ -52,7 +53,7 @@ class LossCounter:
         self._divides_by_count = False
 
     def count(self, inputs: Any, samples: int) -> tuple[float, Tensor | None]:
-        """The micro-batch's weight, and its `num_items_in_batch`. Pass that to `review` after its step."""
+        """Return the micro-batch's count, and its `num_items_in_batch`, which `review` takes afterwards."""
         labels, items = self._count_labels(inputs), None
         if labels is not None:
             items = torch.tensor(max(labels, 1), device=self._trainer.args.device)
@@ -80,6 +81,7 @@ class LossCounter:
         return callable(self._unit) or (has_tokens and self._unit != "sample")
 
     def review(self, items: Tensor | None) -> None:
+        """Look at whether the loss used `items`, and warn if its unit or its scale may surprise the user."""
         if self._watching and items is not None and items.requires_grad:
             self._divides_by_count = items.grad is not None
             if not self._divides_by_count and (factor := self._trainers_factor()) > 1:
@@ -102,7 +104,7 @@ class LossCounter:
             )
 
     def _note(self, inputs: Any, labels: int | None, samples: int) -> None:
-        """While all samples have equally many labels, both units give the same weights."""
+        """Record this micro-batch's labels per sample. If those never differ, the unit does not matter."""
         if labels is None and isinstance(inputs, Mapping):  # Labels may go by another name.
             others = [value for value in inputs.values() if isinstance(value, Tensor)]
             labels = sum(int(value.eq(IGNORED_LABEL).sum()) for value in others if value.dtype == torch.int64)
@@ -110,7 +112,7 @@ class LossCounter:
         self._guessing = not self._divides_by_count
 
     def _trainers_factor(self) -> int:
-        """How many means plain Trainer adds up, if the loss ignores the count that it is handed."""
+        """Return how many means plain Trainer adds up, if the loss ignores the count that it is handed."""
         trainer, args = self._trainer, self._trainer.args
         if not trainer.model_accepts_loss_kwargs and trainer.compute_loss_func is None:
             return 1
@@ -121,6 +123,7 @@ class LossCounter:
         return steps * (args.world_size if multiplied else 1)
 
     def _count_labels(self, inputs: Any) -> int | None:
+        """Count the labels that the loss scores, or return None for inputs without labels."""
         labels = inputs.get("shift_labels", inputs.get("labels")) if isinstance(inputs, Mapping) else None
         if not isinstance(labels, Tensor):
             return None

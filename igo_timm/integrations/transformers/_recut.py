@@ -34,7 +34,7 @@ _CPU = torch.device("cpu")
 
 
 class Round(NamedTuple):
-    """One micro-batch on every process.
+    """Describes one micro-batch on every process: its samples, and this process's share of them.
 
     Attributes:
         places: Its samples' places in the run.
@@ -50,7 +50,7 @@ class Round(NamedTuple):
 
     @property
     def collated(self) -> list[int]:
-        """The places of the rows in `inputs`."""
+        """The places in the run of the samples that `inputs` holds."""
         return self.own or list(self.places)[:1]
 
     @property
@@ -59,7 +59,7 @@ class Round(NamedTuple):
 
 
 class RecutSource(MicroBatchSource):
-    """Deals each update out in rounds, and weighs those by the baseline steps that they lie in."""
+    """Cuts each update into micro-batches of its own, and weighs them as the baseline would their samples."""
 
     def __init__(
         self,
@@ -138,6 +138,7 @@ class RecutSource(MicroBatchSource):
         raise NotImplementedError
 
     def _place_at(self, position: int) -> Place:
+        """Return how far the data has been read once the run has seen `position` samples."""
         raise NotImplementedError
 
     def _read(self) -> bool:
@@ -147,6 +148,7 @@ class RecutSource(MicroBatchSource):
         return following is not None
 
     def _round_size(self, batch_size: int) -> int:
+        """Return the most samples that a round may hold at this batch size, over all processes."""
         growth = min(self._most_growth, -(-batch_size // self._data.batch_size))
         return self._data.loaded_round * growth
 
@@ -177,23 +179,27 @@ class RecutSource(MicroBatchSource):
         return rounds
 
     def _cut_evenly(self, places: range, count: int) -> list[range]:
+        """Cut these places into `count` rounds, as equal as the unit of the batch sizes allows."""
         unit = math.gcd(self._unit, len(places))
         shares = (process_share(0, len(places) // unit, index, count) for index in range(count))
         return [places[share.start * unit : share.stop * unit] for share in shares]
 
     def _by_step(self, places: range) -> list[range]:
-        """Cut these places wherever one of the baseline's steps ends."""
+        """Split a range of places in the run wherever one of the baseline's steps ends."""
         numbers = range(self._steps.number_at(places.start) + 1, self._steps.number_at(places.stop - 1) + 1)
         edges = [places.start, *map(self._steps.start_of, numbers), places.stop]
         return [range(*pair) for pair in itertools.pairwise(edges)]
 
     def _weighed_alone(self) -> Iterator[MicroBatch]:
-        """Weigh each round as it comes, which is right where every sample counts the same."""
+        """Yield the weighted micro-batches of a loss in which every sample counts the same."""
         for whole in self._collated_rounds(self._position):
             yield self._micro_batch_of(whole, self._weights.density([whole.part], len(whole.places)))
 
     def _weighed_by_step(self) -> Iterator[MicroBatch]:
-        """Weigh each round once all the baseline steps that it lies in have been read and counted."""
+        """Yield the weighted micro-batches of a loss over tokens.
+
+        Each waits until all the baseline steps that it lies in have been read, and their tokens counted.
+        """
         steps, updates = self._steps, self._from_the_start
         step_start = steps.start_of(steps.number_at(self._position))
         start = self._position
@@ -253,6 +259,7 @@ class RecutSource(MicroBatchSource):
         return bool(self._trainer.accelerator.gather(flag).any())
 
     def _micro_batch_of(self, whole: Round, density: float | None) -> MicroBatch:
+        """Weigh a round, and move this process's part of it to the device."""
         weighted = self._weights.of_part(whole.part, whole.places, density)
         inputs = send_to_device(
             weighted.inputs, self._trainer.args.device, self._trainer.accelerator.non_blocking
@@ -262,7 +269,7 @@ class RecutSource(MicroBatchSource):
 
 
 class RecutDataset(RecutSource):
-    """Cuts a data set with random access, in the order of the loader's sampler."""
+    """Cuts micro-batches from a data set with random access, in the order of the loader's sampler."""
 
     def close(self) -> None:
         super().close()
@@ -329,7 +336,7 @@ class RecutDataset(RecutSource):
 
 
 class RecutStream(RecutSource):
-    """Cuts a stream, which is started again whenever it ends. Every process reads all of it."""
+    """Cuts micro-batches from a stream, and starts it again whenever it ends. Every process reads it all."""
 
     def close(self) -> None:
         super().close()
@@ -377,6 +384,7 @@ class RecutStream(RecutSource):
                 return
 
     def _one_pass(self, number: int) -> Iterable[Any]:
+        """Yield the samples of the stream's pass `number`, read by the loader's workers if it has any."""
         dataset, seed = self._trainer.train_dataset, self._baseline.data_seed
         if hasattr(dataset, "set_epoch"):
             dataset.set_epoch(number)

@@ -55,7 +55,7 @@ class TrainerRun(TrainerCallback):
         resume_from: str | None,
         announce: Callable[[Driver], None],
     ) -> None:
-        """`announce` is called with the run's driver when training begins."""
+        """Prepare one run. `announce` is called with the run's driver when training begins."""
         self._trainer, self._choices, self._announce = trainer, choices, announce
         self._checkpoint = (
             None if resume_from is None else Checkpoint(resume_from, trainer.args.ignore_data_skip)
@@ -85,6 +85,7 @@ class TrainerRun(TrainerCallback):
             trainer.callback_handler.remove_callback(self)
 
     def _get_loader(self, trainers_loader: Callable[[], Any]) -> EpochLoader:
+        """Let the trainer build its loader, and return the stand-in that its loop is to hold."""
         trainer = self._trainer
         if self._checkpoint is not None and not trainer.args.auto_find_batch_size:
             # Older versions of Trainer go back to the checkpoint's micro-batch, whatever the arguments say.
@@ -94,7 +95,10 @@ class TrainerRun(TrainerCallback):
     def _begin_attempt(
         self, trainers_values: Callable[..., Any], args: TrainingArguments, loader: Any, *others: Any
     ) -> tuple[Any, ...]:
-        """Work out the baseline, and give Trainer bounds for its loop that no epoch of ours reaches."""
+        """Plan the baseline, and return `set_initial_training_values`' result with looser bounds.
+
+        No epoch of ours reaches those, so that it is our updates that end Trainer's epochs.
+        """
         trainer, checkpoint = self._trainer, self._checkpoint
         if not isinstance(loader, EpochLoader):
             raise foreign_loop(trainer)
@@ -129,6 +133,7 @@ class TrainerRun(TrainerCallback):
         return tuple(values)
 
     def _end_attempt(self) -> None:
+        """Undo what was wrapped for this attempt, and give the trainer its real scheduler back."""
         self._during_setup.close()
         self._during_attempt.close()
         if self._scheduler is not None and self._trainer.lr_scheduler is self._scheduler:
@@ -136,7 +141,7 @@ class TrainerRun(TrainerCallback):
             self._trainer._created_lr_scheduler = self._makes_scheduler  # So the next run gets a new one.
 
     def _check_restart(self) -> None:
-        """Refuse another attempt in which Trainer would load or make the optimizer anew."""
+        """Refuse to go on after running out of memory, where Trainer would reset the optimizer's state."""
         trainer = self._trainer
         if self._checkpoint is not None or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
             raise IGOError(
@@ -169,6 +174,7 @@ class TrainerRun(TrainerCallback):
         return engine, optimizer, self._scheduler
 
     def _drive(self, optimizer: Optimizer, scheduler: Any, shown: Any = None) -> None:
+        """Plan the run, and make the stand-in for the scheduler, or for DeepSpeed's wrapper `shown`."""
         self._driver = self._planner.drive(optimizer, scheduler)
         takes_metric = watches_metric(self._driver.scheduler)
         self._scheduler = DrivenScheduler(shown or self._driver.scheduler, self._state_dict, takes_metric)

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class Place(NamedTuple):
-    """How far the data has been read, which a checkpoint stores.
+    """Records how far the data has been read, for a checkpoint to store.
 
     Attributes:
         epoch: The number of the pass through the data.
@@ -48,7 +48,7 @@ class Place(NamedTuple):
 
 
 class MicroBatch(NamedTuple):
-    """One pass through the model.
+    """Holds the inputs of one pass through the model, and where the run stands after it.
 
     Attributes:
         weighted: Its inputs, and how its loss counts.
@@ -64,7 +64,7 @@ class MicroBatch(NamedTuple):
 
 
 class MicroBatchSource:
-    """A queue of micro-batches, from which each update takes those up to its end.
+    """Queues a run's micro-batches, of which each update takes those up to its end.
 
     Attributes:
         place: How far the data had been read at the end of the last update.
@@ -138,7 +138,7 @@ class MicroBatchSource:
 
 
 class _Fetched(NamedTuple):
-    """The micro-batches of one of the baseline's steps, as the trainer's `get_batch_samples` gave them.
+    """Holds the micro-batches of one baseline step, as the trainer's `get_batch_samples` gave them.
 
     Attributes:
         batches: Their inputs.
@@ -154,7 +154,7 @@ class _Fetched(NamedTuple):
 
 
 class TrainerLoaderSource(MicroBatchSource):
-    """The baseline's own micro-batches, fetched a step at a time by the trainer's `get_batch_samples`.
+    """Supplies the baseline's own micro-batches, a step at a time, by the trainer's `get_batch_samples`.
 
     The loader is read at the same moments as in Trainer, so the two draw the same random numbers.
     """
@@ -169,7 +169,7 @@ class TrainerLoaderSource(MicroBatchSource):
         position: int,
         place: Place,
     ) -> None:
-        """The run has the updates of `timeline`, and goes on from sample `position`, which is at `place`."""
+        """Prepare to feed the updates of `timeline` from sample `position` on, which is at `place`."""
         super().__init__(place)
         self._trainer, self._data, self._weights = trainer, data, weights
         self._steps, self._epochs = baseline.updates, baseline.epochs
@@ -366,6 +366,6 @@ class TrainerLoaderSource(MicroBatchSource):
 
     @staticmethod
     def _start_persistent_workers(loader: Any) -> None:
-        """A loader draws a seed when it starts its workers, which in a later epoch it has long done."""
+        """Start a loader's persistent workers, which in a later epoch have long drawn their seed."""
         if getattr(loader, "persistent_workers", False):
             iter(getattr(loader, "base_dataloader", loader))

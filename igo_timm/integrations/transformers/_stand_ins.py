@@ -7,7 +7,7 @@ from igo_timm._errors import IGOError
 
 
 class EpochLoader:
-    """The trainer's loader, until it is given `rounds`. From then on it only marks the start of each epoch.
+    """Wraps the trainer's loader. Once `rounds` is set it reads nothing, and only marks each epoch's start.
 
     Attributes:
         inner: The trainer's loader.
@@ -32,7 +32,7 @@ class EpochLoader:
 
 
 class EpochStart:
-    """The iterator that Trainer hands to `get_batch_samples` throughout one of its epochs."""
+    """Stands for the loader's iterator during one of Trainer's epochs, to show when a new one begins."""
 
     def __init__(self) -> None:
         self._seen = False
@@ -47,7 +47,7 @@ class EpochStart:
 
 
 class DrivenScheduler:
-    """A scheduler that the driver moves and restores, so that Trainer's calls to do so have no effect.
+    """Wraps a scheduler so that Trainer's calls to step or restore it do nothing, as the driver does both.
 
     Attributes:
         inner: The scheduler.
@@ -57,12 +57,12 @@ class DrivenScheduler:
     def __init__(
         self, inner: Any, state_dict: Callable[[], dict[str, Any]], takes_metric: bool = False
     ) -> None:
-        """A scheduler that `takes_metric` is still stepped by Trainer, after each evaluation."""
+        """Wrap `inner`. One that `takes_metric` is still stepped by Trainer, after each evaluation."""
         vars(self).update(inner=inner, state_dict=state_dict, _takes_metric=takes_metric, _steps_asked=0)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """Trainer tells by a scheduler's class when to step it and where to save it."""
+        """The wrapped scheduler's class, by which Trainer tells when to step it and where to save it."""
         return type(self.inner)
 
     def __getattr__(self, name: str) -> Any:

@@ -44,7 +44,7 @@ class UpdateLoop(TrainerCallback):
     """
 
     def __init__(self, trainer: Any, planner: Planner, driver: Driver, log: RunLog, place: Place) -> None:
-        """The run goes on from `log.samples`, which is at `place` in the data."""
+        """Prepare the updates from sample `log.samples` on, which is at `place` in the data."""
         self._trainer, self._planner, self._driver, self.log = trainer, planner, driver, log
         self._run_schedule, self._scheduler = driver.run_schedule, trainer.lr_scheduler
         self._weights = planner.weights()
@@ -128,6 +128,7 @@ class UpdateLoop(TrainerCallback):
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
+        """Skip the rest of the data's pass, if it was a callback that ended the epoch."""
         self._until_step.close()
         if control.should_epoch_stop and not (self._ends_epoch or control.should_training_stop):
             if self._update is not None and self.log.samples < self._update.end:
@@ -141,6 +142,7 @@ class UpdateLoop(TrainerCallback):
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
+        """Keep plain Trainer from resuming the new checkpoint, if the run has left the baseline."""
         if self._saved_to is not None and not self._is_baseline_until(self.log.samples):
             checkpoints.guard_against_plain_trainer(self._saved_to, args)
         self._saved_to = None
@@ -148,7 +150,7 @@ class UpdateLoop(TrainerCallback):
     def _get_batch_samples(
         self, trainers_own: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        """Begin the next update, or end Trainer's epoch."""
+        """Stand in for `get_batch_samples`: begin the next update, or end Trainer's epoch."""
         if not isinstance(iterator, EpochStart):  # The call is our source's, or a subclass's.
             return trainers_own(iterator, *args, **kwargs)
         trainer, driver = self._trainer, self._driver
@@ -211,7 +213,7 @@ class UpdateLoop(TrainerCallback):
             self._until_step.enter_context(replaced(trainer.args, ignore_data_skip=True))
 
     def _save_model(self, save: Callable[..., None], *given: Any, **options: Any) -> None:
-        """Save the model, and for a checkpoint also what Trainer has no file for."""
+        """Stand in for `save_model`, and add to a checkpoint the files that only we need."""
         args = self._trainer.args
         checkpoint = given[0] if given and options.get("_internal_call") else None  # As Trainer calls it.
         if checkpoint and args.should_save:  # A state marks a checkpoint as whole, so an old one goes first.

@@ -23,7 +23,7 @@ Part = tuple[Any, int]  # Inputs, and how many of their samples count: none, on 
 
 
 class Weighted(NamedTuple):
-    """A micro-batch as `training_step` is to see it.
+    """Holds a micro-batch with the values that `training_step` needs to give its loss the right weight.
 
     Attributes:
         inputs: What the collator made.
@@ -39,7 +39,7 @@ class Weighted(NamedTuple):
 
 
 class Weights:
-    """The weights that Trainer gives, whether it is the model, Trainer or nobody that divides the loss.
+    """Gives each micro-batch the weight that its samples would have in plain Trainer's steps.
 
     Attributes:
         are_trainers: Whether the loader's own micro-batches need no weight beyond what Trainer gives them.
@@ -67,7 +67,7 @@ class Weights:
         return is_counted and isinstance(labels, Tensor) and labels.numel() > samples
 
     def density(self, parts: Sequence[Part], all_samples: int) -> float | None:
-        """Return the count that the loss of these parts is divided by, for each sample, if it has one.
+        """Return the items per sample that Trainer counts in these parts, or None if it counts none.
 
         Every process must make this call, with its own parts of `all_samples` samples.
         """
@@ -123,7 +123,7 @@ class Weights:
 
 
 class MeanWeights(Weights):
-    """The mean over samples or tokens, whatever Trainer would make of it, as the paper's methods assume.
+    """Weighs micro-batches into the mean over samples or tokens, which the paper's methods assume.
 
     Each micro-batch is shown to Trainer as a whole update of a lone process, so its loss is its own mean.
     """
