@@ -2,7 +2,8 @@
 
 Beside each ratio stands its limit: the ratio if every removed update saved all that it costs the stock run
 after its last gradient (the wait for the exchange, clipping and the optimizer's step), and we cost nothing.
-A grown micro-batch can pass that limit, since it also makes the passes fewer.
+A grown micro-batch can pass that limit, since it also makes the passes fewer. Under Trainer, the ratio that
+IGO_TIMM_DRY_RUN predicts follows.
 
 adamw, muon, link and fsdp train a small Llama from scratch on Python's standard library, as bytes. link (DDP)
 and fsdp run two processes in network namespaces, and need root. timm runs timm's train.py on a part of
@@ -14,7 +15,9 @@ import contextlib
 import csv
 import io
 import logging
+import math
 import os
+import re
 import runpy
 import signal
 import statistics
@@ -46,6 +49,7 @@ from igo_timm.plan._config import DEFAULT_GROWTH
 from igo_timm.trainer._model import has_fast_bf16
 
 CASES = ("adamw", "muon", "link", "fsdp", "timm", "ddp")
+ARMS = ("constant", "trade", "grown", "boosted")
 LINKED = {"link": "DDP", "fsdp": "FSDP2"}
 UPDATES = 240  # Of the stock run, at --size 1.
 SEQUENCES, LENGTH, HELD_OUT = 2, 64, 256  # A process's micro-batch, a sequence's bytes, and those scored.
@@ -108,8 +112,8 @@ def library_sequences(count: int) -> list[dict[str, torch.Tensor]]:
     return [{"input_ids": row, "labels": row} for row in rows[chosen].long()]
 
 
-def language_run(case: str, schedule: str, updates: int, **ours: Any) -> Result:
-    """One epoch under `Trainer`; with keywords for `IGOTrainer`, under that."""
+def language_run(case: str, schedule: str, config: igo_timm.IGOConfig | None, updates: int) -> Result:
+    """Train for one epoch under `Trainer`, which follows `config` if there is one."""
     rows = library_sequences(HELD_OUT + updates * SEQUENCES * int(os.environ.get("WORLD_SIZE", 1)))
     transformers.set_seed(0)
     shape = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -143,19 +147,21 @@ def language_run(case: str, schedule: str, updates: int, **ours: Any) -> Result:
                 distributed_config=DistributedConfig(fsdp_size=2),
             )
         start = _now()
-        trainer = (igo_timm.IGOTrainer if ours else transformers.Trainer)(
-            model, args, train_dataset=rows[HELD_OUT:], optimizers=(muon, None), callbacks=[clock], **ours
+        trainer = transformers.Trainer(
+            model, args, train_dataset=rows[HELD_OUT:], optimizers=(muon, None), callbacks=[clock]
         )
-        trainer.train()
+        (igo_timm.attach(trainer, config) if config else trainer).train()
         seconds = _now() - start
     held_out = torch.stack([row["input_ids"] for row in rows[:HELD_OUT]]).to(DEVICE)
     with torch.no_grad():
         return Result(seconds, clock.updates, clock.seconds, model(held_out, labels=held_out).loss.item())
 
 
-def script_run(script: Path, folders: str, opt: str, epochs: int = EPOCHS) -> Result:
-    """The whole script, with its evaluations and saves."""
-    flags = f"--model convnet_cifar_small --num-classes 100 --device {DEVICE.type} -j 1 -b {IMAGES} -vb 128"
+def script_run(
+    script: Path, folders: str, opt: str, epochs: int = EPOCHS, model: str = "convnet_cifar_small"
+) -> Result:
+    """Run the whole of timm's script, with its evaluations and saves."""
+    flags = f"--model {model} --num-classes 100 --device {DEVICE.type} -j 1 -b {IMAGES} -vb 128"
     flags += f" --opt {opt} --lr 2e-3 --epochs {epochs} --warmup-epochs 0 --sched-on-updates"
     flags += " --scale 0.7 1 --color-jitter 0 --experiment run"
     clock, argv = UpdateClock(), sys.argv
@@ -196,31 +202,38 @@ def compare(arms: Mapping[str, Callable[[], Result]], repeats: int) -> None:
         print(f"  limit: {spread(limits)}; reached: {statistics.median(reached):.0%}", flush=True)
 
 
+def predicted_ratio(run: Callable[[], Result]) -> float:
+    """Return how many times as fast a dry run says that this run is. Only the first process is told."""
+    with (
+        mock.patch.dict(os.environ, IGO_TIMM_DRY_RUN="1"),
+        mock.patch("builtins.print") as printed,
+        contextlib.suppress(SystemExit),
+    ):
+        run()
+    found = re.search(r"That is ([\d.]+) times as fast", str(printed.call_args_list))
+    return float(found[1]) if found else math.nan
+
+
 def compare_trainers(case: str, args: argparse.Namespace) -> None:
-    processes = int(os.environ.get("WORLD_SIZE", 1))
-    keywords: dict[str, dict[str, Any]] = {
-        "stock": {},
-        "constant batch": {"igo": igo_timm.IGOConfig(batch_schedule="0:1x")},
-        "trade": {"igo": igo_timm.IGOConfig(method="trade")},
-        "trade with a grown micro-batch": {
-            "igo": igo_timm.IGOConfig(method="trade", batch_multiple=processes),
-            "max_per_device_train_batch_size": DEFAULT_GROWTH * SEQUENCES,
-        },
-        "boost with a grown micro-batch": {
-            "igo": igo_timm.IGOConfig(method="trade", batch_boost=2, batch_multiple=processes),
-            "max_per_device_train_batch_size": DEFAULT_GROWTH * SEQUENCES,
-        },
+    grown: dict[str, Any] = {
+        "batch_multiple": int(os.environ.get("WORLD_SIZE", 1)),
+        "max_per_device_train_batch_size": DEFAULT_GROWTH * SEQUENCES,
     }
-    for ours in keywords.values():  # Imports and kernels load on first use.
-        language_run(case, args.schedule, 8, **ours)
-    updates = round(UPDATES * args.size)
-    compare(
-        {
-            name: partial(language_run, case, args.schedule, updates, **ours)
-            for name, ours in keywords.items()
-        },
-        args.repeats,
-    )
+    configs = {
+        "stock": None,
+        "constant": igo_timm.IGOConfig(batch_schedule="0:1x"),
+        "trade": igo_timm.IGOConfig(method="trade"),
+        "grown": igo_timm.IGOConfig(method="trade", **grown),
+        "boosted": igo_timm.IGOConfig(method="trade", batch_boost=2, **grown),
+    }
+    arms = {name: partial(language_run, case, args.schedule, configs[name]) for name in ("stock", *args.arms)}
+    for run in arms.values():  # Imports and kernels load on first use.
+        run(8)
+    runs = {name: partial(run, round(UPDATES * args.size)) for name, run in arms.items()}
+    compare(runs, args.repeats)
+    for name in args.arms:
+        if name != "constant":
+            print(f"dry run of {name}: {spread([predicted_ratio(runs[name]) for _ in range(3)])}", flush=True)
 
 
 def fair_muon() -> contextlib.AbstractContextManager[Any]:
@@ -252,6 +265,7 @@ def main() -> int:
     flags.add_argument(
         "--size", type=float, default=1, help=f"The stock run makes {UPDATES} times this updates."
     )
+    flags.add_argument("--arms", nargs="+", choices=ARMS, default=ARMS, help="Ours, under Trainer.")
     flags.add_argument("--schedule", default="cosine", choices=("cosine", "linear"), help="Under Trainer.")
     flags.add_argument("--megabits", type=int, default=100, help="The link's rate in each direction.")
     flags.add_argument("--timm-script", type=Path, help="train.py from timm's repository.")

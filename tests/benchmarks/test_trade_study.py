@@ -39,12 +39,15 @@ def made(monkeypatch):
     return calls
 
 
-def test_the_verdict_waits_for_every_run_and_ignores_diagnosis(command, made, tmp_path):
+def test_the_verdict_waits_for_every_run(command, made, tmp_path):
     command("--workloads language-cosine --seeds 30 7 --arms baseline trade")
     text = (tmp_path / "summary.md").read_text()
     assert "| 60.0% | % of the loss | -1.00, n = 1 |  | runs missing |" in text
     assert "| language-cosine | trade | 31 32 33 34 |" in text
 
+
+def test_the_verdict_ignores_runs_made_for_diagnosis(command, made, tmp_path):
+    command("--workloads language-cosine --seeds 30 7 --arms baseline trade")
     command("--workloads language-cosine --seeds 30 --arms trade --cap 2")
     assert made[-1] == (30, 16, {"method": "trade", "max_batch_size": "2x"})
     rows = command("--workloads language-cosine")
@@ -111,7 +114,7 @@ def test_no_token_is_both_trained_on_and_scored():
         language.split(torch.arange(191))
 
 
-def test_the_language_model_learns_and_its_trade_takes_fewer_updates(command):
+def test_the_language_model_learns_in_fewer_updates_when_traded(command):
     baseline, trade = command("--workloads language-nadamw --seeds 1").values()
     assert int(trade["updates"]) < int(baseline["updates"]) == 16
     assert max(float(baseline["loss"]), float(trade["loss"])) < math.log(256) - 0.5

@@ -68,7 +68,7 @@ def test_warm_up_counts_starting_batches(tmp_path, warmup_steps, samples):
     assert_equals_plain_loop(trainer, kit.shuffled(POINTS, 2), warmup=samples)
 
 
-def test_adamw_is_kept_and_clipping_is_honoured(tmp_path):
+def test_a_plan_on_clipped_adamw_equals_the_plain_loop(tmp_path):
     trainer = kit.make_trainer(tmp_path, igo=IGOConfig(), max_grad_norm=0.1, learning_rate=0.01, data_seed=7)
     assert_equals_plain_loop(trainer, kit.shuffled(POINTS, 2, seed=7), clip=0.1, adamw=True)
     assert max(kit.logged(trainer, "grad_norm")) > 0.1
@@ -84,7 +84,7 @@ def test_drop_last_gives_only_full_micro_batches(tmp_path):
 
 
 @pytest.mark.parametrize("length", [500, 103, 5])
-def test_a_stream_is_read_in_order_and_started_again(tmp_path, length):
+def test_a_stream_of_any_length_equals_the_plain_loop_over_its_passes(tmp_path, length):
     points = kit.points(length)
     trainer = kit.make_trainer(tmp_path, data=kit.Stream(points), max_steps=40)
     assert_equals_plain_loop(trainer, [points * 64])
@@ -222,7 +222,7 @@ def test_only_a_few_baseline_batches_are_held(tmp_path):
     assert max(held) <= 4 * 8
 
 
-def test_auto_find_batch_size_shrinks_the_micro_batch_and_keeps_the_plan(tmp_path):
+def test_auto_find_batch_size_shrinks_only_the_micro_batch(tmp_path):
     class Small(kit.Classifier):
         def forward(self, x, labels):
             if len(x) > 3:

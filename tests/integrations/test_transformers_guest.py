@@ -1,5 +1,6 @@
 """Inside any Trainer: at the baseline's batch the run is that trainer's, and what it overrides is kept."""
 
+import inspect
 import itertools
 import random
 import weakref
@@ -497,35 +498,47 @@ def test_batch_rebalance_follows_a_schedule_of_whole_steps(tmp_path):
         attached(tmp_path, "0:12", kit.llama(), **run).print_plan()
 
 
-def test_grpo_follows_a_schedule_and_resumes(tmp_path):
+def grpo(folder, schedule=None, **changes):
     trl = pytest.importorskip("trl", minversion="1.0")
     import datasets
 
-    def build(schedule=None, **changes):
-        run = {"num_generations": 2, "max_completion_length": 3, "bf16": False, "max_steps": 7}
-        run |= {"per_device_train_batch_size": 2, "steps_per_generation": 4} | changes
-        trainer = trl.GRPOTrainer(
-            kit.llama(),
-            lambda completions, **_: [float(len(text)) for text in completions],
-            kit.arguments(tmp_path, trl.GRPOConfig, **run),
-            datasets.Dataset.from_dict({"prompt": [f"{3 + n % 9} {4 + n % 7}" for n in range(40)]}),
-            processing_class=kit.tokenizer(),
-        )
-        if schedule:
-            attach(trainer, IGOConfig(batch_schedule=schedule))
-        return trainer
+    run = {"num_generations": 2, "max_completion_length": 3, "bf16": False, "max_steps": 7}
+    run |= {"per_device_train_batch_size": 2, "steps_per_generation": 4} | changes
+    trainer = trl.GRPOTrainer(
+        kit.llama(),
+        lambda completions, **_: [float(len(text)) for text in completions],
+        kit.arguments(folder, trl.GRPOConfig, **run),
+        datasets.Dataset.from_dict({"prompt": [f"{3 + n % 9} {4 + n % 7}" for n in range(40)]}),
+        processing_class=kit.tokenizer(),
+    )
+    return attach(trainer, IGOConfig(batch_schedule=schedule)) if schedule else trainer
 
-    def trained(trainer, checkpoint=None):
-        trainer.train(checkpoint)
-        return trainer.model
 
-    assert kit.distance(trained(build("0:1x")), trained(build())) == 0
-    grown = build("0:2x", save_strategy="steps", save_steps=2)
+def trained(trainer, checkpoint=None):
+    trainer.train(checkpoint)
+    return trainer.model
+
+
+def test_grpo_at_the_baselines_batch_is_its_own_run(tmp_path):
+    assert kit.distance(trained(grpo(tmp_path, "0:1x")), trained(grpo(tmp_path))) == 0
+
+
+def test_grpo_at_a_grown_batch_resumes_exactly(tmp_path):
+    grown = grpo(tmp_path, "0:2x", save_strategy="steps", save_steps=2)
     whole = trained(grown)
     assert grown.state.global_step == 4
-    assert kit.distance(trained(build("0:2x"), str(tmp_path / "checkpoint-1")), whole) == 0
+    assert kit.distance(trained(grpo(tmp_path, "0:2x"), str(tmp_path / "checkpoint-1")), whole) == 0
+
+
+def test_grpo_is_refused_a_batch_that_is_not_whole_steps(tmp_path):
     with pytest.raises(IGOError, match="generates its samples for whole steps"):
-        build("0:6").print_plan()
+        grpo(tmp_path, "0:6").print_plan()
+
+
+def test_help_shows_trainers_arguments_beside_ours():
+    names = list(inspect.signature(IGOTrainer).parameters)
+    assert names[:4] == ["model", "args", "data_collator", "train_dataset"]
+    assert "igo" in names
 
 
 def test_attach_takes_only_a_trainer_that_is_built():

@@ -22,7 +22,7 @@ SENTENCES = kit.sentences(45)
 @METHODS
 @pytest.mark.parametrize("length", [{}, {"num_train_epochs": 1.7}, {"max_steps": 33}])
 @pytest.mark.parametrize("count", [106, 6])
-def test_only_trainers_micro_batches_are_made_and_no_more_of_them(tmp_path, method, length, count):
+def test_the_passes_are_no_others_than_trainers(tmp_path, method, length, count):
     ours = kit.make_trainer(tmp_path, data=kit.points(count), igo=IGOConfig(method=method), **length)
     stock = kit.make_stock(tmp_path, data=kit.points(count), **length)
     made, wanted = kit.micro_batch_sizes(ours.model), kit.micro_batch_sizes(stock.model)

@@ -155,11 +155,15 @@ def test_resuming_with_another_plan_is_refused(tmp_path, checkpoint, changes, me
         kit.make_trainer(tmp_path, **{"data": POINTS} | changes).train(checkpoint)
 
 
-def test_a_checkpoint_holds_its_plan_and_equal_settings_do_not_excuse_another(tmp_path, checkpoint):
+def test_a_checkpoint_holds_its_plan(tmp_path, checkpoint):
+    saved = torch.load(f"{checkpoint}/scheduler.pt", weights_only=True)
+    assert Plan.from_dict(saved["igo"]["plan"]) == kit.make_trainer(tmp_path, data=POINTS).plan
+
+
+def test_equal_settings_do_not_excuse_another_plan(tmp_path, checkpoint):
     trainer = kit.make_trainer(tmp_path, data=POINTS)
     path = shutil.copytree(checkpoint, tmp_path / "copy") / "scheduler.pt"
     saved = torch.load(path, weights_only=True)
-    assert Plan.from_dict(saved["igo"]["plan"]) == trainer.plan
     saved["igo"]["plan"]["stages"][0]["values"]["momentum"] = 0.5
     torch.save(saved, path)
     with pytest.raises(IGOError, match=r"momentum in stage 0 was 0\.5, now 0\.9"):

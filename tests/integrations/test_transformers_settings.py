@@ -107,15 +107,20 @@ def test_a_given_optimizer_may_not_contradict_the_plan(tmp_path):
 
 
 @pytest.mark.parametrize("scheduler", ["constant", "cosine", "reduce_lr_on_plateau"])
-def test_the_plan_replaces_the_scheduler_and_says_so_once(tmp_path, caplog, scheduler):
+def test_the_plan_replaces_the_scheduler(tmp_path, scheduler):
     changes = {"lr_scheduler_type": scheduler, "max_grad_norm": 1.0, "eval_strategy": "epoch"}
     trainer = kit.make_trainer(tmp_path, given={"eval_dataset": kit.points(4)}, **changes)
+    trainer.train()
+    rates = [trainer.plan[stage].lr for stage in kit.logged(trainer, "igo/stage")]
+    assert kit.logged(trainer, "learning_rate") == pytest.approx(rates)
+
+
+def test_what_the_plan_ignores_is_said_once(tmp_path, caplog):
+    trainer = kit.make_trainer(tmp_path, lr_scheduler_type="cosine", max_grad_norm=1.0)
     with caplog.at_level(logging.WARNING):
         trainer.train()
         trainer.train()
-    rates = [trainer.plan[stage].lr for stage in kit.logged(trainer, "igo/stage")]
-    assert kit.logged(trainer, "learning_rate") == pytest.approx(rates)
-    for words in (f"replaces lr_scheduler_type={scheduler}", "max_grad_norm=1", "values for ResNet18"):
+    for words in ("replaces lr_scheduler_type=cosine", "max_grad_norm=1", "values for ResNet18"):
         assert caplog.text.count(words) == 1
 
 
@@ -218,12 +223,16 @@ def test_the_model_card_names_the_plan_and_the_optimizer_that_ran(tmp_path, opti
     assert trainer.args.lr_scheduler_type == "linear"
 
 
-def test_a_paper_plan_is_printed_and_drawn_before_training(tmp_path, capsys):
+def test_a_paper_plan_is_printed_before_training(tmp_path, capsys):
     trainer = kit.make_trainer(tmp_path)
-    trainer.print_plan(tmp_path / "plan.svg")
+    trainer.print_plan()
     lines = capsys.readouterr().out.splitlines()
     assert lines[0].endswith(f"the batch grows from 8 to {trainer.plan[-1].batch_size}")
     assert sum(line.lstrip()[0].isdigit() for line in lines[1:] if line) == len(trainer.plan)
+
+
+def test_a_paper_plan_is_drawn_before_training(tmp_path):
+    kit.make_trainer(tmp_path).print_plan(tmp_path / "plan.svg")
     assert (tmp_path / "plan.svg").stat().st_size > 1000
 
 

@@ -127,15 +127,23 @@ def test_a_growing_run_equals_a_plain_loop(tmp_path, build, data, loss, scale, g
     assert kit.distance(ours.model, expected) < 1e-6 < 1e-3 < kit.distance(build(), expected)
 
 
-@pytest.mark.parametrize(("settings", "most"), [({}, 0.68), ({"batch_multiple": 1}, 0.59)])
-def test_the_preview_is_the_run_and_a_cosine_keeps_few_updates(tmp_path, capsys, caplog, settings, most):
+def traded_cosine(folder, settings):
     run = {"lr_scheduler_type": "cosine", "per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
-    ours = kit.make_traded(tmp_path, data=kit.points(1600), trade=settings, num_train_epochs=1, **run)
+    return kit.make_traded(folder, data=kit.points(1600), trade=settings, num_train_epochs=1, **run)
+
+
+@pytest.mark.parametrize(("settings", "most"), [({}, 0.68), ({"batch_multiple": 1}, 0.59)])
+def test_a_cosine_keeps_few_updates(tmp_path, settings, most):
+    assert traded_cosine(tmp_path, settings).train().global_step <= most * 200
+
+
+@pytest.mark.parametrize("settings", [{}, {"batch_multiple": 1}])
+def test_the_preview_is_the_run(tmp_path, capsys, caplog, settings):
+    ours = traded_cosine(tmp_path, settings)
     ours.print_plan(None if settings else tmp_path / "plan.png")
     printed = capsys.readouterr().out
     sizes = kit.micro_batch_sizes(ours.model)
     updates = ours.train().global_step
-    assert updates <= most * 200
     assert printed.splitlines()[0] == caplog.messages[0]
     assert caplog.messages[0] == f"200 updates become {updates}; the batch grows from 8 to 32"
     assert ("With batch_multiple=1 the run would take" in printed) == (not settings)
@@ -196,14 +204,16 @@ def stock(tmp_path_factory):
     return trainer
 
 
-def test_a_stock_checkpoint_goes_on_under_the_trade_and_resumes_again(tmp_path, stock):
+def test_a_stock_checkpoint_ends_as_its_run_under_a_trade_that_cannot_grow(tmp_path, stock):
     checkpoint = f"{stock.args.output_dir}/checkpoint-15"
     same = kit.make_traded(tmp_path, trade=NO_GROWTH, **ADAM)
     same.train(checkpoint)
     assert kit.distance(same.model, stock.model) < 1e-12
 
+
+def test_a_run_that_was_switched_to_the_trade_resumes_exactly(tmp_path, stock):
     switched = kit.make_traded(tmp_path, **ADAM | SAVING)
-    switched.train(checkpoint)
+    switched.train(f"{stock.args.output_dir}/checkpoint-15")
     assert switched.plan.starts[1] == 103 + 2 * 8 < kit.logged(switched, "igo/samples")[0]
     first = min(tmp_path.glob("checkpoint-*"))
     assert (
@@ -291,11 +301,16 @@ def test_stock_trainer_fails_on_our_checkpoint_without_the_generators_file(tmp_p
         kit.make_stock(tmp_path, **ADAM).train(str(copy))
 
 
-def test_adams_noise_is_the_stock_runs_and_the_card_says_what_ran(tmp_path):
+def test_adams_noise_is_the_stock_runs(tmp_path):
     ours = kit.make_traded(tmp_path, kit.llama(), kit.sentences(96), given={"data_collator": kit.pad})
     ours.train()
     ends = [0, *kit.logged(ours, "igo/samples")]
     for start, end, lr in zip(ends, ends[1:], kit.logged(ours, "learning_rate"), strict=False):
         assert lr / math.sqrt(end - start) == pytest.approx(0.05 * (1 - start // 8 / 24) / math.sqrt(8))
+
+
+def test_the_model_card_names_the_trade(tmp_path):
+    ours = kit.make_traded(tmp_path, kit.llama(), kit.sentences(96), given={"data_collator": kit.pad})
+    ours.train()
     ours.create_model_card()
     assert "linear, traded by igo_timm: 24 updates become" in (tmp_path / "README.md").read_text()

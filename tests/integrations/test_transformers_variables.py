@@ -44,7 +44,7 @@ def variables(monkeypatch):
     return register
 
 
-def test_a_script_that_never_imports_us_follows_the_variables_and_says_so(tmp_path):
+def test_a_script_that_never_imports_us_logs_that_it_follows_the_variables(tmp_path):
     environment = {"IGO_TIMM_BATCH_SCHEDULE": "0:1x 50%:4x", "IGO_TIMM_AUTOLOAD": "0"}
     environment["PYTHONPATH"] = str(Path(_autoload.__file__).parents[1])
     command = [sys.executable, "-c", SCRIPT, _autoload.__file__]
@@ -108,7 +108,8 @@ def test_a_mistake_stops_the_script(tmp_path, variables, values, message):
         script()
 
 
-def test_a_dry_run_predicts_both_times_and_saves_nothing(tmp_path, variables, monkeypatch, capsys):
+@pytest.fixture
+def dry_runs_report(tmp_path, variables, monkeypatch, capsys):
     """On a made-up clock a pass takes one second, whatever its size, and a step six."""
     clock = [0.0]
 
@@ -121,8 +122,18 @@ def test_a_dry_run_predicts_both_times_and_saves_nothing(tmp_path, variables, mo
     trainer.model.register_forward_hook(advance(1))
     with register_optimizer_step_post_hook(advance(6)), pytest.raises(SystemExit, match="0"):
         trainer.train()
-    report = capsys.readouterr().out
-    assert "baseline: 1.8 hours" in report  # 1,600 passes and 800 steps.
-    assert "this run: 1.3 hours" in report  # 1,600 passes and 500 steps.
-    assert "max_per_device_train_batch_size=16, a sample's passes take 25% of the time" in report
+    return capsys.readouterr().out
+
+
+def test_a_dry_run_predicts_both_times(dry_runs_report):
+    assert "baseline: 1.8 hours" in dry_runs_report  # 1,600 passes and 800 steps.
+    assert "this run: 1.3 hours" in dry_runs_report  # 1,600 passes and 500 steps.
+
+
+def test_a_dry_run_says_what_a_larger_micro_batch_would_save(dry_runs_report):
+    assert "max_per_device_train_batch_size=16, a sample's passes take 25% of the time" in dry_runs_report
+
+
+@pytest.mark.usefixtures("dry_runs_report")
+def test_a_dry_run_saves_nothing(tmp_path):
     assert not list(tmp_path.iterdir())

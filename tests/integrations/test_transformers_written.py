@@ -106,12 +106,17 @@ def test_steps_that_were_changed_with_the_batch_count_the_new_batch(tmp_path):
     assert_plain(trainer, [8] * 100)
 
 
-def test_a_longer_run_takes_the_longer_schedules_rates_and_says_so(tmp_path, caplog):
+def test_a_longer_run_takes_the_longer_schedules_rates(tmp_path):
     written(tmp_path, "0:8", **SAVING).train()
     trainer = written(tmp_path, "0:8", num_train_epochs=2)
     trainer.train(str(tmp_path / "checkpoint-80"))
     order = [sample for epoch in kit.shuffled(POINTS, 2) for sample in epoch]
     assert_plain(trainer, [8] * 200, lambda done: cosine(done, total=800 if done < 640 else 1600), order)
+
+
+def test_a_longer_run_logs_how_its_rate_changes(tmp_path, caplog):
+    written(tmp_path, "0:8", **SAVING).train()
+    written(tmp_path, "0:8", num_train_epochs=2).train(str(tmp_path / "checkpoint-80"))
     assert (
         f"learning rate goes from {0.05 * cosine(640):.4g} to {0.05 * cosine(640, total=1600):.4g}"
         in caplog.text

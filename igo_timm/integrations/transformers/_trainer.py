@@ -1,14 +1,16 @@
 """Transformers' Trainer, with a batch size that changes during the run."""
 
 import functools
+import inspect
 import logging
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, get_overloads, overload
 
+from torch import nn
 from torch.optim import Optimizer
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
 from igo_timm._errors import IGOError
@@ -34,27 +36,47 @@ AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
 
 class IGOTrainer(Trainer):
-    """A `Trainer` whose batch size changes during the run. See docs/transformers.md.
+    """A `Trainer` whose batch size changes during the run.
 
     The starting batch, the starting rate, the warm-up and the run's length come from `TrainingArguments`.
     To combine it with another trainer, list it first, as in `class IGOSFTTrainer(IGOTrainer, SFTTrainer)`,
     or give that trainer to `igo_timm.attach`.
 
     Args:
-        *args: The base trainer's: `model`, `args`, `data_collator`, `train_dataset`, and so on.
+        model: The model to train, as for `Trainer`.
+        args: Its `TrainingArguments`.
+        data_collator: The function that makes a micro-batch of samples.
+        train_dataset: The samples, with random access or as a stream.
         igo: Which batch sizes to take. Without it, the `IGO_TIMM_*` variables decide, and without those the
             paper's method.
         loss_unit: What a loss of your own is the mean over: `"token"` (labels other than -100), `"sample"`,
             or a function from a micro-batch's inputs to its count. Only the paper's methods need it.
         max_per_device_train_batch_size: The micro-batch grows with the batch, up to this size. It wins over
             the setting of that name in `igo`.
-        **kwargs: The base trainer's too.
+        **kwargs: Any other argument of the base trainer, such as `eval_dataset` or `callbacks`.
 
     Example::
 
         trainer = IGOTrainer(model=model, args=args, train_dataset=train, igo=IGOConfig(method="trade"))
         trainer.train()
     """
+
+    @overload
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        args: TrainingArguments | None = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        *,
+        igo: IGOConfig | None = None,
+        loss_unit: LossUnit = None,
+        max_per_device_train_batch_size: int | None = None,
+        **kwargs: Any,
+    ) -> None: ...
+
+    @overload
+    def __init__(self, *args: Any, **kwargs: Any) -> None: ...  # Another base may have another order.
 
     def __init__(
         self,
@@ -88,7 +110,16 @@ class IGOTrainer(Trainer):
     def train(
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
     ) -> TrainOutput:
-        """Train as the base trainer does. True resumes from the last checkpoint that was saved whole."""
+        """Train as the base trainer does, at the batch sizes that the config asks for.
+
+        Args:
+            resume_from_checkpoint: A checkpoint's folder, or True for the last one that was saved whole.
+            *args: Further arguments of the base trainer's `train`.
+            **kwargs: The same, by name.
+
+        Returns:
+            The number of updates, the mean loss over the samples, and the run's metrics.
+        """
         if self._igo_variables and self.is_world_process_zero():
             logger.warning(f"igo_timm changes this run, as asked by {self._igo_variables}")
         if wants_dry_run():
@@ -175,6 +206,10 @@ class IGOTrainer(Trainer):
                 self._igo_remarks.add(remark)
                 logger.warning(remark)
         warn_of_adam_settings(driver.optimizer, "leave optimizer out of IGOConfig")
+
+
+# `help` would show only *args and **kwargs, which must reach any base trainer as they were given.
+vars(IGOTrainer.__init__)["__signature__"] = inspect.signature(get_overloads(IGOTrainer.__init__)[0])
 
 
 def attach(trainer: AnyTrainer, config: IGOConfig | None = None, *, loss_unit: LossUnit = None) -> AnyTrainer:
