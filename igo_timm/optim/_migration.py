@@ -40,8 +40,8 @@ def read_loader_state(state: Mapping[str, Any], dropped_samples: int) -> ResumeS
         settings = dict(state["settings"])
         settings["dataset_length"] = settings["epoch_samples"] + dropped_samples
         if settings.pop("traded"):
-            return upgrade_traded(state, settings)
-        return upgrade_planned(settings, state["plan"])
+            return _upgrade_traded(state, settings)
+        return _upgrade_planned(settings, state["plan"])
 
 
 def read_trainer_state(saved: Mapping[str, Any]) -> ResumeState | None:
@@ -53,8 +53,8 @@ def read_trainer_state(saved: Mapping[str, Any]) -> ResumeState | None:
         if "format_version" in stored:
             return ResumeState.from_dict(stored)
         if "trade" in saved:
-            return upgrade_traded(saved["trade"], stored, saved["groups"])
-        return upgrade_planned(stored, saved.get("plan"))
+            return _upgrade_traded(saved["trade"], stored, saved["groups"])
+        return _upgrade_planned(stored, saved.get("plan"))
 
 
 def take_script_state(optimizer: Optimizer) -> tuple[ResumeState | None, list[dict[str, int]]]:
@@ -70,10 +70,10 @@ def take_script_state(optimizer: Optimizer) -> tuple[ResumeState | None, list[di
             return ResumeState.from_dict(stored), stored["epochs"]
         if planned:  # Its nu and variant are not comparable: today's are read from the optimizer.
             settings = {name: value for name, value in planned.items() if name not in ("nu", "variant")}
-            return upgrade_planned(settings, planned.get("plan")), []
+            return _upgrade_planned(settings, planned.get("plan")), []
         if traded:
             settings = traded["inputs"] | {"the optimizer": with_igo(traded["inputs"]["the optimizer"])}
-            return upgrade_traded(traded, settings), []
+            return _upgrade_traded(traded, settings), []
     return None, []
 
 
@@ -85,10 +85,10 @@ def read_run_folder_state(checkpoint: Mapping[str, Any], config: Mapping[str, An
     total = settings["epochs"] * samples
     with reading():
         if checkpoint.get("trade"):
-            return upgrade_traded(checkpoint["trade"], {})
+            return _upgrade_traded(checkpoint["trade"], {})
         if config["plan"]:  # The first release kept its plan in config.json alone.
             plan = checkpoint.get("plan") or _plan_of_rows(config["plan"], total)
-            return upgrade_planned({"method": settings["method"]}, plan)
+            return _upgrade_planned({"method": settings["method"]}, plan)
 
         # The run had a fixed batch size.
         history, unfinished = checkpoint["history"], checkpoint["unfinished_epoch"]
@@ -108,7 +108,7 @@ def upgrade_scheduler_state(state: Mapping[str, Any]) -> dict[str, Any]:
     return {"plan": None, **state, "settings": {"rescale": False} | state.get("settings", {})}
 
 
-def upgrade_planned(settings: Mapping[str, Any], plan: Mapping[str, Any] | None) -> ResumeState:
+def _upgrade_planned(settings: Mapping[str, Any], plan: Mapping[str, Any] | None) -> ResumeState:
     """Convert a checkpoint of format 1 that was made under one of the paper's methods.
 
     Its position and updates stay 0: the loop works them out from today's plan, which must be the same.
@@ -123,7 +123,7 @@ def upgrade_planned(settings: Mapping[str, Any], plan: Mapping[str, Any] | None)
     )
 
 
-def upgrade_traded(
+def _upgrade_traded(
     trade: Mapping[str, Any], settings: Mapping[str, Any], groups: Sequence[dict[str, Any]] = ()
 ) -> ResumeState:
     """Convert a traded checkpoint of format 1. It keeps its batch sizes, and its cap of eight batches."""
