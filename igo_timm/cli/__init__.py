@@ -1,1 +1,1 @@
-"""The `igo-timm` command: arguments in, library calls out."""
+"""This package is the `igo-timm` command, which turns arguments into calls of the library."""

@@ -1,4 +1,4 @@
-"""Keeping freed memory in the process, which spares a CPU run its page faults."""
+"""Keeps freed memory in the process, which spares a CPU run its page faults."""
 
 import ctypes
 import platform

@@ -1,4 +1,4 @@
-"""`igo-timm demo`: one network on small digits, with a cosine schedule and with its trade."""
+"""Implements `igo-timm demo`, which trains on small digits with a cosine schedule and with its trade."""
 
 import argparse
 import logging

@@ -1,4 +1,4 @@
-"""`igo-timm evaluate`."""
+"""Implements `igo-timm evaluate`, which scores a run's stored model."""
 
 import argparse
 import json

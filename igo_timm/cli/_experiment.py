@@ -1,4 +1,4 @@
-"""The command line that every experiment's recipe shares."""
+"""Provides `run_experiment`, the command line that every experiment's recipe shares."""
 
 import argparse
 import logging
@@ -53,6 +53,8 @@ _EPILOG = (
 
 @dataclass(frozen=True, kw_only=True)
 class _Options:
+    """The flags that control a grid as a whole, and not the training of one of its runs."""
+
     scale: str = setting(
         "cpu",
         f"paper: the paper's networks at full length, for a GPU. short: those for {_SHORT_EPOCHS} epochs, "
@@ -160,13 +162,14 @@ def _read_flags(argv: Sequence[str] | None, description: str | None, several: bo
 
 
 def _paper_model(model: str) -> str:
-    """The paper's network for which `model` stands."""
+    """Return the name of the paper's network that `model` stands in for: WRN-28-10, or else ResNet18."""
     return model if model == "wrn28_10" else "resnet18_cifar"
 
 
 def _experiment(
     part: Mapping[str, Any], folder: Path, model: str, options: _Options, flags: Mapping[str, Any]
 ) -> Experiment:
+    """Build and check one experiment's runs from its entry in a recipe and the command's flags."""
     kind, grid, description = part["summary"], part.get("grid"), part.get("description") or ""
     if grid is None:
         check_unused(folder)
@@ -188,7 +191,7 @@ def _experiment(
 
 
 def _caption(runs: Sequence[GridRun], options: _Options, flags: Mapping[str, Any]) -> str:
-    """Say in plain words what a grid trained."""
+    """Write the sentence for a grid's figures that names its model, data, epochs and seeds."""
     settings = [run.settings for run in runs]
     data = Path(settings[0]["dataset"]).name
     if any(each.get("train_num_samples") for each in settings):
@@ -211,13 +214,20 @@ def _caption(runs: Sequence[GridRun], options: _Options, flags: Mapping[str, Any
 
 
 def _without_smoke_warnings(function: Callable[[], object]) -> int:
-    """That scale has few images and updates by design, which its caption says once."""
+    """Run a command with the warnings of too few images and updates hidden, and return its exit code.
+
+    `--scale smoke` is that small by design, which its caption says once.
+    """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"This run makes only|\d+ evaluation classes have no training rows")
         return run_command(function)
 
 
 def _run(pages: Pages, options: _Options, as_command: Command, deadline: float) -> None:
+    """Train this shard's unfinished runs until the deadline, and write the summaries.
+
+    Under `--dry-run`, only print the hours that they would take.
+    """
     every = [run for experiment in pages.experiments for run in experiment.runs]
     outcomes = {run.folder: read_outcome(run) for run in every}
     left = [outcomes[run.folder] for run in shard_of(every, options.shard) if not outcomes[run.folder].ended]
@@ -229,7 +239,7 @@ def _run(pages: Pages, options: _Options, as_command: Command, deadline: float) 
         return
 
     def seconds_left() -> float:
-        """For the jobs. The rest is for the pages whose runs are then under way."""
+        """Return the seconds that remain for training, after time is set aside to write the summaries."""
         return deadline - time.monotonic() - pages.slowest * (2 + options.jobs / 4)
 
     def publish_finished() -> None:

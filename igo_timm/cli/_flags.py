@@ -1,4 +1,4 @@
-"""Flags made from the fields of the settings, so that Python and the command cannot drift apart."""
+"""Makes flags from the fields of the settings, so that Python and the command cannot drift apart."""
 
 import argparse
 import ast

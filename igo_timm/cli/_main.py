@@ -1,4 +1,4 @@
-"""The `igo-timm` command. Each subcommand imports what it needs only when it runs."""
+"""Parses the `igo-timm` command and runs its subcommand, which only then imports what it needs."""
 
 from collections.abc import Sequence
 

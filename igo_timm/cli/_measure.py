@@ -1,4 +1,4 @@
-"""`igo-timm measure`."""
+"""Implements `igo-timm measure`, which measures the variance and the norm of a model's gradient."""
 
 import argparse
 import json

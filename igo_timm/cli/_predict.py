@@ -1,4 +1,4 @@
-"""`igo-timm predict`."""
+"""Implements `igo-timm predict`, which classifies new images with a run's stored model."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""`run_recipe`, which makes a command of a script's settings, so that flags can override any of them."""
+"""Provides `run_recipe`, which makes a command of a script's settings, so that flags can override them."""
 
 import logging
 from collections.abc import Mapping, Sequence

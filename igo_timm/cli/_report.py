@@ -1,4 +1,4 @@
-"""`igo-timm report`: the curves and a table of any runs."""
+"""Implements `igo-timm report`, which compares any runs by their curves and a table."""
 
 import argparse
 import hashlib
@@ -58,6 +58,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _write_over_only_ours(summary: Summary, folder: Path) -> None:
+    """Write the report into `folder`. Refuse to replace any file but an earlier report's unedited ones."""
+
     def checksum(file: Path) -> bytes:
         return f"{hashlib.sha256(file.read_bytes()).hexdigest()}  {file.name}\n".encode()
 
@@ -73,6 +75,7 @@ def _write_over_only_ours(summary: Summary, folder: Path) -> None:
 
 
 def _read(path: Path) -> History:
+    """Read a run's history from a folder or a file, whichever training loop wrote it."""
     if not path.exists():
         raise IGOError(f"{path} is not a run: it does not exist")
     if path.is_file() and path.suffix.lower() == ".csv":
@@ -97,7 +100,7 @@ def _read_timm(summary: Path) -> History:
 
 
 def _state(folder: Path, metrics: Rows) -> str | None:
-    """None if the folder does not say how long the run is."""
+    """Return whether our trainer's run is "finished", "unfinished" or "diverged", or None if unknown."""
     if end := read_record(folder / OUTCOME_FILE):
         return "finished" if end["diverged"] is None else "diverged"
     try:
@@ -108,7 +111,7 @@ def _state(folder: Path, metrics: Rows) -> str | None:
 
 
 def _labels(paths: Sequence[Path]) -> list[str]:
-    """Folders' names, with as much of their paths as tells them apart."""
+    """Return a distinct label for each run: its folder's name, or more of its path if two names are equal."""
     places = [path.parent if path.name in (SUMMARY_FILE, STATE_FILE) else path for path in paths]
     names = [f"{place.parent.name}/" * place.name.startswith("checkpoint-") + place.name for place in places]
     if len(set(names)) == len(names):

@@ -1,4 +1,4 @@
-"""What every command and recipe shares: the parser, the training flags, logging and one-line errors."""
+"""Holds what every command and recipe shares: the parser, the training flags, logging and one-line errors."""
 
 import argparse
 import logging
@@ -88,6 +88,7 @@ def _silence_closed_pipes(trial_text: str = "") -> bool:
 
 
 def _run_with_log(function: Callable[[], object]) -> int:
+    """Call `function` with our log on standard error, and turn its error or stop into an exit code."""
     keep_freed_memory()
     logger, handler = logging.getLogger("igo_timm"), logging.StreamHandler()
     level, propagate = logger.level, logger.propagate

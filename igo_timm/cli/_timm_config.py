@@ -1,4 +1,4 @@
-"""Turning the settings of timm's train.py into our trainer's."""
+"""Converts the settings of timm's train.py to our trainer's."""
 
 import inspect
 import logging
@@ -93,7 +93,7 @@ SCRIPT_KEYS = frozenset({*SCRIPT_FLAGS, *_SAME, *_CONVERTED, *_HARMLESS, *_LACKI
 
 
 def from_script(script: Mapping[str, Any], flags: Mapping[str, Any], path: str) -> dict[str, Any]:
-    """Convert train.py's settings to our trainer's, and lay our `flags` over them.
+    """Convert the settings of timm's train.py to our trainer's, and let our `flags` override them.
 
     A key that our trainer cannot honour is an error, which names the file at `path`.
     """

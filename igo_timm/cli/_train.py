@@ -1,4 +1,4 @@
-"""`igo-timm train`, and its `-c`: settings from a YAML of ours or of timm's, or from a run."""
+"""Implements `igo-timm train`, whose `-c` reads settings from a YAML of ours or of timm's, or from a run."""
 
 import argparse
 import logging
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def train_by_flags(flags: dict[str, Any]) -> None:
-    """Train one run from the command line, and name the command that uses its model."""
+    """Train one run with the command line's flags, and then log the command that predicts with its model."""
     if "resume" not in flags and not flags.get("init_from"):
         check_flags(flags)  # Before torch takes seconds to load.
     result = igo_timm.train(**flags)
@@ -53,7 +53,7 @@ def check_flags(flags: Mapping[str, Any]) -> None:
 
 
 def with_config_file(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the flags, laid over the settings of the file that `-c` names, if there is one."""
+    """Return the settings of the file that `-c` names, if any, with the other flags overriding them."""
     flags = gather_settings(flags)
     if "config" not in flags:
         return flags

@@ -1,4 +1,4 @@
-"""Reading a timm YAML: a recipe written by hand, or the `args.yaml` of a run."""
+"""Reads a YAML file of settings: a recipe written by hand, or the `args.yaml` of a timm run."""
 
 import re
 from functools import cache

@@ -1,4 +1,4 @@
-"""timm's model interface, for a network that is a stack of stages and a linear head."""
+"""Implements timm's model interface for a network that is a stack of stages and a linear head."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Four-layer networks that are small enough to train on a CPU. They are not from the paper."""
+"""Defines four-layer networks that are small enough to train on a CPU. They are not from the paper."""
 
 from typing import Any
 

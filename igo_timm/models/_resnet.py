@@ -1,4 +1,4 @@
-"""The paper's ResNet18: a 3×3 stem without pooling, and PyTorch's default initialisation."""
+"""Defines the paper's ResNet18, with a 3×3 stem without pooling and PyTorch's default initialisation."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""WRN-28-10 (Zagoruyko and Komodakis, 2016) as the paper trains it: pre-activation, without dropout."""
+"""Defines WRN-28-10 (Zagoruyko and Komodakis, 2016) as the paper has it: pre-activation, and no dropout."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The names in an epoch's row, which tell what we record from what a user's callback added."""
+"""Lists the column names that igo_timm records, to tell them from those that a user's callback adds."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -18,7 +18,7 @@ _OWN_COLUMNS = {*_TRAINING, *_SCORES, *_STOPPING, *_NOISE, *_TOTALS, *_RUN_DESCR
 
 
 def is_free_name(name: object) -> bool:
-    """Return whether a user's number may take this name: no row or table of ours could use it.
+    """Tell whether a callback may store a number under this name, which no column of ours could have.
 
     Tables keep each column's standard deviation over seeds under its name with `_std`.
 

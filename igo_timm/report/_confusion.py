@@ -1,4 +1,4 @@
-"""The confusion matrix as a picture."""
+"""Draws a classifier's confusion matrix."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,13 +19,17 @@ _MAX_LETTERS = 128
 
 
 def check_picture(path: Path) -> None:
+    """Refuse a path to which no figure can be saved, for its suffix or for a missing folder."""
     check_choice("a figure's suffix", path.suffix.lower(), FORMATS)
     if not path.parent.is_dir():
         raise IGOError(f"cannot write {path}: there is no folder {path.parent}")
 
 
 def plot_confusion(names: Sequence[str], truth: np.ndarray, predicted: np.ndarray, path: Path) -> None:
-    """`truth` and `predicted` hold each sample's position in `names`."""
+    """Save a picture of the confusion matrix at `path`.
+
+    `truth` and `predicted` give each sample's class as an index into `names`.
+    """
     with matplotlib.rc_context(PLAIN_TEXT):
         try:
             draw_confusion(names, truth, predicted).savefig(path, dpi=110, bbox_inches="tight")
@@ -34,6 +38,7 @@ def plot_confusion(names: Sequence[str], truth: np.ndarray, predicted: np.ndarra
 
 
 def draw_confusion(names: Sequence[str], truth: np.ndarray, predicted: np.ndarray) -> Figure:
+    """Draw the confusion matrix, with a row for each true class, and return the figure."""
     shown, counts = _counts(len(names), truth, predicted)
     rows = [printable(names[index])[:_MAX_LETTERS] for index in shown]
     columns = [*rows, "(any other)"][: counts.shape[1]]
@@ -64,7 +69,11 @@ def draw_confusion(names: Sequence[str], truth: np.ndarray, predicted: np.ndarra
 
 
 def _counts(classes: int, truth: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The classes to show, and their matrix. A last column counts any predictions outside them."""
+    """Count the confusion matrix of up to `MAX_CLASSES` classes, those with the most mistakes.
+
+    Return the indices of those classes, and the matrix. If any prediction lies outside them, an extra last
+    column counts it.
+    """
     wrong = truth != predicted
     mistakes = np.bincount(np.concatenate([truth[wrong], predicted[wrong]]), minlength=classes)[:classes]
     shown = np.sort(np.argsort(-mistakes, kind="stable")[:MAX_CLASSES])

@@ -1,4 +1,4 @@
-"""Drawing figures. No pyplot, so no display is needed and a user's own figures are left alone."""
+"""Draws figures without pyplot, so that no display is needed and a user's own figures are left alone."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -35,14 +35,17 @@ _EMBEDDED_FONTS = {"pdf.fonttype": 42}  # Publishers refuse the default, Type 3.
 
 
 def plot_curves(runs: Mapping[str, Rows], path: str | Path) -> None:
-    """Accuracy, losses, δ, lr, momentum and batch size by epoch, from each label's metrics.jsonl."""
+    """Save a figure of the runs' scores and settings by epoch. `runs` maps a label to its rows of metrics."""
     plot_panels(curve_panels({label: [rows] for label, rows in runs.items()}), path)
 
 
 def plot_panels(
     panels: Sequence[Panel], path: str | Path, *, columns: int = 3, title: str = "", with_pdf: bool = False
 ) -> None:
-    """Save panels with one legend, in the format of the path's suffix, and `with_pdf` as a PDF beside it."""
+    """Draw panels as one figure, and save it in the format of the path's suffix.
+
+    `with_pdf` also saves a PDF beside it.
+    """
     check_choice("a figure's suffix", Path(path).suffix.lower(), FORMATS)
     with matplotlib.rc_context(PLAIN_TEXT | _EMBEDDED_FONTS):
         figure = draw_panels(panels, min(columns, len(panels)), title)
@@ -52,6 +55,7 @@ def plot_panels(
 
 
 def draw_panels(panels: Sequence[Panel], columns: int, title: str = "") -> Figure:
+    """Draw panels in a grid with one shared legend, and return the figure."""
     labels = list(dict.fromkeys(series.label for panel in panels for series in panel.series))
     palette = matplotlib.colormaps["tab10" if len(labels) <= 10 else "tab20"]
     colours = {label: palette(index % palette.N) for index, label in enumerate(labels)}
@@ -113,7 +117,7 @@ def _use_log_y(axes: Axes) -> None:
 
 
 def _uncover(axes: Axes, lines: Sequence[Line2D]) -> None:
-    """Runs often share a stretch of curve. Those beneath get dashes on top, so that the colours alternate."""
+    """Redraw as dashes the stretches of lines that later lines hide, so that every colour stays visible."""
     shared = [[_shared(line, upper) for upper in lines[place + 1 :]] for place, line in enumerate(lines)]
     covers = [sum(points.any() for points in each) for each in shared]
     for line, points, count in zip(lines, shared, covers, strict=True):
@@ -125,7 +129,7 @@ def _uncover(axes: Axes, lines: Sequence[Line2D]) -> None:
 
 
 def _shared(lower: Line2D, upper: Line2D) -> np.ndarray:
-    """Which of the lower line's points are in a stretch that the upper one covers."""
+    """Return a mask of the points of `lower` that lie in a stretch which the line `upper` covers."""
     (x, y), (upper_x, upper_y) = (np.array(line.get_data(), dtype=float) for line in (lower, upper))
     above = np.interp(x, upper_x, upper_y, left=np.nan, right=np.nan) if len(upper_x) else np.nan
     close = np.pad(np.isclose(above, y, rtol=2e-3, atol=0), 1)
@@ -133,6 +137,7 @@ def _shared(lower: Line2D, upper: Line2D) -> np.ndarray:
 
 
 def _draw_series(axes: Axes, series: Series, colour: Any, positive_only: bool) -> None:
+    """Draw one line, with its spread as a band or as bars."""
     y = np.array(series.y, dtype=float)
     y[~np.isfinite(y) | (positive_only & (y <= 0))] = np.nan
     lone_point: dict[str, Any] = {"marker": "o"} if np.isfinite(y).sum() == 1 else {}

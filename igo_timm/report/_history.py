@@ -1,4 +1,4 @@
-"""What a run recorded, in one form for our trainer, timm's script and Transformers' Trainer."""
+"""Holds a run's logged metrics in one form for all training loops, and compares runs by them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,14 +18,18 @@ _SCORES = {
 
 @dataclass
 class History:
-    """Rows under the names of metrics.jsonl. `epochs_done` and any other `*_done` count from the start."""
+    """The metrics that one run logged, with its state and notes on what it did not record.
+
+    The rows use the keys of metrics.jsonl. `epochs_done`, and any other `*_done`, counts from the run's
+    start.
+    """
 
     rows: list[dict[str, Any]]
     state: str | None  # Finished, unfinished or diverged, where the files say.
     notes: list[str] = field(default_factory=list)
 
     def results(self) -> dict[str, Any]:
-        """The last of each score, never the best, and how far the run came."""
+        """Return the run's last scores (not its best), its state, and its total epochs, updates and time."""
         last = self.rows[-1] if self.rows else {f"{axis}_done": 0 for axis in ("epochs", *_AXES)}
         scores = {key: value for row in self.rows for key, value in row.items() if key in _SCORES}
         return {
@@ -39,12 +43,12 @@ class History:
         }
 
     def added_results(self) -> dict[str, Any]:
-        """Return each number that a callback added, as of the last row. An earlier value is no result."""
+        """Return the last row's value of each number that a callback added, or None if that row lacks it."""
         return {name: self.rows[-1].get(name) for name in added_columns(self.rows)}
 
 
 def own_history(metrics: Rows, state: str | None = None) -> History:
-    """From the rows of metrics.jsonl, which count each epoch by itself."""
+    """Build a `History` from the rows of our trainer's metrics.jsonl, by adding running totals to them."""
     rows: list[dict[str, Any]] = [{**row, "epochs_done": row["epoch"] + 1} for row in metrics]
     for axis in _AXES:
         done = 0
@@ -56,7 +60,10 @@ def own_history(metrics: Rows, state: str | None = None) -> History:
 
 
 def results_table(runs: Mapping[str, History]) -> list[dict[str, Any]]:
-    """For a person: `?` marks what was not recorded. A score that no run has is left out."""
+    """Build the table that compares runs, with one row of rounded final results for each.
+
+    `?` marks a total that was not recorded. A score that no run has is left out.
+    """
     rows = for_reading([{"run": label, **run.results()} for label, run in runs.items()])
     scores = [key for key in _SCORES if any(row[key] for row in rows)]
     added = dict.fromkeys(name for run in runs.values() for name in run.added_results())
@@ -74,13 +81,13 @@ def results_table(runs: Mapping[str, History]) -> list[dict[str, Any]]:
 
 
 def run_notes(runs: Mapping[str, History]) -> list[str]:
-    """Each note once, after the runs of which it holds."""
+    """Return each distinct note of the runs once, prefixed by the names of the runs that it applies to."""
     notes = dict.fromkeys(note for run in runs.values() for note in run.notes)
     return [f"{', '.join(name for name, run in runs.items() if note in run.notes)}: {note}" for note in notes]
 
 
 def comparison_panels(runs: Mapping[str, History]) -> list[Panel]:
-    """For each score that was logged, its panels by samples, updates and time."""
+    """Return three panels for each logged score, which plot all runs by samples, by updates and by time."""
     scored = [row for run in runs.values() for row in run.rows if row.keys() & _SCORES]
     # Epochs stand in for samples, so that no run is missing from the first column.
     axes = ("samples" if all("samples_done" in row for row in scored) else "epochs", "updates", "seconds")
@@ -89,6 +96,7 @@ def comparison_panels(runs: Mapping[str, History]) -> list[Panel]:
 
 
 def _panel(runs: Mapping[str, History], score: str, axis: str) -> Panel:
+    """Build the panel that plots one score of every run against an axis such as `updates`."""
     series, unknown = [], 0
     for label, run in runs.items():
         scored = [row for row in run.rows if row.get(score) is not None]

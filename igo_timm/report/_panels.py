@@ -1,4 +1,4 @@
-"""What a figure shows, as plain data, so that describing one needs no matplotlib."""
+"""Describes figures as plain data, so that only drawing them needs matplotlib."""
 
 import math
 import statistics
@@ -16,7 +16,10 @@ Style = Literal["line", "dashed", "steps", "dashed_steps", "points", "dots", "cr
 
 @dataclass(frozen=True)
 class Series:
-    """One line. None in `y` is a gap; `spread` is drawn on both sides. One `label` has one colour."""
+    """The points of one line in a plot. Lines with the same `label` get the same colour.
+
+    None in `y` leaves a gap. `spread` is drawn above and below the line.
+    """
 
     label: str
     x: Sequence[float]
@@ -27,7 +30,10 @@ class Series:
 
 @dataclass(frozen=True)
 class Panel:
-    """One pair of axes. `key` says what the styles mean."""
+    """One plot of a figure, with its lines and the labels of its axes.
+
+    `key` is a small remark above the plot, such as what its line styles mean.
+    """
 
     x_label: str
     y_label: str
@@ -39,11 +45,12 @@ class Panel:
 
 
 def is_number(value: Any) -> bool:
+    """Tell whether a value is a finite int or float."""
     return isinstance(value, int | float) and math.isfinite(value)
 
 
 def mean_and_spread(values: Iterable[Any]) -> tuple[float | None, float | None]:
-    """The mean and sample standard deviation of the finite values; None where there are too few."""
+    """Return the mean and sample standard deviation of the finite values, each None if there are too few."""
     numbers = [value for value in values if is_number(value)]
     return (
         statistics.fmean(numbers) if numbers else None,
@@ -52,7 +59,10 @@ def mean_and_spread(values: Iterable[Any]) -> tuple[float | None, float | None]:
 
 
 def curve_panels(groups: Mapping[str, Sequence[Rows]]) -> list[Panel]:
-    """Training curves. Each label has the metrics of one or more seeds, shown as mean and spread."""
+    """Return the panels that plot accuracy, losses, settings and a callback's numbers by epoch.
+
+    `groups` maps each line's label to the metrics of one or more seeds, which are shown as mean and spread.
+    """
 
     def curves(key: str, style: Style = "line") -> list[Series]:
         return [by_epoch(label, seeds, key, style) for label, seeds in groups.items()]
@@ -77,7 +87,7 @@ def curve_panels(groups: Mapping[str, Sequence[Rows]]) -> list[Panel]:
 
 
 def last_quarter(panel: Panel) -> Panel:
-    """Return a close view of the last quarter of a panel's curves, where a run's end can be told apart."""
+    """Return a copy of a panel that shows only the last quarter of its x range, to enlarge the runs' ends."""
     start = math.floor(0.75 * max((x for series in panel.series for x in series.x), default=0))
     shortened = []
     for series in panel.series:
@@ -88,6 +98,7 @@ def last_quarter(panel: Panel) -> Panel:
 
 
 def by_epoch(label: str, seeds: Sequence[Rows], key: str, style: Style = "line") -> Series:
+    """Build the line of the metric `key` against the epoch, as its mean and spread over the seeds."""
     values: dict[float, list[Any]] = {}
     for rows in seeds:
         for row in rows:

@@ -1,4 +1,4 @@
-"""Rows as a terminal table, a Markdown table or a CSV file. A row may lack a column, or hold None."""
+"""Formats rows as a terminal table, a Markdown table or a CSV file. A row may lack a column, or hold None."""
 
 import csv
 import re
@@ -22,7 +22,7 @@ _REWRITTEN = re.compile(r"0\d+|\d+[eE]\d+|\d{12,}|\d+(?:[-/:]\d+){1,2}")
 
 
 def text_table(rows: Rows) -> str:
-    """Aligned columns for a terminal: numbers to the right, text to the left."""
+    """Format rows as a table for a terminal, with numbers aligned to the right and text to the left."""
     columns = []
     for name in _column_names(rows):
         cells = [printable(name), *(format_cell(row.get(name)) for row in rows)]
@@ -33,6 +33,7 @@ def text_table(rows: Rows) -> str:
 
 
 def markdown_table(rows: Rows) -> str:
+    """Format rows as a Markdown table, in which no cell's text counts as markup."""
     names = _column_names(rows)
     lines = [
         [markdown_text(name) for name in names],
@@ -43,7 +44,10 @@ def markdown_table(rows: Rows) -> str:
 
 
 def write_csv(rows: Rows, path: str | Path) -> None:
-    """Numbers keep every digit. Text that a spreadsheet would run or rewrite gets a leading apostrophe."""
+    """Write rows to a CSV file, with every digit of their numbers.
+
+    Text that a spreadsheet would run or rewrite gets a leading apostrophe.
+    """
     names = _column_names(rows)
     with Path(path).open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
@@ -52,12 +56,12 @@ def write_csv(rows: Rows, path: str | Path) -> None:
 
 
 def for_reading(rows: Rows) -> list[dict[str, Any]]:
-    """Rows for a table: results rounded, and each `<name>_std` joined to its mean as "mean ± std"."""
+    """Round the results in rows for display, and join each `<name>_std` to its mean as "mean ± std"."""
     return [{key: _rounded(row, key) for key in row if not key.endswith("_std")} for row in rows]
 
 
 def _rounded(row: Mapping[str, Any], key: str) -> Any:
-    """Return a result as text, with its standard deviation if it has one, and any other value as it is."""
+    """Format `row[key]` as rounded text if it is a result, with any "± std". Leave other values alone."""
     is_result = key in _DIGITS or f"{key}_std" in row
     if not is_result or row[key] is None:
         return row[key]
@@ -67,15 +71,17 @@ def _rounded(row: Mapping[str, Any], key: str) -> Any:
 
 
 def markdown_text(text: str) -> str:
+    """Escape text so that Markdown shows it literally."""
     return _MARKUP.sub(r"\\\g<0>", printable(text))
 
 
 def printable(text: str) -> str:
-    """Line breaks and terminal escapes, spelled out."""
+    """Replace line breaks and other control characters in text by their backslash escapes."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def format_cell(value: Any) -> str:
+    """Format one value of a table as text: None as nothing, and a truth value as yes or no."""
     if value is None:
         return ""
     if isinstance(value, bool):
@@ -92,6 +98,7 @@ def _is_numeric(rows: Rows, name: str) -> bool:
 
 
 def _inert(value: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would take for a formula, a number or a date."""
     if not isinstance(value, str):
         return value
     text = printable(value)

@@ -1,4 +1,4 @@
-"""Reading the output folder of timm's train.py. Only our scheduler records its samples and updates."""
+"""Reads the output folder of timm's train.py. Only our scheduler records its samples and updates."""
 
 import argparse
 import csv

@@ -1,4 +1,4 @@
-"""Reading the trainer_state.json of Transformers' Trainer or of IGOTrainer.
+"""Reads the trainer_state.json of Transformers' Trainer or of IGOTrainer.
 
 Trainer's `train_batch_size` leaves out accumulation and processes, so it cannot give samples.
 """
@@ -27,11 +27,12 @@ State = Mapping[str, Any]
 
 
 def state_files(folder: Path) -> list[Path]:
+    """Return the trainer_state.json files in a folder and in its checkpoints."""
     return [*folder.glob(STATE_FILE), *sorted(folder.glob(f"checkpoint-*/{STATE_FILE}"))]
 
 
 def trainer_history(files: Sequence[Path]) -> History:
-    """The run as the latest of these states has it."""
+    """Build the `History` of a Trainer run from the most advanced of its trainer_state.json files."""
     state = _latest(files)
     last = [entry for entry in state["log_history"] if entry["step"] == state["global_step"]]
     end: State = next((entry for entry in reversed(last) if is_number(entry.get("train_runtime"))), {})
@@ -45,6 +46,7 @@ def trainer_history(files: Sequence[Path]) -> History:
 
 
 def _latest(files: Sequence[Path]) -> State:
+    """Return the state with the most steps among these files, and refuse files of different runs."""
     states = {path: _read_state(path) for path in files}
     source = max(files, key=lambda path: states[path]["global_step"])
     for path, state in states.items():
@@ -55,6 +57,7 @@ def _latest(files: Sequence[Path]) -> State:
 
 
 def _read_state(path: Path) -> State:
+    """Read one trainer_state.json, and refuse it if it is damaged."""
     try:
         state = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -77,7 +80,7 @@ def _read_state(path: Path) -> State:
 
 
 def _read_rows(history: History, state: State) -> None:
-    """A row for each update after which something was logged, and one for the last."""
+    """Fill `history` from Trainer's log, with a row for each step that logged anything and for the last."""
     log, last = state["log_history"], state["global_step"]
     found = (re.fullmatch(r"(eval(?:_.+)?)_runtime", key) for entry in log for key in entry)
     sets = list(dict.fromkeys(match[1] for match in found if match))

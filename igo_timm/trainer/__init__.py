@@ -1,1 +1,1 @@
-"""The image trainer that is built on the plugin: its data, its loop, its run folder and its grids."""
+"""This package is the image trainer that is built on the plugin: its data, loop, run folder and grids."""

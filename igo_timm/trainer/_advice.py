@@ -1,4 +1,4 @@
-"""Refusing, or warning of, settings under which a run would finish but not do what its user meant.
+"""Refuses, or warns of, settings under which a run would finish but not do what its user meant.
 
 Only a new run is checked. A stored one goes on as it began.
 """
@@ -48,7 +48,11 @@ def check_new_settings(run: RunSettings, loss: Loss | None) -> None:
 
 
 def check_new_run(settings: TrainSettings, run_schedule: RunSchedule, micro_batch_size: int) -> None:
-    """Check what shows only once the batches are known: too few updates, or too small a micro-batch."""
+    """Check a new run against its planned batches, and warn if it makes too few updates.
+
+    Refuse mixup on micro-batches of one image, and a weight average that would stay near the starting
+    weights.
+    """
     if settings.mixes and min(micro_batch_size, max(run_schedule.timeline.batches.sizes)) < 2:
         raise IGOError(
             "--mixup and --cutmix cannot mix micro-batches of one image; raise --micro-batch-size or "

@@ -1,4 +1,4 @@
-"""Checkpoints: a safetensors file for the tensors, and a JSON file for the rest."""
+"""Saves and loads checkpoints, each a safetensors file for the tensors and a JSON file for the rest."""
 
 import json
 import warnings

@@ -1,4 +1,4 @@
-"""The defaults that follow from a run's other settings: its starting weights and its learning rate."""
+"""Works out the defaults that follow from other settings: a run's starting weights and its learning rate."""
 
 import re
 from collections.abc import Mapping
@@ -51,9 +51,10 @@ def has_default_rate(settings: Mapping[str, Any]) -> bool:
 
 
 def check_borrowed_rate(source: Mapping[str, Any], run: Mapping[str, Any]) -> None:
-    """Refuse a learning rate that `run` takes from a `source` with another kind of optimizer or weights.
+    """Refuse a learning rate that `run` inherits from `source`, if it was chosen for another kind of run.
 
-    The source is the settings of a file, a recipe or an earlier run.
+    The source is the settings of a file, a recipe or an earlier run. Its rate does not suit another family of
+    optimizers, nor trained weights if it was meant for random ones.
     """
     if "opt" not in source:
         return
@@ -89,7 +90,7 @@ def _usual_rate(optimizer: object) -> float | None:
 
 
 def _fine_tunes(settings: Mapping[str, Any]) -> bool:
-    """Tell whether the run will change trained weights. Under a frozen backbone it will not."""
+    """Tell whether the run starts from trained weights and changes them, which a frozen backbone does not."""
     keywords = settings.get("model_kwargs")
     from_file = isinstance(keywords, dict) and keywords.get("checkpoint_path")
     trained = settings.get("pretrained", names_weights(settings)) or settings.get("init_from") or from_file

@@ -1,4 +1,4 @@
-"""Scoring a model, in a run or by `evaluate`, and opening a run's stored model for that."""
+"""Scores a model, during a run or for `evaluate`, and opens a run's stored model and data for that."""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""A run's `model/` and `best/` folders, with their model card, as timm and the Hub expect them."""
+"""Makes the files of a run's `model/` and `best/` folders, as timm and the Hub expect them."""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The run folder: claiming it, its `config.json` and `metrics.jsonl`, and writes that a kill cannot spoil."""
+"""Locks a run's folder, and reads and writes its config and metrics so that a kill cannot spoil them."""
 
 import json
 import os
@@ -66,7 +66,10 @@ def earlier_config(folder: Path, resume: bool) -> dict[str, Any] | None:
 
 
 def source_folders(path: str) -> tuple[Path, Path]:
-    """Return the run that `init_from` names, and its weights' folder: `model/`, unless `best/` is named."""
+    """Return the run folder that an `init_from` path names, and the folder of the weights to load from it.
+
+    That is `model/`, unless the path names `best/`.
+    """
     folder = Path(path)
     if folder.name in ("model", "best") and (folder / "model.safetensors").exists():
         return folder.parent, folder

@@ -1,4 +1,4 @@
-"""What a Python caller adds to a run: a loss, and callbacks."""
+"""Checks and calls what a Python caller adds to a run: a loss function, and callbacks."""
 
 import math
 import warnings
@@ -18,16 +18,19 @@ Callback = Callable[[dict[str, Any], nn.Module], Any]
 
 @dataclass(frozen=True)
 class Hooks:
+    """The loss function and the callbacks that a user passed to `train`, each None if it was not given."""
+
     loss: Loss | None = None
     on_update: Callback | None = None
     on_epoch: Callback | None = None
 
     @property
     def loss_name(self) -> str | None:
-        """All that a run's folder can store of it."""
+        """The name of the user's loss function, which is all that a run's folder stores of it, or None."""
         return None if self.loss is None else getattr(self.loss, "__name__", type(self.loss).__name__)
 
     def check(self, settings: TrainSettings) -> None:
+        """Refuse a hook that cannot be called, and a loss that the trainer would use wrongly."""
         for field in fields(self):
             value = getattr(self, field.name)
             if isinstance(value, type) or not (value is None or callable(value)):
@@ -43,9 +46,9 @@ class Hooks:
 
 
 def asks_to_stop(callback: Callback, values: dict[str, Any], model: nn.Module) -> bool:
-    """Call a user's callback, and return whether it asked to stop the run.
+    """Call a user's callback, and return whether it asked to stop the run by returning True.
 
-    Only True does: a callback that ends in `file.write(...)` returns a number.
+    No other value counts, since a callback that ends in `file.write(...)` returns a number.
     """
     trainable = [parameter.requires_grad for parameter in model.parameters()]
     answer = callback(values, model)
@@ -75,5 +78,5 @@ def added_numbers(row: Mapping[str, Any], edited: Mapping[str, Any]) -> dict[str
 
 
 def _plain(value: Any) -> Any:
-    """Return a tensor's or NumPy's scalar as Python's, and anything else as it is."""
+    """Convert a scalar of torch or NumPy to a Python number, and return anything else as it is."""
     return value.item() if getattr(value, "ndim", None) == 0 else value

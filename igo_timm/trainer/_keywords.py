@@ -1,4 +1,4 @@
-"""The settings of `train`, in the forms that editors and `help` can show."""
+"""Lists the settings of `train` in the forms that editors and `help` can show."""
 
 import inspect
 import os

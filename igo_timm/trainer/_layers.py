@@ -1,4 +1,4 @@
-"""Where a run's settings come from, and which source wins.
+"""Combines a run's settings from their sources, and decides which source wins.
 
 Each source overrides those listed before it:
 
@@ -34,7 +34,7 @@ _OF_A_WRITTEN_SCHEDULE = {"batch_schedule", "rescale", "tokens_per_sample"}
 
 
 class Request(NamedTuple):
-    """What `train` is asked to do. A model or data set that is not given is None."""
+    """The model, data set and settings that a call of `train` was given. The first two may be None."""
 
     model: Any
     dataset: Any
@@ -58,7 +58,10 @@ def over_stored_run(
 
 
 def _over_resumed(request: Request, folder: Path, config: Mapping[str, Any]) -> Request:
-    """Keep every stored setting that is not given. `check_same_run` later judges those that are."""
+    """Complete a request with the stored model, data and settings of the run that it resumes.
+
+    `check_same_run` later judges whether the settings that were given may differ from the stored ones.
+    """
     stored = {name: value for name, value in config["settings"].items() if name != "model"}
     opt = request.settings.get("opt", stored["opt"])
     if stored["method"] == "trade" and trades_by_default(stored["opt"]) and not trades_by_default(str(opt)):
@@ -67,7 +70,7 @@ def _over_resumed(request: Request, folder: Path, config: Mapping[str, Any]) -> 
 
 
 def _over_source(request: Request, has_loss: bool) -> Request:
-    """Take as defaults the settings that were chosen for the run that `init_from` names."""
+    """Complete a request with the model, data and chosen settings of the run that `init_from` names."""
     model, dataset, given = request
     folder, _ = source_folders(str(TrainSettings(init_from=given["init_from"]).init_from))
     config = read_config(folder)
@@ -108,7 +111,7 @@ def _model_and_data(request: Request, folder: Path, config: Mapping[str, Any]) -
 
 
 def over_recipe(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Lay the settings of a file and the flags over a recipe's."""
+    """Return a recipe's settings, overridden by those that were `given` in a file or as flags."""
     if given.get("init_from"):  # That run's weights decide the model.
         recipe = _without(recipe, {"model", "pretrained"})
     return overlay(recipe, given)
@@ -129,7 +132,7 @@ def settings_of_run(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def overlay(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Lay `given` over the `settings` of a new run, and refuse a learning rate that no longer suits it.
+    """Return `settings` overridden by `given`, and refuse a learning rate that no longer suits the result.
 
     >>> overlay({"lr": 1, "opt_kwargs": {"eps": 0.1}}, {"lr": 2, "opt_kwargs": {"caution": True}})
     {'lr': 2, 'opt_kwargs': {'eps': 0.1, 'caution': True}}
@@ -152,7 +155,7 @@ def _merge(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
 
 
 def _replaced_names(settings: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:
-    """Name the `settings` that belong to a schedule or a source of batch sizes which `given` replaces."""
+    """Return the names of the `settings` to drop because `given` picks another schedule or batch method."""
     names = {"sched_kwargs"} if given.get("sched") in ("none", *PLAN_SCHEDULERS) else set()
     was_written = settings.get("batch_schedule") is not None
     method = given.get("method") or ("trade" if trades_by_default(str(given.get("opt"))) else None)

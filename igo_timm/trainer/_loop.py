@@ -1,4 +1,7 @@
-"""The epochs of a run. Its place in them is all that it needs to go on: randomness comes from counters."""
+"""Runs the epochs of our trainer, with their evaluation, callbacks and saves.
+
+Randomness is seeded from counters, so a resumed run needs only its place to draw the same numbers.
+"""
 
 import dataclasses
 import itertools
@@ -35,7 +38,10 @@ _logger = logging.getLogger(__name__)
 
 
 class Tally:
-    """What an epoch notes of its updates. It stays on the device until a save, so no step waits for it."""
+    """Collects the loss and the gradient norm of each update in one epoch, for the epoch's metrics.
+
+    The values stay on the device until they are needed, so that no step waits for them.
+    """
 
     def __init__(self, updates: Sequence[Update], device: torch.device) -> None:
         self.done = 0
@@ -53,6 +59,7 @@ class Tally:
         self.done += 1
 
     def check_finite(self) -> None:
+        """Raise `Diverged`, naming the update, if any loss of the epoch so far is not finite."""
         faults = self._losses.isfinite().logical_not().nonzero()
         if len(faults):
             raise Diverged(
@@ -61,6 +68,7 @@ class Tally:
             )
 
     def summary(self) -> dict[str, Any]:
+        """Return the epoch's counts of updates and samples, and its mean training loss."""
         loss = np.average(self._losses.cpu().numpy(), weights=self._sizes)
         return {
             "updates": self.done,
@@ -72,7 +80,11 @@ class Tally:
     def gradient_summary(
         self, history: Sequence[Mapping[str, Any]], threshold: float, tested: bool
     ) -> dict[str, Any]:
-        """The running mean of the gradient norm from the run's first update, and where it met `threshold`."""
+        """Return the epoch's metrics of the gradient norm: its mean, its maximum and its running mean.
+
+        The running mean starts at the run's first update, in `history`. If the epoch is `tested` and that
+        mean falls to `threshold`, `updates_to_threshold` gives the update at which it did.
+        """
         norms = self._grad_norms.cpu().double().numpy()
         counted = np.flatnonzero(np.isfinite(norms))  # fp16 skips the updates that overflow.
         if not len(counted):
@@ -101,17 +113,19 @@ class Tally:
 
 
 class _Halted(Exception):
-    """A callback has stopped the run, which is saved."""
+    """Raised to leave the training loop after a callback has asked to stop and the run has been saved."""
 
 
 class TrainingLoop:
+    """Trains a run epoch by epoch, and scores, logs and saves it. `signals` collects requests to stop."""
+
     def __init__(self, run: TrainingRun, signals: list[int]) -> None:
         self._run, self._signals = run, signals
         self._last_save = self._last_epoch_save = time.monotonic()
         self._halt = False  # A callback has asked for it, on the main process.
 
     def train(self) -> None:
-        """To the run's end, or until a callback stops it."""
+        """Train until the run ends or a callback stops it. After a signal, save and raise `Interrupted`."""
         run = self._run
         watched = sys.stderr.isatty() or sys.stdout.isatty()  # `accelerate launch` relays stderr by a pipe.
         # The bar counts samples: updates grow, so their count would misjudge the time left.
@@ -143,6 +157,7 @@ class TrainingLoop:
                 self._stop_if(stop, halt)
 
     def _epoch(self, epoch: int) -> dict[str, Any]:
+        """Train what is left of one epoch, score the model, and return the epoch's row of metrics."""
         run = self._run
         updates = self._updates(epoch)
         tally = Tally(updates, run.numerics.device)
@@ -174,7 +189,7 @@ class TrainingLoop:
             return row | run.prober.after_epoch(epoch, optimizer, stage.batch_size)
 
     def _updates(self, epoch: int) -> list[Update]:
-        """With those that a resumed run has behind it, which its timeline leaves out."""
+        """List all updates of an epoch, including those that a run resumed within it has already made."""
         run, timeline = self._run, self._run.driver.run_schedule.timeline
         position = timeline.start_of(run.updates)
         origin = (sum(row["updates"] for row in run.history), epoch * timeline.epoch_samples)
@@ -185,6 +200,7 @@ class TrainingLoop:
         ]
 
     def _train_updates(self, epoch: int, updates: list[Update], tally: Tally, start: float) -> Stage:
+        """Make these updates of an epoch, saving or stopping between them. Return the last one's stage."""
         run = self._run
         order = epoch_order(len(run.data.train), run.settings.seed, epoch)
         shares = [self._share(update, order) for update in updates]
@@ -246,6 +262,7 @@ class TrainingLoop:
             start_training(run.model, run.settings)  # It may have scored the model.
 
     def _share(self, update: Update, order: np.ndarray) -> list[np.ndarray]:
+        """Return the indices of the samples that this process takes of an update, by micro-batch."""
         run = self._run
         share = process_share(update.start % len(order), update.size, run.processes.rank, run.processes.count)
         return [order[places.start : places.stop] for places in run.passes.cut(share)]
@@ -257,7 +274,10 @@ class TrainingLoop:
         )
 
     def _save_or_hold(self) -> bool:
-        """After an epoch. Return whether it was saved."""
+        """Save the epoch that just ended if a save is due, and return whether it was.
+
+        Otherwise its weights are held in memory, for the next save to export.
+        """
         run = self._run
         waited = time.monotonic() - self._last_epoch_save >= 60 * run.settings.save_minutes
         (due,) = run.processes.largest([waited or run.finished])
@@ -273,6 +293,7 @@ class TrainingLoop:
         self._last_save = time.monotonic()
 
     def _stop_if(self, number: int, halt: int) -> None:
+        """End the loop if the signal `number` has arrived, or a callback has asked to `halt`."""
         if number or halt:
             run = self._run
             run.processes.on_main(lambda: draw_curves(run))
@@ -284,6 +305,7 @@ class TrainingLoop:
             raise Interrupted(f"{stopped}. To continue, repeat the command with --resume {run.folder}")
 
     def _report(self, row: dict[str, Any]) -> None:
+        """Send an epoch's row to the trackers, and log a line about it."""
         run = self._run
         if not run.processes.is_main:
             return

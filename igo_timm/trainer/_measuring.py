@@ -1,4 +1,4 @@
-"""Measuring the gradient noise: for `variance="auto"`, `--measure-every` and `igo-timm measure`."""
+"""Measures the gradient noise for `variance="auto"`, `--measure-every` and `igo-timm measure`."""
 
 import logging
 import math
@@ -52,7 +52,7 @@ class Prober:
     loss: Loss | None = None
 
     def starting_constants(self, batch_size: int, earlier: Mapping[str, Any] | None) -> dict[str, Any]:
-        """Measure C² and K at the starting weights, for `variance="auto"`.
+        """Measure the gradient's variance C² and norm K at the starting weights, for `variance="auto"`.
 
         A resumed run takes them from its config, `earlier`.
         """
@@ -158,14 +158,14 @@ class Prober:
             raise IGOError(f"measuring needs at least {least} training samples, not {samples}")
 
     def _why_no_delta(self, optimizer: Optimizer) -> str | None:
-        """Return the reason why this run has no realised δ, or None if it has one."""
+        """Return why this run's realised noise level δ is undefined, or None if it can be measured."""
         if not has_realised_delta(optimizer):
             return f"for {self.settings.opt}, whose step is not a fixed mix of gradient and momentum"
         return None if self.settings.clip_grad is None else "where gradients are clipped"
 
 
 def describe(row: Mapping[str, Any]) -> str:
-    """Put a measurement into words.
+    """Format a measurement of gradient noise as one line of text, with its standard errors or bounds.
 
     >>> describe({"variance": 12.0, "variance_se": 0.5, "grad_norm": 0.1, "grad_norm_is_bound": True})
     'variance 12 ± 0.5, grad_norm at most 0.1'

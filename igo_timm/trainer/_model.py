@@ -1,4 +1,4 @@
-"""The model that a run trains: building it, and the number format and memory layout in which it runs."""
+"""Builds the model that a run trains, and chooses the number format and memory layout in which it runs."""
 
 import difflib
 import os
@@ -106,7 +106,7 @@ def start_training(model: nn.Module, settings: TrainSettings) -> None:
 
 
 def choose_precision(asked: str, model: nn.Module, device: torch.device) -> str:
-    """Return the precision that was asked for, or for `auto` the launcher's, or else bf16 if it is fast."""
+    """Return the precision to run in: `asked`, or for `auto` the launcher's, else bf16 if fast, else fp32."""
     if asked != "auto":
         return asked
     launched = os.environ.get("ACCELERATE_MIXED_PRECISION")  # From `accelerate launch --mixed_precision`.

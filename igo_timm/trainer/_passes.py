@@ -1,4 +1,4 @@
-"""How many samples go through the model at a time: choosing the sizes, and cutting a share into them."""
+"""Chooses the sizes of the micro-batches, and cuts a process's share of an update into them."""
 
 import math
 import os
@@ -138,7 +138,7 @@ class PassChooser:
         return -negated
 
     def _fitting(self, name: str, size: int) -> int:
-        """Halve `size` until it fits, and warn if that changes what a resumed run had for the setting."""
+        """Return `size`, halved until it fits in memory. Warn if a resumed run's `name` must shrink."""
         fitting = self._largest_fitting(size)
         if fitting < size and (before := self._chosen_before(name)):
             warnings.warn(

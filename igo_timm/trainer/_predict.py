@@ -1,4 +1,4 @@
-"""`predict`: a run's stored model on images that have no labels."""
+"""Provides `predict`, which classifies images that have no labels with a run's stored model."""
 
 import io
 import os

@@ -1,4 +1,4 @@
-"""The processes of a run, as Accelerate started them, and what they exchange."""
+"""Starts a run's processes through Accelerate, and exchanges values between them."""
 
 import importlib.metadata
 import os
@@ -24,6 +24,8 @@ _PATIENCE = timedelta(minutes=30)  # For a save or a callback on the main proces
 
 
 class Processes:
+    """Sets up Accelerate, and gives this process's rank and device, and ways to talk to the others."""
+
     def __init__(self, log_with: Sequence[str] = (), device: str | None = None) -> None:
         _check_libraries()
         for plugin in ("DeepSpeed", "FSDP", "Megatron_LM"):
@@ -87,7 +89,7 @@ class Processes:
         return outcome[0]
 
     def largest(self, values: Sequence[int]) -> list[int]:
-        """Each value's maximum over the processes."""
+        """Return the maximum of each of these values over all processes. Every process must call this."""
         if self.count == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.int64, device=self.device)
@@ -95,9 +97,11 @@ class Processes:
         return tensor.tolist()
 
     def sum(self, tensor: Tensor) -> Tensor:
+        """Return the sum of a tensor over all processes. Every process must call this."""
         return self.accelerator.reduce(tensor, "sum") if self.count > 1 else tensor
 
     def copy_from_main(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite these tensors, in every process, with the main process's values."""
         if self.count > 1:
             for tensor in tensors:
                 dense = tensor.detach().contiguous()
@@ -106,6 +110,7 @@ class Processes:
 
 
 def _present_device(name: str) -> torch.device:
+    """Return the device of this name, and refuse one that this machine lacks."""
     present = ["cpu"]
     if kind := torch.accelerator.current_accelerator(check_available=True):
         present += [kind.type, *(f"{kind.type}:{index}" for index in range(torch.accelerator.device_count()))]

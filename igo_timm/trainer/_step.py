@@ -1,4 +1,4 @@
-"""One update: the exact mean gradient of its samples, however they are split."""
+"""Makes one optimizer update from the exact mean gradient of its samples, however they are split."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
@@ -28,7 +28,10 @@ _STATIC_LIBRARIES = ("torch", "torchvision", "timm", "igo_timm")
 
 
 def is_library_code(model: nn.Module) -> bool:
-    """Say whether all of a model's modules are from libraries whose passes always use the same parameters."""
+    """Tell whether all of a model's modules come from torch, torchvision, timm or this package.
+
+    Such a model is taken to use the same parameters in every pass.
+    """
     return all(type(module).__module__.partition(".")[0] in _STATIC_LIBRARIES for module in model.modules())
 
 
@@ -258,7 +261,7 @@ class CompiledLoss:
 
 
 class WeightAverage:
-    """The moving average of the weights, whose horizon in samples does not move with the batch."""
+    """Keeps an exponential moving average of the weights, whose horizon in samples ignores the batch size."""
 
     def __init__(self, model: nn.Module, settings: TrainSettings, run_schedule: RunSchedule) -> None:
         if any(parameter.element_size() < 4 for parameter in model.parameters()):
@@ -269,6 +272,9 @@ class WeightAverage:
 
     @torch.no_grad()
     def follow(self, update: Update) -> None:
-        """Average in the weights after an update, with the decay of the k updates that it stands for."""
+        """Move the average towards the weights after an update.
+
+        An update of k starting batches uses the decay to the power k.
+        """
         decay = self._ema.get_decay(self._run_schedule.baseline.count_before(update.end))
         self._ema.apply_update_(self._model, decay ** self._run_schedule.growth(update))

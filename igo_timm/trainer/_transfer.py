@@ -1,4 +1,4 @@
-"""Starting from trained weights: an earlier run's, perhaps for other classes, and a frozen backbone."""
+"""Starts a model from an earlier run's weights, perhaps for other classes, and freezes its backbone."""
 
 import logging
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ def source_info(path: str) -> DataInfo:
 
 
 def starting_info(model: str, settings: TrainSettings) -> DataInfo | None:
-    """Return the `DataInfo` of the run whose weights a new one starts from, or None if they are no run's."""
+    """Return the `DataInfo` of the run that trained a new run's starting weights, or None if no run did."""
     if settings.init_from:
         return source_info(settings.init_from)
     if file := settings.model_kwargs.get("checkpoint_path"):

@@ -1,4 +1,4 @@
-"""Trial passes before a run: whether the model fits the data, and what fits in memory."""
+"""Makes trial passes before a run, to see whether the model suits the data and what fits in memory."""
 
 import math
 import re

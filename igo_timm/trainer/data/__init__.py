@@ -1,1 +1,1 @@
-"""Data sets: their sources, the order of their samples, and their augmentation."""
+"""This package reads image data sets, divides them into splits, and serves them as augmented batches."""

@@ -1,4 +1,4 @@
-"""From sample indices to the model's batches on the device: fetched, augmented and normalised."""
+"""Turns sample indices into the model's batches on the device: fetched, augmented and normalised."""
 
 import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -135,7 +135,7 @@ class Split:
             )
 
     def _draws(self, epoch: int, purpose: Purpose = Purpose.AUGMENTATION) -> np.ndarray:
-        """Return one random word for each sample of the split, for this epoch and purpose."""
+        """Return one random 64-bit number for each sample of the split, for this epoch and purpose."""
         return sample_draws(len(self), self._seed, epoch, purpose)
 
     @cached_property
@@ -191,12 +191,15 @@ class BatchAugmenter:
         self._canvas = self._sources = torch.empty(0)
 
     def choices(self, draws: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Turn one random word per sample into the crop's top and left, the flip and the angle's index."""
+        """Turn one random number per sample into the crop's top and left, the flip and the angle's index."""
         shape = (_SHIFTS, _SHIFTS, 2, len(self.angles))
         return np.unravel_index((draws % np.prod(shape, dtype=np.uint64)).astype(np.int64), shape)
 
     def parameters(self, draws: np.ndarray) -> np.ndarray:
-        """Return the two rows that `apply_` takes: each sample's warp and shift."""
+        """Turn one random number per sample into the two rows that `apply_` takes.
+
+        The first row picks each sample's flip and rotation from a table, and the second is its crop's offset.
+        """
         top, left, flip, angle = self.choices(draws)
         return np.stack([flip * len(self.angles) + angle, top * self._stride + left])
 

@@ -1,4 +1,4 @@
-"""Splits decoded once, and kept in the `datasets` cache under the hash of all that they depend on."""
+"""Decodes a split once, and keeps its pixels in the `datasets` cache under a hash of all their inputs."""
 
 import contextlib
 import logging

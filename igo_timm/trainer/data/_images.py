@@ -1,4 +1,4 @@
-"""From an encoded file to upright 8-bit pixels at the model's input size.
+"""Decodes image files to upright 8-bit pixels at the model's input size.
 
 Pixels are packed, so that moving one is a single look-up: a grey one is a uint8, and a colour one an int32
 whose bytes are red, green, blue and one unused.
@@ -91,7 +91,7 @@ def image_bytes(in_chans: int, input_size: list[int]) -> int:
 
 
 def seed_global_generators(draw: int) -> None:
-    """Seed `random`, NumPy and torch from one random word, each with another part of it.
+    """Seed `random`, NumPy and torch from one random 64-bit number, each with another part of it.
 
     Equal seeds would tie the crop to the flip. `reseed` would do as well, but would change stored runs.
     """
@@ -255,7 +255,7 @@ def _narrowed(image: Image.Image, wanted: Sequence[float] | None) -> Image.Image
 
 
 def _on_ground(image: Image.Image, mode: str) -> Image.Image:
-    """Lay a transparent picture on white; on black if white would hide it; on grey if both would."""
+    """Blend a transparent image onto a white background, or a black or grey one if white would hide it."""
     colours, alpha = image.convert(mode), image.getchannel("A")
     least, most = cast(tuple[int, int], alpha.getextrema())
     if least == 255 or most == 0:  # Some programs write an alpha channel and leave it empty.

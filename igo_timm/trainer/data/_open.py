@@ -1,4 +1,4 @@
-"""Opening a data set for a run, with the preprocessing that suits it and the model."""
+"""Opens a data set for a run, with the preprocessing that suits it and the model."""
 
 import logging
 import warnings
@@ -120,7 +120,10 @@ def open_data(
 def _describe(
     selection: Selection, settings: DataSettings, model_cfg: Mapping[str, Any], pretrained: bool
 ) -> DataInfo:
-    """Choose the preprocessing. Without `pretrained`, mean and std are neutral until they are measured."""
+    """Choose a new run's classes and preprocessing from its data and the model's config.
+
+    Without `pretrained`, the mean and std are placeholders, which the caller replaces by measured ones.
+    """
     class_names = _class_names(selection)
     in_chans, *input_size = model_cfg.get("input_size") or (3, 224, 224)
     crop_pct, crop_mode = model_cfg.get("crop_pct") or 0.875, model_cfg.get("crop_mode") or "center"

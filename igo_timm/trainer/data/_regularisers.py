@@ -1,4 +1,4 @@
-"""timm's AutoAugment, random erasing and mixup, made to draw from our counters and to take any batch."""
+"""Adapts timm's AutoAugment, random erasing and mixup to draw from our seeds and to take any batch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -34,9 +34,9 @@ def check_auto_augment(policy: str | None) -> None:
 def erase_(
     images: Tensor, draws: np.ndarray, settings: DataSettings, upload: Callable[[Tensor], Tensor]
 ) -> None:
-    """Erase parts of normalised images in place. One random word per image decides all that happens to it.
+    """Apply timm's random erasing to normalised images in place, seeding each from its entry in `draws`.
 
-    timm draws on blank sheets, which go to the device together, so nothing waits for it.
+    timm erases blank tensors on the CPU, which go to the device together, so that nothing waits for it.
     """
     chosen = np.flatnonzero(draws / 2**64 < settings.reprob)
     sheets = torch.full((len(chosen), *images.shape[1:]), torch.nan, dtype=images.dtype)

@@ -1,4 +1,4 @@
-"""One split's rows: which columns to read, the labels as class names, and the image files on demand."""
+"""Finds a split's columns of images and labels, and reads the labels as names and the images on demand."""
 
 import itertools
 import unicodedata
@@ -120,7 +120,10 @@ class Labels:
 
 
 def read_labels(split: datasets.Dataset, key: str) -> Labels:
-    """Read a column without touching the images. A missing column leaves every row without a label."""
+    """Read the column `key` as class labels, without touching the images.
+
+    If the column is missing, no row has a label.
+    """
     if key not in split.column_names:
         return Labels([], np.full(len(split), NO_LABEL), declared=False)
     column = read_column(split, key)
@@ -212,7 +215,7 @@ class Samples:
         return self[np.arange(count) * len(self) // max(count, 1)]
 
     def encoded(self) -> Iterator[tuple[bytes, str]]:
-        """Yield each sample's file, and how to name it in an error."""
+        """Yield the bytes of each sample's image file, and how to name that image in an error."""
         for start in range(0, len(self), _ROWS_PER_READ):
             rows = self.rows[start : start + _ROWS_PER_READ].tolist()
             is_run = rows == list(range(rows[0], rows[0] + len(rows)))

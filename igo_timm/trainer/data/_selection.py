@@ -1,4 +1,4 @@
-"""Choosing the rows to train on and those to evaluate on, and holding some out where need be."""
+"""Chooses the rows to train on and those to evaluate on, and holds some out where need be."""
 
 import logging
 import warnings
@@ -83,7 +83,10 @@ def select_for_training(
 
 
 def _may_have_trained_on(run: DataInfo, samples: Samples, limit: float) -> bool:
-    """Tell whether `run` may have trained on any of the samples whose keys are up to `limit`."""
+    """Tell whether `run` may have trained on any of the samples that a holdout up to `limit` would take.
+
+    A sample is held out if its key, a hash of its file from 0 to 1, is at most `limit`.
+    """
     if np.isin([key for key in run.earlier_keys if key <= limit], samples.keys).any():
         return True
     if not run.trained_keys:  # An earlier release kept nothing to know its images by.
@@ -104,7 +107,7 @@ def _trained_on_some(run: DataInfo, evaluation: Samples, train: Samples | None) 
 
 
 def _ignored_split_column(run: DataInfo, rows: datasets.Dataset, train: Samples) -> bool:
-    """Tell whether `run` is an earlier release's, which took all rows of this data for one split.
+    """Tell whether `run` trained on this data's evaluation rows, as its release ignored the column `split`.
 
     The few images that a run remembers may all miss a small evaluation split, so this goes by the counts.
     """
@@ -157,7 +160,11 @@ def select_for_scoring(
 
 
 def _never_trained_on(run: DataInfo, samples: Samples) -> Samples:
-    """Return the samples that the run would have held out, of its own data with images added or removed."""
+    """Return those of the samples that the run cannot have trained on, as it would have held them out.
+
+    This is for the run's own data, after images were added or removed. A run that stored no hashes gets all
+    the samples, with a warning.
+    """
     if not run.trained_keys:
         _logger.warning(
             "This is not the data that the run held a part out of, so all of the split %r is scored. "

@@ -1,4 +1,4 @@
-"""What a user can say about the data, and what a run records of it. It imports nothing slow."""
+"""Defines the settings for the data, and what a run records of its data. It imports nothing slow."""
 
 from dataclasses import dataclass, field
 
@@ -22,7 +22,7 @@ READS_AS_TYPED = 2  # Labels stay text, no row is dropped in doubt, and a column
 
 @dataclass(frozen=True)
 class DataSettings:
-    """How to read a data set. A field left at `None` follows the data."""
+    """The user's settings for reading and augmenting a data set. A field left at `None` follows the data."""
 
     dataset_config: str | None = setting(None, "a Hub data set's config name (default: its default config)")
     dataset_revision: str | None = setting(None, "a Hub data set's branch, tag or commit (default: main)")

@@ -1,4 +1,4 @@
-"""From what the user gave as `dataset` to named splits: the Hub, parquet files and folders."""
+"""Loads the `dataset` that a user gave, from the Hub, parquet files or folders, as named splits."""
 
 import glob
 import os
@@ -38,7 +38,7 @@ _ALLOWED = "--dataset takes a Hub name, parquet files, a save_to_disk folder or 
 
 
 def load_splits(source: DatasetSource, settings: DataSettings, reading: int) -> dict[str, datasets.Dataset]:
-    """Return the splits that have rows. Only a Hub name touches the network.
+    """Load a data set, and return its non-empty splits by name. Only a Hub name touches the network.
 
     `reading` is the version of the rules by which the run reads its data.
     """
@@ -343,7 +343,7 @@ def _is_nested(tree: _Tree) -> bool:
 
 
 def _unwrap(tree: _Tree) -> _Tree:
-    """Step into a lone folder of folders, as unpacking an archive leaves."""
+    """Return a tree of images without the lone folders that wrap it, such as unpacking an archive leaves."""
     children = _children(tree)
     if len(children) == 1 and _is_nested(tree):
         (child,) = children.values()

@@ -1,4 +1,4 @@
-"""A column that gives each row's split, in a table beside the images or in a data set of one split."""
+"""Divides rows into splits by a column, in a table beside the images or in a data set of one split."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -90,7 +90,10 @@ def read_split_names(rows: datasets.Dataset, key: str, settings: DataSettings) -
 
 
 def unknown_splits(names: set[str], settings: DataSettings) -> set[str]:
-    """Return the names whose rows would be dropped: `trian`, or `train2` or `training` beside `train`."""
+    """Return the split names that neither training nor evaluation would use, whose rows would be lost.
+
+    Such are `trian`, and `train2` or `training` beside `train`.
+    """
     roles = Counter(map(split_role, names))
     unknown = set()
     for name in names - {settings.train_split, settings.val_split}:

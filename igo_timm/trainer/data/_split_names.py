@@ -1,4 +1,4 @@
-"""Telling from a split's name, however it is spelt, whether it is for training or for evaluation."""
+"""Tells from a split's name, however it is spelt, whether it is for training or for evaluation."""
 
 import re
 from collections.abc import Collection
@@ -25,12 +25,15 @@ def split_role(name: str) -> str | None:
 
 
 def is_plain_split_name(name: str) -> bool:
-    """Tell whether a name is a role's word and nothing else: `Train` is, and `train_extra` is not."""
+    """Tell whether a name is just a usual word for a split: `Train` is, and `train_extra` is not."""
     return name.lower() in _ROLES
 
 
 def find_split(names: Collection[str], role: str, flag: str) -> str | None:
-    """Return the split that plays a role, if any. A plain `train` wins over `train_extra`."""
+    """Return the name of the split for a role (train, validation or test), or None.
+
+    A plain `train` wins over `train_extra`. Several candidates are an error, which recommends `flag`.
+    """
     found = [name for name in names if split_role(name) == role]
     found = [name for name in found if is_plain_split_name(name)] or found
     if len(found) > 1:

@@ -1,4 +1,4 @@
-"""Tables beside the images: reading labels and splits from metadata, and noticing other tables of them."""
+"""Reads labels and splits from metadata tables beside the images, and notices other tables that list them."""
 
 import csv
 import glob
@@ -66,7 +66,10 @@ def is_metadata(file: str, reading: int) -> bool:
 
 
 def read_metadata(tables: Sequence[Path], settings: DataSettings, reading: int) -> Metadata:
-    """Join the tables that have a column of labels, by the version `reading` of the rules."""
+    """Read a folder's metadata tables, and join those that have labels into one set of rows.
+
+    `reading` is the version of the rules by which the run reads its data.
+    """
     as_typed = reading >= READS_AS_TYPED
     parts, failure = [], None
     for table in tables:
@@ -195,7 +198,10 @@ def _with_images(rows: datasets.Dataset, folder: Path, input_key: str | None) ->
 
 
 def _read_with_guessed_types(table: Path) -> datasets.Dataset:
-    """Read a table as runs of `READS_TABLES` did: through `datasets`, for which the label 007 is 7."""
+    """Read a metadata table through `datasets`, which guesses types, so that the label 007 becomes 7.
+
+    Stored runs of the version `READS_TABLES` read their tables in this way.
+    """
     cache = cache_entry("metadata", (str(table), table.read_bytes()))
     try:
         # Unlike `load_dataset`, the builder reports no download count over the network.
@@ -250,7 +256,10 @@ def _require_one_spelling(names: Sequence[str]) -> None:
 
 
 def refuse_other_tables(others: Sequence[str], images: Sequence[str]) -> None:
-    """Stop if one of the `others` lists the images, since the folders may then be no classes."""
+    """Raise an error if one of the files `others` is a table that lists the images.
+
+    It may hold their labels, and the folders' names would then not be the classes.
+    """
     tables = [Path(file) for file in others if file.lower().endswith(_TABLE_SUFFIXES)]
     names = {image.rpartition(os.sep)[2].lower() for image in images} if tables else set()
     stems = {name.rpartition(".")[0] for name in names}

@@ -1,4 +1,4 @@
-"""Loader workers that outlast a signal to the whole job, but not their parent."""
+"""Runs loader workers that outlast a signal to the whole job, but not their parent."""
 
 import atexit
 import contextlib

@@ -1,1 +1,1 @@
-"""Grids of runs, and the summaries that turn them into the paper's figures and tables."""
+"""This package trains grids of runs, and summarises them as the paper's figures and tables."""

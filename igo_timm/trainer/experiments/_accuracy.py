@@ -1,4 +1,4 @@
-"""The summaries that compare accuracy: by training curves, and against batch size."""
+"""Makes the summaries that compare accuracy: by training curves, and against batch size."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,7 +31,7 @@ _NOTE = (
 
 
 def summarise_curves(outcomes: Sequence[RunOutcome]) -> Summary:
-    """One figure of curves per group, with a line per label."""
+    """Summarise a grid as a table and training curves, with a figure per group and a line per label."""
     figures, overview, by_updates, rows = {}, [], [], []
     for group, members in grouped(outcomes, attrgetter("run.group")).items():
         lines = {}
@@ -51,13 +51,14 @@ def summarise_curves(outcomes: Sequence[RunOutcome]) -> Summary:
 
 
 def _by_updates(label: str, seeds: Sequence[Rows]) -> Series:
+    """Build the line of mean accuracy against the number of updates made."""
     updates, accuracy = (by_epoch(label, seeds, key) for key in ("updates", "eval_top1"))
     done = dict(zip(updates.x, accumulate(count or 0 for count in updates.y), strict=True))
     return replace(accuracy, x=[done.get(epoch, 0) for epoch in accuracy.x])
 
 
 def summarise_batch_sweep(outcomes: Sequence[RunOutcome]) -> Summary:
-    """Accuracy and loss against batch size, with a line per group."""
+    """Summarise a grid as a table and plots of final accuracy and loss by batch size, a line per group."""
     sized, notes = at_real_batch_sizes(outcomes)
     rows = [
         {"group": group, "batch_size": batch_size, **_results(seeds)}
@@ -73,6 +74,7 @@ def summarise_batch_sweep(outcomes: Sequence[RunOutcome]) -> Summary:
 
 
 def against_batch(rows: Rows, key: str) -> list[Series]:
+    """Build one line for each group of rows, of the column `key` against the batch size."""
     series = []
     for group, own in grouped(rows, itemgetter("group")).items():
         own.sort(key=itemgetter("batch_size"))
@@ -82,6 +84,7 @@ def against_batch(rows: Rows, key: str) -> list[Series]:
 
 
 def run_columns(outcome: RunOutcome) -> dict[str, Any]:
+    """Return the columns that identify a run in a table: its group, label and seed."""
     return {"group": outcome.run.group, "label": outcome.run.label, "seed": outcome.run.seed}
 
 
@@ -112,6 +115,7 @@ def _finished(seeds: Sequence[RunOutcome]) -> list[Rows]:
 
 
 def _results(seeds: Sequence[RunOutcome]) -> dict[str, Any]:
+    """Return one setting's row of a table: its counts of seeds, and its results over those that finished."""
     finished, ended = list(map(final_results, _finished(seeds))), sum(outcome.ended for outcome in seeds)
     means = summarised(finished, *_RESULTS, *added_by_callbacks(seeds))
     return {"seeds": ended, "diverged": ended - len(finished), **means}

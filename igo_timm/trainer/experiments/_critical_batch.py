@@ -1,4 +1,4 @@
-"""The summary that finds the critical batch size, and the C² and K that follow from it."""
+"""Makes the summary that finds the critical batch size, and from it the gradient's variance and norm."""
 
 from collections.abc import Sequence
 from operator import attrgetter, itemgetter
@@ -32,6 +32,7 @@ _NOTES = (
 
 
 def check_critical_run(run: RunSettings) -> None:
+    """Refuse a run's settings if the critical batch size cannot be found from them."""
     train = run.train
     if formula_of(train.opt, train.momentum, run.plan.variant or "paper") == UNCOVERED:
         raise IGOError(f"proposition 3.1 covers SGD, SHB and the paper's QHM, not {train.opt} as it is here")
@@ -45,6 +46,7 @@ def check_critical_run(run: RunSettings) -> None:
 
 
 def summarise_critical_batch(outcomes: Sequence[RunOutcome]) -> Summary:
+    """Summarise the steps that each batch size took to reach the gradient norm ε, and find the cheapest."""
     outcomes, notes = at_real_batch_sizes(outcomes)
     runs = [_run_row(outcome) for outcome in outcomes]
     added = added_by_callbacks(outcomes)
@@ -91,13 +93,17 @@ def _run_row(outcome: RunOutcome) -> dict[str, Any]:
 
 
 def _is_too_early(outcome: RunOutcome, steps: int) -> bool:
-    """A large batch's gradient can be under ε before the network has learnt, and would then win."""
+    """Tell whether a run reached the gradient norm ε before it had learnt, so that its steps mean nothing.
+
+    That is so if it passed its first test, or if its loss had not halved. A large batch could otherwise win.
+    """
     metrics = outcome.metrics
     untested = sum(row["updates"] for row in metrics[: outcome.run.settings["stop_after_epochs"]])
     return steps <= untested + 1 or metrics[-1]["train_loss"] > metrics[0]["train_loss"] / 2
 
 
 def _over_seeds(seeds: Rows, added: Sequence[str]) -> dict[str, Any]:
+    """Combine the rows of one batch size's seeds into one row of means and counts."""
     states = [run["state"] for run in seeds]
     return {
         "group": seeds[0]["group"],
@@ -113,7 +119,7 @@ def _over_seeds(seeds: Rows, added: Sequence[str]) -> dict[str, Any]:
 
 
 def _uncounted(runs: Rows, key: str) -> list[Series]:
-    """Mark where each run reached ε too early, or ended short of it. Groups are set a little apart."""
+    """Return plot markers for the runs that reached ε too early or never, each group's shifted a little."""
     groups = list(dict.fromkeys(run["group"] for run in runs))
     return [
         Series(
@@ -128,6 +134,7 @@ def _uncounted(runs: Rows, key: str) -> list[Series]:
 
 
 def _constants(outcomes: Sequence[RunOutcome], rows: Rows, paper_model: str) -> dict[str, Any]:
+    """Return one optimizer's critical batch size, variance C² and gradient norm K, beside the paper's."""
     candidates = [row for row in rows if row["sfo"] is not None and not row["too_early"]]
     best = min(candidates, key=lambda row: row["sfo"], default=None)
     by_size = {outcome.run.batch_size: outcome.run.settings for outcome in outcomes}
@@ -159,6 +166,7 @@ def _constants(outcomes: Sequence[RunOutcome], rows: Rows, paper_model: str) -> 
 
 
 def _caveat(best: Any, rows: Rows) -> str | None:
+    """Return the reasons to doubt that the row `best` has the critical batch size, or None."""
     early = [str(row["batch_size"]) for row in rows if row["too_early"]]
     sizes = [row["batch_size"] for row in rows if not row["too_early"]]
     caveats = [f"without batch {', '.join(early)}, under ε too early"] if early else []

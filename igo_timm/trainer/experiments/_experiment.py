@@ -1,4 +1,4 @@
-"""An experiment, which is a grid's runs, and the pages that say what experiments have shown so far."""
+"""Defines an experiment, which is a grid's runs, and writes the pages that show its results so far."""
 
 import re
 import time
@@ -33,6 +33,8 @@ _NEEDED_SETTINGS = {
 
 @dataclass(frozen=True)
 class Experiment:
+    """A grid's runs, with the `kind` of summary to make of them and the folder that it goes in."""
+
     kind: str
     folder: Path
     description: str
@@ -41,7 +43,7 @@ class Experiment:
     departures: Rows = ()
 
     def check(self) -> None:
-        """Before any run, since a summary that cannot be made would otherwise show only after the last."""
+        """Refuse runs whose settings are invalid or do not suit this summary, before any is trained."""
         runs = [run for run in self.runs if run.seed == self.runs[0].seed]
         needed = _NEEDED_SETTINGS.get(self.kind, ())
         for run in runs:
@@ -54,6 +56,7 @@ class Experiment:
             raise IGOError(f"the {self.kind} summary takes one run per group and batch_size; use more groups")
 
     def summary(self, outcomes: Sequence[RunOutcome]) -> Summary:
+        """Summarise these outcomes, with notes on unfinished runs and on departures from the paper."""
         shown = [each for each in outcomes if each.ended or (each.metrics and self.kind == "curves")]
         summary = SUMMARIES[self.kind](shown) if shown or not self.runs else Summary({})
         left = [
@@ -72,7 +75,7 @@ class Experiment:
         return replace(summary, description=self.description, caption=caption)
 
     def _departures_as_run(self, precision: str) -> Rows:
-        """Return the departures, with the precision that the runs took in place of the one asked for."""
+        """List the settings that differ from paper scale, with the precision that the runs really took."""
         rows = [
             {**row, "here": precision} if precision and row["setting"] == "precision" else row
             for row in self.departures
@@ -82,7 +85,7 @@ class Experiment:
 
 @dataclass
 class Pages:
-    """The summaries of a command's experiments.
+    """Writes the summary page of each of a command's experiments.
 
     With `folders`, the page in `output` gathers theirs, also those that another command wrote.
     `other_networks` gives the model of each folder whose experiment this command leaves out for its network.
@@ -97,7 +100,11 @@ class Pages:
     _table: Rows = ()
 
     def publish(self, until: float, finished_only: bool = False) -> Rows:
-        """Return the main table. Of several pages, those that would not be done by the time `until` wait."""
+        """Bring the summary pages up to date, and return the table to print: the results, or the progress.
+
+        Of several experiments, one is skipped if its page would not be written by the monotonic time `until`.
+        `finished_only` skips those with unfinished runs.
+        """
         try:
             with FileLock(self.output / ".pages.lock"):  # Or one shard's page could replace a newer one.
                 progress = [self._publish(each, until, finished_only) for each in self.experiments]
@@ -116,6 +123,7 @@ class Pages:
             raise IGOError(f"cannot write the summary in {self.output}: {error.strerror or error}") from error
 
     def _publish(self, experiment: Experiment, until: float, finished_only: bool) -> dict[str, Any]:
+        """Update one experiment's page, unless it is to be skipped, and return its row of progress."""
         start, outcomes = time.monotonic(), [read_outcome(run) for run in experiment.runs]
         left = sum(not outcome.ended for outcome in outcomes)
         row = {"experiment": experiment.folder.name, "runs": len(outcomes), "unfinished": left}
@@ -134,6 +142,6 @@ class Pages:
 
 
 def _section(folder: Path) -> str:
-    """The page in `folder`, as a part of the page in the folder above."""
+    """Return the summary.md in `folder`, with its headings and image links adapted to the parent's page."""
     text = re.sub(r"(?m)^#", "##", (folder / "summary.md").read_text("utf-8").strip())
     return re.sub(r"(?m)^(!\[.*\]\()", rf"\g<1>{folder.name}/", text)

@@ -1,4 +1,4 @@
-"""A grid's runs: their settings, their cost, and their division into shards."""
+"""Expands a grid into its runs, estimates their cost, and divides them into shards."""
 
 import itertools
 import re
@@ -27,7 +27,7 @@ _SAVE_MINUTES = 2  # On a GPU, a save takes nearly as long as an epoch of CIFAR-
 
 @dataclass(frozen=True)
 class GridRun:
-    """One call of `train`, for the grid in the folder `grid`."""
+    """One run of a grid: its group, its label and its settings for `train`. `grid` is the grid's folder."""
 
     grid: Path
     group: str
@@ -46,6 +46,7 @@ class GridRun:
         return {"save_minutes": _SAVE_MINUTES} | given
 
     def checked(self, **defaults: Any) -> RunSettings:
+        """Validate the run's settings, with `defaults` for those that it leaves out, and return them."""
         given = {name: value for name, value in self.keywords.items() if name != "dataset"}
         return check_run(**defaults | given)
 
@@ -67,7 +68,10 @@ class GridRun:
 
     @property
     def cost(self) -> float:
-        """A rough count of training samples. It reads no data, so every machine finds the same shards."""
+        """A rough estimate of the run's work, in training samples, by which shards are balanced.
+
+        It reads no data, so every machine finds the same shards.
+        """
         samples = self.settings.get("train_num_samples") or 50_000
         scored = self.settings.get("val_num_samples") or 10_000
         epoch = samples * (1 + _UPDATE_COST / self.batch_size) + EVALUATION_COST * scored
@@ -75,13 +79,17 @@ class GridRun:
 
 
 def file_name(text: str) -> str:
+    """Turn text into a safe file name in small letters."""
     return re.sub(r"[^a-z0-9._-]+", "_", text.lower()).strip("._")
 
 
 def make_runs(
     grid: Path, cells: Sequence[Cell], seeds: int, overrides: Mapping[str, Any], first_seed: int = 0
 ) -> list[GridRun]:
-    """Every cell at every seed. One seed's runs come before the next's."""
+    """Make one run for each of a grid's cells at each seed, with `overrides` applied to all.
+
+    A cell is one run's settings. One seed's runs come before the next's.
+    """
     check_whole("--seeds", seeds, at_most=MAX_SEEDS)
     check_whole("--first-seed", first_seed, at_least=0, at_most=2**32)
     if not cells or not all(name in cell for cell in cells for name in ("group", "label", "epochs")):
@@ -109,7 +117,10 @@ def make_runs(
 
 
 def shard_of(runs: Sequence[GridRun], shard: str) -> list[GridRun]:
-    """Shard I/N's runs, in their order. The longest run that is left goes to the shard with least work."""
+    """Divide the runs into N parts of about equal cost, and return the part that `shard`, "I/N", names.
+
+    The runs keep their order.
+    """
     match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", shard)
     if not match or int(match[1]) >= int(match[2]):
         raise IGOError(f"--shard must be I/N with I from 0 to N - 1, such as 0/2 or 1/2, not {shard!r}")
@@ -122,7 +133,7 @@ def shard_of(runs: Sequence[GridRun], shard: str) -> list[GridRun]:
 
 
 def departures(runs: Sequence[GridRun], paper_runs: Sequence[GridRun]) -> list[dict[str, str]]:
-    """The settings whose values differ between a grid and the same grid at paper scale."""
+    """Return a table of the settings whose values differ between a grid and the same grid at paper scale."""
 
     def values(some_runs: Sequence[GridRun], name: str) -> str:
         found = [run.settings[name] for run in some_runs if name in run.settings]

@@ -1,4 +1,4 @@
-"""How far a grid's run has come, recorded in its folder so that any shard, on any machine, can read it."""
+"""Records in its folder how a grid's run ended, and reads that back for any shard on any machine."""
 
 import json
 from collections import Counter
@@ -29,7 +29,11 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class RunOutcome:
-    """`diverged` is the trainer's message. `conditions` are what its machine chose, or found on its disk."""
+    """What one run of a grid has produced so far: its metrics, and whether it has ended or diverged.
+
+    `diverged` is the trainer's error message. `conditions` are what may differ between machines, such as the
+    precision and the data's fingerprint.
+    """
 
     run: GridRun
     metrics: Rows
@@ -39,6 +43,7 @@ class RunOutcome:
 
 
 def record_end(run: GridRun, diverged: str | None) -> None:
+    """Write the files that mark a run as ended, with its settings, its metrics and any divergence."""
     end = {"diverged": diverged, "settings": _recorded(run)}
     result = {"settings": _recorded(run, portable=True), "conditions": _conditions(run.folder)}
     write_json(run.folder / _RESULT_FILE, end | result | {"metrics": read_metrics(run.folder)})
@@ -46,7 +51,7 @@ def record_end(run: GridRun, diverged: str | None) -> None:
 
 
 def read_outcome(run: GridRun) -> RunOutcome:
-    """It is an error if the folder holds a run with other settings."""
+    """Read from its folder how far a grid's run has come. Refuse a folder that holds other settings."""
     folder, metrics = run.folder, checked_metrics(run.folder)
     has_ended = any((folder / name).exists() for name in (OUTCOME_FILE, _RESULT_FILE))
     if not has_ended and (config := earlier_config(folder, resume=True)):
@@ -73,6 +78,10 @@ def read_outcome(run: GridRun) -> RunOutcome:
 
 
 def read_record(path: Path, **kinds: type) -> dict[str, Any] | None:
+    """Read a file that `record_end` wrote, or return None if it is missing.
+
+    The result has `settings`, `diverged`, and each key of `kinds`, converted to the type given there.
+    """
     try:
         record = json.loads(path.read_bytes())
         parts = {name: kind(record[name]) for name, kind in ({"settings": dict} | kinds).items()}
@@ -86,6 +95,7 @@ def read_record(path: Path, **kinds: type) -> dict[str, Any] | None:
 
 
 def checked_metrics(folder: Path) -> Rows:
+    """Read a run's metrics.jsonl, and refuse rows that do not hold an epoch's numbers."""
     return _checked(read_metrics(folder), folder / "metrics.jsonl")
 
 
@@ -101,7 +111,10 @@ def _checked(metrics: Rows, path: Path) -> Rows:
 
 
 def at_real_batch_sizes(outcomes: Sequence[RunOutcome]) -> tuple[list[RunOutcome], list[str]]:
-    """The outcomes under the batch sizes that the trainer used, and a note if it capped or rounded any."""
+    """Relabel outcomes with the batch sizes that the trainer really used, after capping or rounding.
+
+    Runs that thereby become equal are kept once. Return the outcomes, and a note if any size changed.
+    """
     real = {}
     for outcome in outcomes:
         asked = outcome.run.settings["batch_size"]
@@ -127,7 +140,11 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Any]) -> dict[Any, list
 
 
 def with_one_rule(cells: Sequence[Cell], grid: Path) -> list[Cell]:
-    """Left to itself, the trainer would give few shapes to a trade, and not to the runs beside it."""
+    """Default each cell's `few_shapes` to "never", so that all runs of a grid cut their batches alike.
+
+    The trainer's own default differs between a traded run and the others. A grid whose stored runs began
+    without that setting goes on without it.
+    """
     begun = [read_config(path.parent)["settings"] for path in grid.glob("runs/*/config.json")]
     if all(settings.get("few_shapes") for settings in begun):
         return [{"few_shapes": "never", **cell} for cell in cells]
@@ -137,6 +154,7 @@ def with_one_rule(cells: Sequence[Cell], grid: Path) -> list[Cell]:
 
 
 def _conditions(folder: Path) -> dict[str, str]:
+    """Return what a run's config says of its precision, data, version and micro-batch."""
     if not (folder / "config.json").exists():
         return {}
     config = read_config(folder)
@@ -157,7 +175,7 @@ def precisions_used(outcomes: Sequence[RunOutcome]) -> str:
 
 
 def condition_notes(outcomes: Sequence[RunOutcome]) -> list[str]:
-    """What may differ between the runs of one grid, and yet changes their results."""
+    """Write a note for each way in which a grid's runs differ in precision, data, version or micro-batch."""
     notes = []
     for name in dict.fromkeys(name for each in outcomes for name in each.conditions if name != _PASSES):
         counts = Counter(each.conditions[name] for each in outcomes if name in each.conditions)
@@ -176,7 +194,10 @@ def condition_notes(outcomes: Sequence[RunOutcome]) -> list[str]:
 
 
 def _recorded(run: GridRun, portable: bool = False) -> dict[str, Any]:
-    """The settings as they come back from JSON."""
+    """Return the run's settings that affect its result, in the form in which JSON gives them back.
+
+    If `portable`, the data set's path is cut to its name.
+    """
     settings = {name: value for name, value in run.settings.items() if name not in FREE_SETTINGS}
     if portable:
         settings["dataset"] = PurePath(settings["dataset"]).name

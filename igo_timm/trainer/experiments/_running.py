@@ -1,4 +1,4 @@
-"""Training a grid's runs: in this process, or in jobs that it starts and stops."""
+"""Trains a grid's runs, in this process or in jobs that it starts and stops."""
 
 import gc
 import logging
@@ -65,10 +65,11 @@ def train_in_jobs(
     seconds_left: Callable[[], float],
     after_run: Callable[[], object],
 ) -> None:
-    """Each job takes the next run when it is free, and is stopped in time to end as no seconds are left.
+    """Train the runs in `count` child processes, each of which takes the next run when it is free.
 
-    A job whose run fails ends, which leaves more memory to the others, and they go on.
-    `command` gives a job its log and its exit code.
+    The jobs are stopped in time to save before `seconds_left()` reaches 0. A job whose run fails ends, and
+    the others go on. `command` gives a job its log and its exit code, and `after_run` is called whenever a
+    job takes a run.
     """
     _check_callbacks_can_be_sent(runs)
     context: Any = multiprocessing.get_context(_START_METHOD)
@@ -115,6 +116,8 @@ def saved_progress(runs: Sequence[GridRun]) -> set[Path]:
 
 
 def _job(number: int, count: int, runs: Sequence[GridRun], taken: Any, lock: Any, command: Command) -> None:
+    """Train one run after another in a child process, until none is left or the parent dies."""
+
     def stop_with_parent(parent: Any) -> None:
         parent.join()
         os.kill(os.getpid(), signal.SIGTERM)

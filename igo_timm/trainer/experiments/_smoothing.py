@@ -1,4 +1,4 @@
-"""The paper's figures that need no training, and graduation on a function with many valleys."""
+"""Makes the paper's figures that need no training, and shows graduation on a function with many valleys."""
 
 import itertools
 import math
@@ -27,6 +27,7 @@ _SMALL_STEP = 0.01
 
 
 def summarise_smoothing() -> Summary:
+    """Summarise the paper's degrees of smoothing and decay rates, and descents on a bumpy function."""
     constants = [_constants(model, name) for model, row in PAPER_CONSTANTS.items() for name in row]
     deltas = [
         {"model": row["model"], "optimizer": row["optimizer"], "batch_size": size, "delta": _delta(row, size)}
@@ -83,6 +84,7 @@ def _delta_panels(deltas: Rows) -> list[Panel]:
 
 
 def _decay() -> tuple[Rows, Rows, list[Panel]]:
+    """Check learning-rate schedules against the paper's bound on decay. Return verdicts, rates and panels."""
     every = range(_STAGES)
     schedules = {
         "constant": [1.0 for _ in every],
@@ -124,6 +126,7 @@ def _many_valleys(x: Sequence[float]) -> float:
 
 
 def _valleys() -> tuple[Rows, list[Panel], str]:
+    """Descend `_many_valleys` with and without graduation. Return the end points, panels and a note."""
     variance, grad_norm, _ = PAPER_CONSTANTS["resnet18"]["shb"]
     stages = theory.graduated_stages(
         "shb", epsilon=1, sigma=1, lipschitz=6, d_bar=1, h3=0, h4=1, variance=variance, grad_norm=grad_norm

@@ -1,4 +1,4 @@
-"""What an experiment leaves at the top of its output folder."""
+"""Writes the page, the CSV files and the figures that sum up an experiment or a report."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,10 @@ from igo_timm.report._tables import Rows, markdown_table, markdown_text, write_c
 
 @dataclass(frozen=True)
 class Summary:
-    """Markdown `tables` by heading, CSV `data` and `figures` by file stem, and `notes` on them."""
+    """The content of a summary: a Markdown page with tables and notes, CSV files, and figures.
+
+    `tables` are keyed by their headings, and `data` and `figures` by the stems of their files.
+    """
 
     tables: Mapping[str, Rows]
     data: Mapping[str, Rows] = field(default_factory=dict)
@@ -23,11 +26,13 @@ class Summary:
 
     @property
     def files(self) -> list[str]:
+        """The names of the files that `write` makes."""
         figures = [f"{stem}{suffix}" for stem in self.figures for suffix in (".png", ".pdf")]
         return ["summary.md", *(f"{stem}.csv" for stem in self.data), *figures]
 
     @property
     def page(self) -> bytes:
+        """The content of summary.md."""
         title, _, introduction = self.description.strip().partition("\n")
         paragraphs = [*introduction.split("\n\n"), self.caption, *self.notes]
         blocks = [f"# {markdown_text(title.rstrip('.') or 'Summary')}"]
@@ -53,14 +58,14 @@ class Summary:
         (output / "summary.md").write_bytes(self.page)
 
     def update(self, output: Path) -> None:
-        """Drawing takes seconds, so a page that would not change is left as it is."""
+        """Write the summary, unless its page is unchanged and all its files exist. Drawing is slow."""
         is_whole = all((output / name).is_file() for name in self.files)
         if not is_whole or (output / "summary.md").read_bytes() != self.page:
             self.write(output)
 
 
 def output_folder(output: str | Path) -> Path:
-    """With ~ expanded as the trainer does, since a shell leaves `--output=~/x` alone."""
+    """Return `--output` as a path with any ~ expanded, which a shell leaves undone in `--output=~/x`."""
     try:
         return Path(output).expanduser()
     except RuntimeError:
@@ -68,6 +73,6 @@ def output_folder(output: str | Path) -> Path:
 
 
 def check_unused(output: Path) -> None:
-    """For a summary with no runs of its own, which must not take the place of a run's or a grid's."""
+    """Refuse an output folder that holds a run or a grid, whose files another summary would replace."""
     if any(any(output.glob(mark)) for mark in ("metrics.jsonl", "args.yaml", "runs/*/outcome.json")):
         raise IGOError(f"{output} holds a run or a grid, whose files would be replaced; change --output")

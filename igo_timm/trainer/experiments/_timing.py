@@ -1,4 +1,4 @@
-"""How long a run would take on this machine, from a few timed updates."""
+"""Estimates how long runs would take on this machine, from a few timed updates."""
 
 import logging
 import os
@@ -29,7 +29,10 @@ _LEFT_OUT = (*PLAN_SETTING_NAMES, *_SIZES, "sched", "sched_kwargs", "output", "r
 
 
 def hours_text(runs: Mapping[str, tuple[Settings, int]]) -> str:
-    """A table of the time that is left, from each run's settings and the epochs that it has saved."""
+    """Estimate the hours that each run still needs on this machine, and return a table with their total.
+
+    `runs` maps a run's name to its settings and the number of epochs that it has saved.
+    """
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise IGOError("--dry-run times one process; start it with python")
     defaults = {name: getattr(TrainSettings, name) for name in ("batch_size", "epochs")}
@@ -49,7 +52,10 @@ def hours_text(runs: Mapping[str, tuple[Settings, int]]) -> str:
 
 
 def _time_epochs(settings: Settings) -> Callable[[Settings], float]:
-    """Time the network of `settings`. The result gives an epoch's hours, for its runs of up to this batch."""
+    """Time a few updates of a model, and return a function that estimates an epoch's hours from settings.
+
+    The estimate holds for runs of that model with a batch up to that of `settings`.
+    """
     _logger.info("Timing a few updates, in a temporary folder.")
     kept = {name: value for name, value in gather_settings(settings).items() if name not in _LEFT_OUT}
     kept |= {"method": "constant", "lr": 1e-6, "epochs": max(kept["epochs"], _UPDATES), "progress": False}
@@ -69,7 +75,10 @@ def _time_epochs(settings: Settings) -> Callable[[Settings], float]:
 
 
 def _time_update(settings: Settings) -> tuple[int, float, dict[str, Any]]:
-    """The batch size that ran, the seconds of an update, and the run's description of its data."""
+    """Train for a few updates in a temporary folder, to time them.
+
+    Return the batch size that ran, the median seconds of an update, and the run's description of its data.
+    """
     times: list[float] = []
 
     def note_time(*_: object) -> bool:
