@@ -51,9 +51,8 @@ def train(epochs: int, checkpoint: Path) -> nn.Module:
             optimizer.zero_grad()
 
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-        unfinished = checkpoint.with_suffix(
-            ".partial"
-        )  # A crash while saving must spare the last checkpoint.
+        # A crash while saving must spare the last checkpoint.
+        unfinished = checkpoint.with_suffix(".partial")
         torch.save(state | {"loader": loader.state_dict()}, unfinished)
         unfinished.replace(checkpoint)
         print(f"epoch {epoch}: batch {update.stage.batch_size}, loss {total_loss / len(dataset):.4f}")

@@ -25,13 +25,15 @@ CRITICAL = ("the critical batch size", "critical_batch", critical_batch.grid)
 def experiment(
     figures: list[int], network: str, kind: tuple[str, str, Grid], optimizer: str = ""
 ) -> dict[str, Any]:
+    """Describe the experiment behind some figures, for one optimizer's runs or by default for all."""
     title, summary, whole_grid = kind
 
     def grid(scale: str, model: str) -> list[dict[str, Any]]:
         faster = {"precision": "auto"} if scale == "paper" else {}
         return [run | faster for run in whole_grid(scale, model) if optimizer in ("", run["group"])]
 
-    numbers = f"Figure{'s' * (len(figures) > 1)} {', '.join(map(str, figures))}"
+    word = "Figures" if len(figures) > 1 else "Figure"
+    numbers = f"{word} {', '.join(map(str, figures))}"
     return {
         "figures": figures,
         "description": f"{numbers} ({network} in the paper): {title}, for {optimizer or 'SGD, SHB and NSHB'}",

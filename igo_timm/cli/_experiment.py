@@ -98,7 +98,8 @@ def run_experiment(
     Returns:
         The exit code.
     """
-    start, several = time.monotonic(), not isinstance(summary, str)
+    start = time.monotonic()
+    several = not isinstance(summary, str)
     parts: Any = summary if several else [{"summary": summary, "grid": grid, "description": description}]
     for part in parts:
         check_choice("summary", part["summary"], SUMMARIES)
@@ -109,38 +110,59 @@ def run_experiment(
 
     def command() -> None:
         given = {each.name: flags.pop(each.name) for each in fields(_Options) if each.name in flags}
-        options, figures = _Options(**given), set(flags.pop("figures", None) or ())
-        full_size = options.scale in _ON_THE_PAPERS_NETWORKS
-        both_networks = several and full_size and "model" not in flags
-        model = flags.pop("model", "resnet18_cifar" if full_size else "convnet_cifar_small")
-        name = Path(sys.argv[0]).stem + f"-{options.scale}" * bool(several or grid)
-        default = f"runs/{name}-{Path(model).name}" if grid else f"runs/{name}"
-        output = output_folder(flags.pop("output", default))
-        if unknown := figures - {number for part in parts for number in part.get("figures", ())}:
-            raise IGOError(f"no experiment gives figure {min(unknown)}")
-        experiments, folders, other_networks = [], [], {}
-        for part in parts:
-            folder = output / f"figure-{part['figures'][0]}" if several else output
-            folders.append(folder)
-            asked = figures.intersection(part.get("figures", ()))
-            if figures and not asked:
-                continue
-            own = part.get("model", model) if both_networks else model
-            if part.get("model") in (None, _paper_model(own)):
-                experiments.append(_experiment(part, folder, own, options, flags))
-            elif asked:
-                raise IGOError(
-                    f"figure {min(asked)} is of {part['model']}, and these runs would train {own}; "
-                    f"give --model {part['model']}"
-                )
-            else:
-                other_networks[folder] = part["model"]
-        if not several and not grid and (unused := flags.keys() - {"dataset"}):
-            raise IGOError(f"this recipe trains nothing, so it has no use for {', '.join(unused)}")
-        pages = Pages(experiments, output, folders if several else (), description or "", other_networks)
+        options = _Options(**given)
+        pages = _pages(parts, several, description or "", options, flags)
         _run(pages, options, as_command, deadline=start + 60 * (options.minutes or math.inf))
 
     return as_command(command)
+
+
+def _pages(
+    parts: Sequence[Mapping[str, Any]],
+    several: bool,
+    description: str,
+    options: _Options,
+    flags: dict[str, Any],
+) -> Pages:
+    """Build those of a recipe's experiments, `parts`, that the flags select, and return their pages.
+
+    If the recipe lists `several`, each gets a folder of its own in the output folder.
+    """
+    figures = set(flags.pop("figures", None) or ())
+    full_size = options.scale in _ON_THE_PAPERS_NETWORKS
+    both_networks = several and full_size and "model" not in flags
+    model = flags.pop("model", "resnet18_cifar" if full_size else "convnet_cifar_small")
+
+    name_parts = [Path(sys.argv[0]).stem]
+    if several:
+        name_parts += [options.scale]
+    elif parts[0]["grid"]:
+        name_parts += [options.scale, Path(model).name]
+    output = output_folder(flags.pop("output", f"runs/{'-'.join(name_parts)}"))
+    if unknown := figures - {number for part in parts for number in part.get("figures", ())}:
+        raise IGOError(f"no experiment gives figure {min(unknown)}")
+
+    experiments, folders, other_networks = [], [], {}
+    for part in parts:
+        folder = output / f"figure-{part['figures'][0]}" if several else output
+        folders.append(folder)
+        asked = figures.intersection(part.get("figures", ()))
+        if figures and not asked:
+            continue
+        own = part.get("model", model) if both_networks else model
+        if part.get("model") in (None, _paper_model(own)):
+            experiments.append(_experiment(part, folder, own, options, flags))
+        elif asked:
+            raise IGOError(
+                f"figure {min(asked)} is of {part['model']}, and these runs would train {own}; "
+                f"give --model {part['model']}"
+            )
+        else:
+            other_networks[folder] = part["model"]
+    trains_nothing = not several and not parts[0]["grid"]
+    if trains_nothing and (unused := flags.keys() - {"dataset"}):
+        raise IGOError(f"this recipe trains nothing, so it has no use for {', '.join(unused)}")
+    return Pages(experiments, output, folders if several else (), description, other_networks)
 
 
 def _read_flags(argv: Sequence[str] | None, description: str | None, several: bool) -> dict[str, Any]:
@@ -231,7 +253,8 @@ def _run(pages: Pages, options: _Options, as_command: Command, deadline: float) 
     every = [run for experiment in pages.experiments for run in experiment.runs]
     outcomes = {run.folder: read_outcome(run) for run in every}
     left = [outcomes[run.folder] for run in shard_of(every, options.shard) if not outcomes[run.folder].ended]
-    runs, is_main = [outcome.run for outcome in left], is_main_process()
+    runs = [outcome.run for outcome in left]
+    is_main = is_main_process()
     _logger.info("%d runs in %s. Left to do here: %d.", len(every), pages.output, len(left))
     if options.dry_run:
         named = {str(each.run.folder.relative_to(pages.output)): each for each in left}
@@ -250,7 +273,8 @@ def _run(pages: Pages, options: _Options, as_command: Command, deadline: float) 
         print(f"\n{text_table(pages.publish(deadline))}\n\nThe summary is {pages.output / 'summary.md'}.")
 
     with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():  # Between runs too, a stop is summarised.
+        if threading.current_thread() is threading.main_thread():
+            # SIGTERM acts as Ctrl-C, so that a stop between two runs still writes the summary.
             before = signal.signal(signal.SIGTERM, signal.default_int_handler)
             stack.callback(signal.signal, signal.SIGTERM, before)
         if is_main:

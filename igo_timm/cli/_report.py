@@ -18,7 +18,7 @@ from igo_timm.trainer.experiments._outcomes import OUTCOME_FILE, checked_metrics
 from igo_timm.trainer.experiments._summary import Summary, check_unused, output_folder
 
 MAX_RUNS = 20  # Beyond this, two runs would share a colour.
-_RECEIPT = ".igo-timm-report.sha256"  # What the last report in a folder wrote there.
+_RECEIPT = ".igo-timm-report.sha256"  # The checksums of the files that a folder's last report wrote.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -113,7 +113,10 @@ def _state(folder: Path, metrics: Rows) -> str | None:
 def _labels(paths: Sequence[Path]) -> list[str]:
     """Return a distinct label for each run: its folder's name, or more of its path if two names are equal."""
     places = [path.parent if path.name in (SUMMARY_FILE, STATE_FILE) else path for path in paths]
-    names = [f"{place.parent.name}/" * place.name.startswith("checkpoint-") + place.name for place in places]
+    names = [
+        f"{place.parent.name}/{place.name}" if place.name.startswith("checkpoint-") else place.name
+        for place in places
+    ]
     if len(set(names)) == len(names):
         return names
     common = os.path.commonpath([path.parent for path in paths])

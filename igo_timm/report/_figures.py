@@ -132,6 +132,7 @@ def _shared(lower: Line2D, upper: Line2D) -> np.ndarray:
     """Return a mask of the points of `lower` that lie in a stretch which the line `upper` covers."""
     (x, y), (upper_x, upper_y) = (np.array(line.get_data(), dtype=float) for line in (lower, upper))
     above = np.interp(x, upper_x, upper_y, left=np.nan, right=np.nan) if len(upper_x) else np.nan
+    # A point counts only beside another close one, since lines that merely cross hide nothing.
     close = np.pad(np.isclose(above, y, rtol=2e-3, atol=0), 1)
     return close[1:-1] & (close[:-2] | close[2:])
 

@@ -55,7 +55,8 @@ def own_history(metrics: Rows, state: str | None = None) -> History:
         for row in rows:
             if not is_number(row.get(axis)):
                 break
-            row[f"{axis}_done"] = done = done + row[axis]
+            done += row[axis]
+            row[f"{axis}_done"] = done
     return History(rows, state)
 
 
@@ -89,7 +90,7 @@ def run_notes(runs: Mapping[str, History]) -> list[str]:
 def comparison_panels(runs: Mapping[str, History]) -> list[Panel]:
     """Return three panels for each logged score, which plot all runs by samples, by updates and by time."""
     scored = [row for run in runs.values() for row in run.rows if row.keys() & _SCORES]
-    # Epochs stand in for samples, so that no run is missing from the first column.
+    # If any run's samples are unknown, the first column plots epochs, so that no run is missing from it.
     axes = ("samples" if all("samples_done" in row for row in scored) else "epochs", "updates", "seconds")
     logged = [key for key in _SCORES if any(is_number(row.get(key)) for row in scored)]
     return [_panel(runs, key, axis) for key in logged or ["eval_top1"] for axis in axes]
@@ -102,6 +103,7 @@ def _panel(runs: Mapping[str, History], score: str, axis: str) -> Panel:
         scored = [row for row in run.rows if row.get(score) is not None]
         placed = [row for row in scored if f"{axis}_done" in row]
         series.append(Series(label, [row[f"{axis}_done"] for row in placed], [row[score] for row in placed]))
-        unknown += len(placed) < len(scored)
+        if len(placed) < len(scored):
+            unknown += 1
     key = f"unknown for {unknown} of {len(runs)} runs" if unknown else ""
     return Panel(axis.title(), _SCORES[score], series, log_y=score == "train_loss", key=key)

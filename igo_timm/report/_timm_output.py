@@ -22,10 +22,12 @@ def timm_history(summary: Path, args: Mapping[str, Any] | None) -> History:
     history = History(_read_summary(summary) if summary.exists() else [], None)
     if args is not None:
         check_whole(f"epochs in {summary.with_name(ARGS_FILE)}", args.get("epochs"))
-        lengthened = args.get("cooldown_epochs") or args.get("warmup_prefix")
+        # These options make the run longer than `epochs`, by an amount that only its scheduler knows.
+        has_cycles = args.get("lr_cycle_limit", 1) != 1
+        lengthened = args.get("cooldown_epochs") or args.get("warmup_prefix") or has_cycles
         if history.results()["epochs"] < args["epochs"]:
             history.state = "unfinished"
-        elif not lengthened and args.get("lr_cycle_limit", 1) == 1:  # Or only its schedule knows its end.
+        elif not lengthened:
             history.state = "finished"
     if history.rows:
         averages = args and args.get("model_ema") and not args.get("model_ema_force_cpu")
@@ -57,6 +59,7 @@ def _add_counts(rows: Sequence[dict[str, Any]], checkpoint: Path) -> str | None:
         epochs = [{name: int(epoch[name]) for name in _COUNTS} for epoch in recorded]
     except (LookupError, TypeError, ValueError):
         return "train.py counts neither, and its checkpoint holds no counts from igo_timm"
+    # Running totals need every epoch from the first on.
     from_start = [epoch for place, epoch in enumerate(epochs) if epoch["epoch"] == place]
     counts = {epoch["epoch"]: epoch for epoch in (*epochs, *own_history(from_start).rows)}
     for row in rows:

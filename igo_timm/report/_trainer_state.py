@@ -50,10 +50,15 @@ def _latest(files: Sequence[Path]) -> State:
     states = {path: _read_state(path) for path in files}
     source = max(files, key=lambda path: states[path]["global_step"])
     for path, state in states.items():
-        losses = ([row for row in each["log_history"] if "loss" in row] for each in (states[source], state))
-        if any(one != other for one, other in zip(*losses, strict=False)):
+        # An earlier state of the same run has logged the same losses, as far as it goes.
+        pairs = zip(_loss_entries(states[source]), _loss_entries(state), strict=False)
+        if any(one != other for one, other in pairs):
             raise IGOError(f"{source} and {path} are of different runs; give the one that you mean")
     return states[source]
+
+
+def _loss_entries(state: State) -> list[State]:
+    return [entry for entry in state["log_history"] if "loss" in entry]
 
 
 def _read_state(path: Path) -> State:
@@ -94,14 +99,14 @@ def _read_rows(history: History, state: State) -> None:
         step = entry["step"]
         row = rows.setdefault(step, {"epochs_done": entry.get("epoch", 0), "updates_done": step})
         for key, name in names.items():
-            # The time is that after the update's evaluation.
+            # Of a step's entries the first counts, but for the time the last, which includes the evaluation.
             if isinstance(entry.get(key), int | float) and (name not in row or name == "seconds_done"):
                 row[name] = entry[key]
-        if "train_runtime" in entry and step == last and may_reload_best:  # Later scores may be the best's.
-            break
+        if "train_runtime" in entry and step == last and may_reload_best:
+            break  # An evaluation after training may have scored the best checkpoint, and not the last.
     history.rows = [rows[step] for step in sorted(rows)]
     accurate = [row for row in history.rows if "eval_top1" in row]
-    if not any(row["eval_top1"] > 1 for row in accurate):
+    if not any(row["eval_top1"] > 1 for row in accurate):  # Fractions, and not percentages.
         for row in accurate:
             row["eval_top1"] *= 100
     evaluated = [row["updates_done"] for row in history.rows if row.keys() & {"eval_loss", "eval_top1"}]
@@ -148,17 +153,17 @@ def _loss_covers_run(state: State, end: State) -> bool:
     The versions whose speed hides a resume divide the last part's sum of losses by all steps, so their
     `train_loss` falls short of the logged losses. The answer is no if the log is too coarse to show that.
     """
-    logged = [entry for entry in state["log_history"] if "loss" in entry]
+    logged = _loss_entries(state)
     numbers = [end.get("train_loss"), state.get("save_steps"), *(entry["loss"] for entry in logged)]
     if not logged or not end["step"] or not all(map(is_number, numbers)):
         return False
     steps = end["step"]
     unlogged_steps, last_loss = steps - logged[-1]["step"], logged[-1]["loss"]
     shortfall = _summed_loss(logged, steps) + unlogged_steps * last_loss - end["train_loss"] * steps
-    # The unlogged steps' loss is taken to be within half of the last logged one, which may have four places.
+    # Unlogged steps may differ from the last logged loss by half, and losses may be rounded to four places.
     tolerance = unlogged_steps * abs(last_loss) / 2 + 5e-5 * steps
 
-    # Trainer saves by steps or by epochs. A callback may save sooner, so a twentieth of the run must show.
+    # Trainer saves after `save_steps` or an epoch. A callback may save sooner, even at 5% of the run.
     first_checkpoint = min(state["save_steps"], steps / state["epoch"], steps / 20)
     resume_would_show = abs(_summed_loss(logged, max(first_checkpoint, 1))) > 2 * tolerance
     return resume_would_show and abs(shortfall) <= tolerance

@@ -47,7 +47,8 @@ class Tally:
         self.done = 0
         self.skipped = 0
         self.seconds = 0.0
-        self._sizes, self._updates_before = np.array([update.size for update in updates]), updates[0].number
+        self._sizes = np.array([update.size for update in updates])
+        self._updates_before = updates[0].number
         dtype = torch.float64 if device.type == "cpu" else torch.float32
         self._losses, self._grad_norms = torch.zeros((2, len(updates)), dtype=dtype, device=device)
 
@@ -122,7 +123,7 @@ class TrainingLoop:
     def __init__(self, run: TrainingRun, signals: list[int]) -> None:
         self._run, self._signals = run, signals
         self._last_save = self._last_epoch_save = time.monotonic()
-        self._halt = False  # A callback has asked for it, on the main process.
+        self._halt = False  # Whether a callback has asked to stop. Only the main process knows.
 
     def train(self) -> None:
         """Train until the run ends or a callback stops it. After a signal, save and raise `Interrupted`."""
@@ -150,7 +151,7 @@ class TrainingLoop:
                 row.update(added)
                 if added and saved:  # The callback follows the save, so that it finds the epoch's files.
                     self._save()
-                # Also after the last epoch, or a caller's loop over runs would go on to the next.
+                # A signal counts after the last epoch too, or a caller's loop would start its next run.
                 stop, halt = run.processes.largest([max(self._signals, default=0), self._halt])
                 if (stop or halt) and not saved:
                     self._save()
@@ -184,7 +185,8 @@ class TrainingLoop:
             tested = epoch >= run.settings.stop_after_epochs
             row |= tally.gradient_summary(run.history, run.settings.stop_grad_norm, tested)
         row["seconds"] = time.perf_counter() - start
-        with groups_kept(optimizer := run.stepper.optimizer):
+        optimizer = run.stepper.optimizer
+        with groups_kept(optimizer):  # Measure at the rates of the last step, and then restore the groups.
             write_rates(optimizer, run.driver.rates_used())
             return row | run.prober.after_epoch(epoch, optimizer, stage.batch_size)
 
@@ -219,7 +221,7 @@ class TrainingLoop:
                     run.average.follow(update)
                 self._call_on_update(epoch, update, outcome)
                 self._bar.update(update.size)
-                if update is not updates[-1]:  # The epoch's own save follows that one.
+                if update is not updates[-1]:  # After the last update, `train` saves the epoch.
                     wishes = [max(self._signals, default=0), self._halt, self._save_is_due(update.number + 1)]
                     stop, halt, due = run.processes.largest(wishes)
                     if stop or halt or due:
@@ -269,9 +271,9 @@ class TrainingLoop:
 
     def _save_is_due(self, updates: int) -> bool:
         every, minutes = self._run.settings.checkpoint_updates, self._run.settings.checkpoint_minutes
-        return bool(every and updates % every == 0) or bool(
-            minutes and time.monotonic() - self._last_save >= 60 * minutes
-        )
+        due_by_count = every and updates % every == 0
+        due_by_time = minutes and time.monotonic() - self._last_save >= 60 * minutes
+        return bool(due_by_count or due_by_time)
 
     def _save_or_hold(self) -> bool:
         """Save the epoch that just ended if a save is due, and return whether it was.

@@ -125,9 +125,11 @@ class Stepper:
             return loss
 
         accelerator = self._processes.accelerator
-        undone = self._processes.count * accelerator.gradient_accumulation_steps  # DDP and `backward` divide.
+        # DDP divides by the processes, and `backward` by the accumulation steps. This undoes both.
+        undone = self._processes.count * accelerator.gradient_accumulation_steps
         for number, batch in enumerate(micro_batches, start=1):
-            with nullcontext() if self._overlaps and number == passes else accelerator.no_sync(self._passes):
+            exchanges = self._overlaps and number == passes
+            with nullcontext() if exchanges else accelerator.no_sync(self._passes):
                 share = self._passes(batch) / size
                 accelerator.backward(share * undone)
             loss += share.detach()
@@ -257,7 +259,8 @@ class CompiledLoss:
         for tensor in (images, labels):
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
         halves, remainder = divmod(2 * len(labels), self._micro_batch_size)
-        return (self._grown if halves > 2 and not remainder else self._partial)(images, labels)
+        is_grown = halves > 2 and not remainder  # Grown sizes are multiples of half the starting one.
+        return self._grown(images, labels) if is_grown else self._partial(images, labels)
 
 
 class WeightAverage:

@@ -155,7 +155,7 @@ def _describe(
         data_path="disk" if settings.aa else _data_path(settings.data_path, augment, num_bytes),
         reading_version=READS_AS_TYPED,
         holdout_limit=selection.holdout_limit,
-        trained_keys=sorted(surveyed.keys.tolist())[:_REMEMBERED],  # The first to be held out later.
+        trained_keys=sorted(surveyed.keys.tolist())[:_REMEMBERED],  # A later holdout would take these first.
         blend_alpha=True,
         pixel_ranges=ranges,
     )

@@ -38,7 +38,7 @@ def summarise_curves(outcomes: Sequence[RunOutcome]) -> Summary:
         for label, seeds in grouped(members, attrgetter("run.label")).items():
             rows.append({"group": group, "label": label, **_results(seeds)})
             finished = _finished(seeds)
-            # Only one, since a mean of curves that end at different epochs would jump.
+            # Draw only one unfinished seed, since a mean of curves that end at different epochs would jump.
             begun = [outcome.metrics for outcome in seeds if not outcome.ended][:1]
             lines[f"{label} (unfinished)" if begun and not finished else label] = finished or begun
         panels = [replace(panel, title=group) for panel in curve_panels(lines)]
@@ -116,7 +116,8 @@ def _finished(seeds: Sequence[RunOutcome]) -> list[Rows]:
 
 def _results(seeds: Sequence[RunOutcome]) -> dict[str, Any]:
     """Return one setting's row of a table: its counts of seeds, and its results over those that finished."""
-    finished, ended = list(map(final_results, _finished(seeds))), sum(outcome.ended for outcome in seeds)
+    finished = [final_results(metrics) for metrics in _finished(seeds)]
+    ended = sum(outcome.ended for outcome in seeds)
     means = summarised(finished, *_RESULTS, *added_by_callbacks(seeds))
     return {"seeds": ended, "diverged": ended - len(finished), **means}
 

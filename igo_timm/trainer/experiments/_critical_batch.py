@@ -80,7 +80,9 @@ def summarise_critical_batch(outcomes: Sequence[RunOutcome]) -> Summary:
 def _run_row(outcome: RunOutcome) -> dict[str, Any]:
     size, metrics = outcome.run.batch_size, outcome.metrics
     steps = metrics[-1].get("updates_to_threshold") if metrics else None
-    state = "diverged" if outcome.diverged is not None else "not reached" if steps is None else "reached"
+    state = "not reached" if steps is None else "reached"
+    if outcome.diverged is not None:
+        state = "diverged"
     return {
         **run_columns(outcome),
         "batch_size": size,

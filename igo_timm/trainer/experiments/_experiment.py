@@ -24,7 +24,7 @@ SUMMARIES: dict[str, Callable[[Sequence[RunOutcome]], Summary]] = {
     "critical_batch": summarise_critical_batch,
     "smoothing": lambda outcomes: summarise_smoothing(),
 }
-_SMOOTHING_PAGES = 10  # A bound on that page's time, in other pages.
+_SMOOTHING_PAGES = 10  # The smoothing page takes at most as long to make as this many others.
 _NEEDED_SETTINGS = {
     "batch_sweep": ("batch_size",),
     "critical_batch": ("batch_size", "opt", "lr", "momentum", "stop_grad_norm", "stop_after_epochs"),
@@ -128,8 +128,9 @@ class Pages:
         left = sum(not outcome.ended for outcome in outcomes)
         row = {"experiment": experiment.folder.name, "runs": len(outcomes), "unfinished": left}
         if self.folders and not outcomes and (experiment.folder / "summary.md").exists():
-            return row  # It never changes, and takes long to compute.
-        late = self.folders and start + self.slowest * (1 if outcomes else _SMOOTHING_PAGES) > until
+            return row  # A page without runs never changes, and takes long to compute.
+        expected_seconds = self.slowest * (1 if outcomes else _SMOOTHING_PAGES)
+        late = self.folders and start + expected_seconds > until
         if (finished_only and left) or late:
             return row | {"note": "its section may be missing or behind"}
         summary = experiment.summary(outcomes)

@@ -20,7 +20,8 @@ MAX_SEEDS = 100
 # What a run gets that leaves these settings out.
 _UNSET = {"train_num_samples": "all", "val_num_samples": "all", "few_shapes": "never", "precision": "auto"}
 _CALLBACKS = ("on_update", "on_epoch")
-EVALUATION_COST = 0.3  # In training samples, as is the next: what makes short epochs and tiny batches slow.
+# Scoring one image, and an update's fixed work, each cost as much as training on this many images.
+EVALUATION_COST = 0.3
 _UPDATE_COST = 7
 _SAVE_MINUTES = 2  # On a GPU, a save takes nearly as long as an epoch of CIFAR-100.
 

@@ -115,7 +115,7 @@ def at_real_batch_sizes(outcomes: Sequence[RunOutcome]) -> tuple[list[RunOutcome
 
     Runs that thereby become equal are kept once. Return the outcomes, and a note if any size changed.
     """
-    real = {}
+    real = {}  # From a batch size that was asked for to the one that ran, where they differ.
     for outcome in outcomes:
         asked = outcome.run.settings["batch_size"]
         used = {row.get("batch_size", asked) for row in outcome.metrics}
@@ -180,8 +180,9 @@ def condition_notes(outcomes: Sequence[RunOutcome]) -> list[str]:
     for name in dict.fromkeys(name for each in outcomes for name in each.conditions if name != _PASSES):
         counts = Counter(each.conditions[name] for each in outcomes if name in each.conditions)
         shares = ", ".join(f"{count} in {value}" for value, count in sorted(counts.items()))
-        notes += [f"The runs differ in {name}: {shares}."] if len(counts) > 1 else []
-    # A sweep's micro-batch differs from row to row, so each run is held against what is asked of it now.
+        if len(counts) > 1:
+            notes.append(f"The runs differ in {name}: {shares}.")
+    # A sweep's micro-batch differs from row to row, so compare each run with its own settings.
     other = [
         each for each in outcomes if each.conditions.get(_PASSES) not in (None, _passes(each.run.keywords))
     ]

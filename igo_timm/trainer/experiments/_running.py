@@ -73,7 +73,8 @@ def train_in_jobs(
     """
     _check_callbacks_can_be_sent(runs)
     context: Any = multiprocessing.get_context(_START_METHOD)
-    taken, count = context.RawValue("i", 0), min(count, len(runs))
+    count = min(count, len(runs))
+    taken = context.RawValue("i", 0)  # The number of runs that the jobs have taken.
     shared = (runs, taken, context.Lock(), command)
     jobs = [context.Process(target=_job, args=(number, count, *shared)) for number in range(count)]
     try:

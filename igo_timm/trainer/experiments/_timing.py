@@ -37,14 +37,16 @@ def hours_text(runs: Mapping[str, tuple[Settings, int]]) -> str:
         raise IGOError("--dry-run times one process; start it with python")
     defaults = {name: getattr(TrainSettings, name) for name in ("batch_size", "epochs")}
     filled = {name: defaults | dict(settings) for name, (settings, _) in runs.items()}
-    largest = {
-        each.get("model"): each for each in sorted(filled.values(), key=lambda each: each["batch_size"])
-    }
-    timed, rows = {model: _time_epochs(settings) for model, settings in largest.items()}, []
-    for name, settings in filled.items():
-        saved, model = runs[name][1], settings.get("model")
-        epochs, bound = settings["epochs"] - saved, "at most" if settings.get("stop_grad_norm") else ""
-        rows.append({"run": name, "epochs left": epochs, "": bound, "hours": epochs * timed[model](settings)})
+    by_batch_size = sorted(filled.values(), key=lambda settings: settings["batch_size"])
+    largest_by_model = {settings.get("model"): settings for settings in by_batch_size}
+    epoch_hours = {model: _time_epochs(settings) for model, settings in largest_by_model.items()}
+    rows = []
+    for name, (_, epochs_saved) in runs.items():
+        settings = filled[name]
+        epochs = settings["epochs"] - epochs_saved
+        hours = epochs * epoch_hours[settings.get("model")](settings)
+        bound = "at most" if settings.get("stop_grad_norm") else ""
+        rows.append({"run": name, "epochs left": epochs, "": bound, "hours": hours})
     total = sum(row["hours"] for row in rows)
     bound = "At most" if any(row[""] for row in rows) else "About"
     table = text_table([row | {"hours": float(f"{row['hours']:.2g}")} for row in rows])
@@ -59,10 +61,11 @@ def _time_epochs(settings: Settings) -> Callable[[Settings], float]:
     _logger.info("Timing a few updates, in a temporary folder.")
     kept = {name: value for name, value in gather_settings(settings).items() if name not in _LEFT_OUT}
     kept |= {"method": "constant", "lr": 1e-6, "epochs": max(kept["epochs"], _UPDATES), "progress": False}
-    seconds = {}
+    seconds = {}  # Of one update, by its batch size. After the loop, `size` is the largest that was timed.
     for batch_size in sorted({min(size, settings["batch_size"]) for size in _BATCH_SIZES}):
-        size, seconds[size], data = _time_update(kept | {"batch_size": batch_size})
-        if seconds[size] > _LONG_SECONDS:
+        size, update_seconds, data = _time_update(kept | {"batch_size": batch_size})
+        seconds[size] = update_seconds
+        if update_seconds > _LONG_SECONDS:
             break
 
     def hours(run: Settings) -> float:
