@@ -220,21 +220,6 @@ def scheduling_of(run: RunSettings) -> Scheduling:
     return PaperScheduling(run) if run.train.follows_plan else PlainScheduling(run)
 
 
-def create_optimizer(model: nn.Module, run: RunSettings) -> Optimizer:
-    """Create the optimizer that a run with these settings would use."""
-    return scheduling_of(run).create_optimizer(model)
-
-
-def create_driver(optimizer: Optimizer, run: RunSettings, num_samples: int) -> Driver:
-    """Create the driver that a new run with these settings would use."""
-    return scheduling_of(run).create_driver(optimizer, num_samples)
-
-
-def try_schedule(run: RunSettings) -> None:
-    """Build a run's optimizer and schedule on a stand-in, to find wrong settings before any data is read."""
-    scheduling_of(run).try_out()
-
-
 def report_epochs(driver: Driver, rows: Sequence[Mapping[str, Any]]) -> None:
     """Tell a plateau scheduler the scores of these epochs. Any other scheduler is left alone.
 

@@ -12,7 +12,7 @@ from igo_timm import IGOError, run_recipe, train
 from igo_timm.cli._main import main
 from igo_timm.cli._train import with_config_file
 from igo_timm.trainer._folder import read_config
-from igo_timm.trainer._schedule import create_driver, create_optimizer
+from igo_timm.trainer._schedule import scheduling_of
 from igo_timm.trainer._settings import check_run
 from tests.trainer.toys import assert_same_weights, weights
 
@@ -107,7 +107,8 @@ def test_a_timm_files_weights_are_loaded(read, toy_images, tmp_path, key):
 def test_timms_schedule_is_kept_whole(read, script, changes):
     settings = read(script | changes)
     run = check_run(**{name: value for name, value in settings.items() if name != "dataset"})
-    ours = create_driver(create_optimizer(torch.nn.Linear(2, 2), run), run, 80)
+    scheduling = scheduling_of(run)
+    ours = scheduling.create_driver(scheduling.create_optimizer(torch.nn.Linear(2, 2)), 80)
 
     optimizer = torch.optim.AdamW([torch.zeros(1)], script["lr"])
     options = scheduler_kwargs(Namespace(**script | changes))

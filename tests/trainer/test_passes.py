@@ -14,7 +14,7 @@ from igo_timm.cli._recipe import _constants
 from igo_timm.plan._cutting import micro_batches, process_share
 from igo_timm.trainer._folder import read_config
 from igo_timm.trainer._passes import PassChooser, Passes, few_shapes_multiple, with_multiple
-from igo_timm.trainer._schedule import create_driver, create_optimizer
+from igo_timm.trainer._schedule import scheduling_of
 from igo_timm.trainer._settings import check_run
 from igo_timm.trainer._trial import Trial
 from tests.trainer.test_resume import assert_same_run, stop_early
@@ -28,9 +28,8 @@ def passes_on_cifar(settings, device, processes=1, fits=2**20):
     """The sizes of the first process's passes, on a device that holds `fits` samples."""
     run = check_run(**settings)
     multiple = few_shapes_multiple(run, 256, device, None)
-    run_schedule = create_driver(
-        create_optimizer(nn.Linear(2, 2), run), with_multiple(run, multiple), 50_000
-    ).run_schedule
+    optimizer = scheduling_of(run).create_optimizer(nn.Linear(2, 2))
+    run_schedule = scheduling_of(with_multiple(run, multiple)).create_driver(optimizer, 50_000).run_schedule
     trial = SimpleNamespace(largest_micro_batch=lambda size, _: min(size, fits))
     chooser = PassChooser(run.train, trial, SimpleNamespace(count=processes, largest=list), None)
     passes = chooser.passes(chooser.size(256), run_schedule.plan, multiple is not None)

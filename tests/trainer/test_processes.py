@@ -14,13 +14,13 @@ from torch.utils.checkpoint import checkpoint
 
 import igo_timm
 from igo_timm.trainer._folder import read_metrics
+from tests.processes import free_port
 from tests.trainer.toys import (
     QUICK,
     TEST,
     TRAIN,
     assert_same_weights,
     finish,
-    free_port,
     start,
     start_ranks,
     train_net,

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import socket
 import sys
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from torch import nn
 
 import igo_timm
 from igo_timm.cli._support import run_command
+from tests.processes import rank_environments
 
 TRAIN, TEST = 103, 31  # Primes, so that nothing divides them.
 QUICK = {"epochs": 3, "batch_size": 9, "lr": 0.05, "progress": False}
@@ -81,12 +81,6 @@ def untimed(rows):
     return [{name: value for name, value in row.items() if name != "seconds"} for row in rows]
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 def start(function, *args, environment=None, log=None, **kwargs):
     """Run `function` as a command would, in a process forked from one that has imported everything."""
     context = multiprocessing.get_context("forkserver")
@@ -99,8 +93,7 @@ def start(function, *args, environment=None, log=None, **kwargs):
 
 
 def start_ranks(count, function, *args, **kwargs):
-    shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    environments = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+    environments = rank_environments(count)
     return [start(function, *args, environment=environment, **kwargs) for environment in environments]
 
 

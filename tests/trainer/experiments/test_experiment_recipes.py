@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from igo_timm.plan._noise import formula_of, paper_constants
-from igo_timm.trainer._schedule import create_driver, create_optimizer, try_schedule
+from igo_timm.trainer._schedule import scheduling_of
 from igo_timm.trainer._settings import check_run
 from igo_timm.trainer.experiments._grid import make_runs, shard_of
 from tests.trainer.toys import assert_same_weights, train_net
@@ -44,7 +44,7 @@ def test_the_trainer_accepts_every_run_of_every_scale(recipe):
     for scale in ("paper", "cpu", "smoke"):
         for run in runs_of(recipe, scale):
             settings = check_run(**run.settings)
-            try_schedule(settings)
+            scheduling_of(settings).try_out()
             assert formula_of(settings.train.opt, settings.train.momentum) == run.group.lower()
 
 
@@ -92,8 +92,9 @@ def test_the_small_net_scale_is_the_papers_but_for_the_network(monkeypatch, tmp_
 @pytest.mark.parametrize("recipe", ["resnet18", "wrn28_10"])
 def test_the_published_setting_is_torchs_nesterov_under_its_multistep(recipe):
     settings = check_run(**runpy.run_path(str(RECIPES / f"{recipe}.py"))["PUBLISHED"])
-    ours = create_optimizer(nn.Linear(1, 1), settings)
-    driver = create_driver(ours, settings, num_samples=128)
+    scheduling = scheduling_of(settings)
+    ours = scheduling.create_optimizer(nn.Linear(1, 1))
+    driver = scheduling.create_driver(ours, num_samples=128)
     theirs = torch.optim.SGD([torch.zeros(1)], 0.1, momentum=0.9, nesterov=True, weight_decay=5e-4)
     steps = torch.optim.lr_scheduler.MultiStepLR(theirs, [60, 120, 160], 0.2)
     for epoch in range(200):
@@ -149,8 +150,9 @@ def test_the_schedules_give_the_papers_rates():
     }
     for run in runs_of("lr_schedules", "paper"):
         settings = check_run(**run.settings)
-        optimizer = create_optimizer(nn.Linear(1, 1), settings)
-        driver = create_driver(optimizer, settings, num_samples=2560)
+        scheduling = scheduling_of(settings)
+        optimizer = scheduling.create_optimizer(nn.Linear(1, 1))
+        driver = scheduling.create_driver(optimizer, num_samples=2560)
         for epoch in range(200):
             driver.begin(update := next(driver.run_schedule.timeline.epoch(epoch)))
             stage = driver.stage(update)
@@ -177,7 +179,8 @@ def test_smoothing_derives_the_papers_constants_and_escapes_the_valleys(monkeypa
 
 def updates_of(run, num_samples):
     settings = check_run(**run.settings)
-    driver = create_driver(create_optimizer(nn.Linear(1, 1), settings), settings, num_samples=num_samples)
+    scheduling = scheduling_of(settings)
+    driver = scheduling.create_driver(scheduling.create_optimizer(nn.Linear(1, 1)), num_samples=num_samples)
     return driver.run_schedule.timeline.total_updates
 
 
