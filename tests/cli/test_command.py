@@ -31,12 +31,16 @@ def test_plan_prints_only_json(capsys):
         assert vars(stage).items() <= row.items()
 
 
-def test_plan_prints_every_stage_and_draws(capsys, tmp_path):
-    assert exit_code("plan", "--epochs", 12, "--plot", tmp_path / "plan.png") == 0
+def test_plan_prints_every_stage(capsys):
+    assert exit_code("plan", "--epochs", 12) == 0
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in lines[2:14]] == [str(stage) for stage in range(12)]
     assert "values for ResNet18" in lines[14]
     assert lines[0].startswith("2,340 updates become 1,437")
+
+
+def test_plan_draws_a_figure(tmp_path):
+    assert exit_code("plan", "--epochs", 12, "--plot", tmp_path / "plan.png") == 0
     assert Image.open(tmp_path / "plan.png").format == "PNG"
 
 
@@ -126,7 +130,7 @@ def test_demo(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("recipe", "opt", "variance"), [("resnet18", "igo_shb", 25.318), ("wrn28_10", "igo_nshb", 1.0)]
 )
-def test_a_recipe_takes_flags_and_its_models_constants(
+def test_a_recipe_takes_its_models_constants_for_the_optimizer_of_the_flags(
     recipe, opt, variance, toy_images, tmp_path, monkeypatch
 ):
     flags = f"--scale smoke --model convnet_cifar --opt {opt} --train-num-samples 64 --val-num-samples 8"

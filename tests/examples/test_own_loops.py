@@ -37,7 +37,7 @@ def test_the_plain_loop_resumes_exactly(tmp_path):
     assert_same_weights(train(3, tmp_path / "halves.pt"), train(3, tmp_path / "whole.pt"))
 
 
-def test_the_lightning_module_makes_the_plain_loops_run_whole_and_resumed(tmp_path):
+def test_the_lightning_module_makes_the_plain_loops_run_even_if_resumed(tmp_path):
     callbacks = pytest.importorskip("lightning.pytorch.callbacks")
     train = runpy.run_path(str(EXAMPLES / "lightning_module.py"))["train"]
     plain = runpy.run_path(str(EXAMPLES / "plain_loop.py"))["train"](3, tmp_path / "plain.pt")

@@ -16,15 +16,27 @@ SIZES = {
 
 
 @pytest.mark.parametrize("name", SIZES)
-def test_size_and_preprocessing(name):
+def test_a_network_has_its_stated_size(name):
     with torch.device("meta"):
         model = timm.create_model(name)
         features = model.forward_features(torch.zeros(2, 3, 32, 32))
     assert sum(parameter.numel() for parameter in model.parameters()) == SIZES[name]
     assert features.shape == (2, model.num_features, *model.pretrained_cfg["pool_size"])
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_a_network_has_cifars_preprocessing(name):
+    with torch.device("meta"):
+        model = timm.create_model(name)
     config = resolve_model_data_config(model)
     assert (config["input_size"], config["crop_pct"]) == ((3, 32, 32), 1.0)
     assert (config["mean"], config["std"]) == ((0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762))
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_timm_finds_a_networks_layers(name):
+    with torch.device("meta"):
+        model = timm.create_model(name)
     assert isinstance(model.get_submodule(model.pretrained_cfg["first_conv"]), nn.Conv2d)
     assert len({group["lr_scale"] for group in param_groups_layer_decay(model)}) >= 4
 

@@ -9,10 +9,14 @@ def drawn(names, truth, predicted):
     return axes, rows, columns, axes.images[0].get_array()
 
 
-def test_rows_are_true_classes_and_cells_hold_counts():
-    axes, rows, columns, shares = drawn(["a", "b", "unseen"], [0, 0, 0, 0, 1], [0, 1, 1, 1, 2])
+def test_rows_are_true_classes():
+    _, rows, columns, shares = drawn(["a", "b", "unseen"], [0, 0, 0, 0, 1], [0, 1, 1, 1, 2])
     assert rows == columns == ["a", "b", "unseen"]
     assert shares.tolist() == [[25, 75, 0], [0, 0, 100], [None] * 3]
+
+
+def test_cells_hold_counts():
+    axes, *_ = drawn(["a", "b", "unseen"], [0, 0, 0, 0, 1], [0, 1, 1, 1, 2])
     assert {text.get_position(): text.get_text() for text in axes.texts} == {
         (0, 0): "1",
         (1, 0): "3",

@@ -41,10 +41,18 @@ def test_markup_stays_text():
     ]
 
 
-def test_a_csv_keeps_numbers_and_disarms_formulas(tmp_path):
-    write_csv([{"@name": "=1+1", "x": -1 / 3}, {"@name": 'δ, "b"'}], tmp_path / "a.csv")
-    rows = list(csv.reader((tmp_path / "a.csv").read_text("utf-8").splitlines()))
-    assert rows == [["'@name", "x"], ["'=1+1", repr(-1 / 3)], ['δ, "b"', ""]]
+def through_csv(rows, path):
+    write_csv(rows, path)
+    return list(csv.reader(path.read_text("utf-8").splitlines()))
+
+
+def test_a_csv_keeps_every_value(tmp_path):
+    rows = through_csv([{"name": "a", "x": -1 / 3}, {"name": 'δ, "b"'}], tmp_path / "a.csv")
+    assert rows == [["name", "x"], ["a", repr(-1 / 3)], ['δ, "b"', ""]]
+
+
+def test_a_csv_disarms_formulas(tmp_path):
+    assert through_csv([{"@name": "=1+1"}], tmp_path / "a.csv") == [["'@name"], ["'=1+1"]]
 
 
 def test_a_name_that_looks_like_a_number_or_a_date_stays_text(tmp_path):
@@ -59,19 +67,30 @@ def test_results_are_the_last_epochs_mean_and_spread():
     assert (row["eval_top1"], row["eval_top1_std"], row["updates"]) == (12, math.sqrt(8), 19)
     assert for_reading([row])[0]["eval_top1"] == "12.00 ± 2.83"
     assert for_reading([summarised(metrics(7), "eval_top1")])[0]["eval_top1"] == "7.00"
-    line = _by_updates("a", seeds)
+
+
+def test_accuracy_by_updates_is_the_mean_over_seeds():
+    line = _by_updates("a", [metrics(90, 10), metrics(0, 14)])
     assert (line.x, line.y) == ([10, 19], [45, 12])
 
 
-def test_curves_draw_the_values_and_realised_delta_where_there_is_one():
+@pytest.fixture(scope="module")
+def curves():
     measured = metrics(1, None, 3)
     measured[2]["realised_delta"] = 0.25
     figure = draw_panels(curve_panels({"a": [measured], "b": [metrics(5, 6), metrics(7, 10)]}), columns=3)
-    accuracy, _, _, delta = figure.axes[:4]
+    return figure.axes
+
+
+def test_curves_draw_the_seeds_mean_within_their_spread(curves):
+    accuracy = curves[0]
     assert [line.get_xydata().tolist() for line in accuracy.lines] == [[[1, 1], [3, 3]], [[1, 6], [2, 8]]]
     band = accuracy.collections[0].get_paths()[0].vertices
     assert np.max(band[:, 1]) == pytest.approx(8 + math.sqrt(8))
-    planned, _, realised = delta.lines[:3]
+
+
+def test_curves_draw_a_realised_delta_where_there_is_one(curves):
+    planned, _, realised = curves[3].lines[:3]
     assert realised.get_xydata().tolist() == [[3, 0.25]]
     assert realised.get_color() == planned.get_color()
 
@@ -97,7 +116,7 @@ def test_every_colour_shows_where_thin_curves_coincide():
     assert max(line.get_linewidth() for line in axes.lines) < 1.5
 
 
-def test_a_label_is_never_mathtext_and_never_hidden(tmp_path):
+def test_a_label_is_shown_as_it_was_typed(tmp_path):
     label = r"_run $\nonsense$"
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         plot_curves({label: metrics(1, math.nan), "empty": []}, tmp_path / "a.svg")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import statistics
 
 import pytest
@@ -60,18 +61,32 @@ def test_a_baseline_run_and_ours_line_up(report, tmp_path, capsys):
     assert report.panels["comparison"][0].series[0].x == [103, 206]
 
 
-def test_checkpoints_alone_give_updates_and_nothing_is_made_up(report, tmp_path, capsys):
-    baseline(tmp_path / "run", metrics=None).train()
-    first = tmp_path / "run/checkpoint-13"
-    summary, _ = report(tmp_path / "run", first)
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    """The folder of a finished baseline run, whose state was saved only in its checkpoints."""
+    folder = tmp_path_factory.mktemp("baseline") / "run"
+    baseline(folder, metrics=None).train()
+    return folder
+
+
+def test_checkpoints_alone_give_only_what_they_recorded(report, checkpoints, capsys):
+    summary, _ = report(checkpoints, checkpoints / "checkpoint-13")
     assert [[row[key] for key in ("run", "updates", "samples", "seconds", "state")] for row in summary] == [
         ["run", "26", "", "", "finished"],
         ["run/checkpoint-13", "13", "", "", "unfinished"],
     ]
     assert "call trainer.save_state()" in capsys.readouterr().out
+
+
+def test_a_run_without_accuracy_is_drawn_by_its_loss(report, checkpoints):
+    report(checkpoints)
     corner = report.panels["comparison"][0]
     assert (corner.x_label, corner.y_label, corner.series[0].x) == ("Epochs", "Evaluation loss", [1, 2])
-    assert report(first / "trainer_state.json")[0] == summary[1:]
+
+
+def test_a_state_file_stands_for_its_checkpoint(report, checkpoints):
+    first = checkpoints / "checkpoint-13"
+    assert report(first / "trainer_state.json") == report(first)
 
 
 @pytest.mark.parametrize("logging_steps", [1, 5, 20, 500])
@@ -134,13 +149,16 @@ def test_the_best_checkpoints_score_is_not_taken_for_the_last(report, tmp_path, 
     assert "those of eval_a" in capsys.readouterr().out
 
 
-def test_two_runs_in_a_folder_and_damaged_states_are_refused(report, tmp_path):
-    baseline(tmp_path / "run").train()
+def test_two_runs_in_a_folder_are_refused(report, checkpoints, tmp_path):
+    shutil.copytree(checkpoints, tmp_path / "run")
     baseline(tmp_path / "run", num_train_epochs=1, learning_rate=0.01).train()
     with pytest.raises(IGOError, match="different runs"):
         report(tmp_path / "run")
-    path = tmp_path / "run/checkpoint-26/trainer_state.json"
-    state = json.loads(path.read_text())
+
+
+def test_a_damaged_state_is_refused(report, checkpoints, tmp_path):
+    path = tmp_path / "trainer_state.json"
+    state = json.loads((checkpoints / "checkpoint-26/trainer_state.json").read_text())
     for text, cause in (
         (json.dumps(state)[:100], "cannot read"),
         ("[]", "no log_history"),
@@ -155,22 +173,24 @@ def test_two_runs_in_a_folder_and_damaged_states_are_refused(report, tmp_path):
             report(path)
 
 
-@pytest.mark.filterwarnings("ignore:The traded run has only")
-def test_a_trade_is_exact_and_one_begun_as_a_baseline_run_has_no_time(report, tmp_path):
-    def traded(name):
-        given = {"eval_dataset": points(20)}
-        return make_trainer(tmp_path / name, igo=IGOConfig(method="trade"), given=given, **SETTINGS)
+def traded(folder):
+    return make_trainer(folder, igo=IGOConfig(method="trade"), given={"eval_dataset": points(20)}, **SETTINGS)
 
-    baseline(tmp_path / "baseline").train()
-    whole = trained(traded("whole"))
-    switched = trained(traded("switched"), resume_from_checkpoint=str(tmp_path / "baseline/checkpoint-13"))
-    summary, _ = report(tmp_path / "whole", tmp_path / "switched")
-    assert [(int(row["updates"]), row["samples"]) for row in summary] == [
-        (whole.state.global_step, "206"),
-        (switched.state.global_step, "206"),
-    ]
-    assert whole.state.global_step < 26
-    assert [row["seconds"] for row in summary] == [str(logged(whole, "igo/seconds")[-1]), ""]
+
+@pytest.mark.filterwarnings("ignore:The traded run has only")
+def test_a_traded_runs_totals_are_exact(report, tmp_path):
+    trainer = trained(traded(tmp_path / "run"))
+    (row,), _ = report(tmp_path / "run")
+    assert trainer.state.global_step < 26
+    assert (int(row["updates"]), row["samples"]) == (trainer.state.global_step, "206")
+    assert row["seconds"] == str(logged(trainer, "igo/seconds")[-1])
+
+
+@pytest.mark.filterwarnings("ignore:The traded run has only")
+def test_a_trade_begun_as_a_baseline_run_lacks_only_its_time(report, checkpoints, tmp_path):
+    trainer = trained(traded(tmp_path / "run"), resume_from_checkpoint=str(checkpoints / "checkpoint-13"))
+    (row,), _ = report(tmp_path / "run")
+    assert (int(row["updates"]), row["samples"], row["seconds"]) == (trainer.state.global_step, "206", "")
 
 
 def test_runs_under_a_written_batch_schedule_are_read(report, toy_images, tmp_path, monkeypatch):

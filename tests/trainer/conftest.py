@@ -1,13 +1,17 @@
 import pytest
 
+from igo_timm.report import _figures
+from igo_timm.report._figures import plot_curves
 
-@pytest.fixture(autouse=True)
-def _curves_left_undrawn(request, monkeypatch):
+
+@pytest.fixture(scope="module", autouse=True)
+def _curves_left_undrawn():
     """A figure takes longer than a toy run. Tests that look at it ask for `draws_curves`."""
-    if "draws_curves" not in request.fixturenames:
-        monkeypatch.setattr("igo_timm.report._figures.plot_curves", lambda runs, path: path.touch())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_figures, "plot_curves", lambda runs, path: path.touch())
+        yield
 
 
 @pytest.fixture
-def draws_curves():
-    return True
+def draws_curves(monkeypatch):
+    monkeypatch.setattr(_figures, "plot_curves", plot_curves)

@@ -29,9 +29,13 @@ def read(tmp_path):
     return read
 
 
+def script_settings():
+    return yaml.safe_load(ARGS.read_text()) | {"sched": "cosine", "opt_kwargs": {}}
+
+
 @pytest.fixture
 def script():
-    return yaml.safe_load(ARGS.read_text()) | {"sched": "cosine", "opt_kwargs": {}}
+    return script_settings()
 
 
 def test_flags_override_a_file_of_our_own(read):
@@ -122,27 +126,35 @@ def test_timms_schedule_is_kept_whole(read, script, changes):
         scheduler.step(epoch + 1)
 
 
-def test_a_timm_file_trains_and_its_run_can_be_given_back(toy_images, script, tmp_path):
-    small = {
-        "model": "convnet_cifar_small",
-        "data_dir": toy_images,
-        "epochs": 2,
-        "batch_size": 16,
-        "mixup": 0.2,
-    }
-    (tmp_path / "args.yaml").write_text(yaml.safe_dump(script | small))
-    first, again, traded = (tmp_path / name for name in ("first", "again", "traded"))
-    assert main(["train", "-c", str(tmp_path / "args.yaml"), "--output", str(first)]) == 0
-    assert main(["train", "-c", str(first), "--output", str(again)]) == 0
-    assert_same_weights(again, first)
-    assert read_config(again)["settings"] == read_config(first)["settings"]
-    assert read_config(first)["settings"]["device"] == "cpu"
-    flags = ["-c", str(first), "--output", str(tmp_path / "recipe")]
+@pytest.fixture(scope="module")
+def timm_files_run(toy_images, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("timm_file")
+    small = {"model": "convnet_cifar_small", "data_dir": toy_images, "epochs": 2, "batch_size": 16}
+    (folder / "args.yaml").write_text(yaml.safe_dump(script_settings() | small | {"mixup": 0.2}))
+    assert main(["train", "-c", str(folder / "args.yaml"), "--output", str(folder / "run")]) == 0
+    return folder / "run"
+
+
+def test_a_timm_file_trains_on_its_device(timm_files_run):
+    assert read_config(timm_files_run)["settings"]["device"] == "cpu"
+
+
+def test_a_run_given_as_the_file_is_repeated(timm_files_run, tmp_path):
+    assert main(["train", "-c", str(timm_files_run), "--output", str(tmp_path)]) == 0
+    assert_same_weights(tmp_path, timm_files_run)
+    assert read_config(tmp_path)["settings"] == read_config(timm_files_run)["settings"]
+
+
+def test_a_run_given_as_the_file_takes_the_recipes_place(timm_files_run, tmp_path):
+    flags = ["-c", str(timm_files_run), "--output", str(tmp_path)]
     assert run_recipe(None, {"only": {"clip_grad": 1.0}}, argv=flags) == 0
-    assert read_config(tmp_path / "recipe")["settings"] == read_config(first)["settings"]
-    copy = shutil.copy(first / "config.json", tmp_path / "kept.json")
-    assert main(["train", "-c", str(copy), "--opt", "igo_adamw", "--output", str(traded)]) == 0
-    assert read_config(traded)["settings"]["method"] == "trade"
+    assert read_config(tmp_path)["settings"] == read_config(timm_files_run)["settings"]
+
+
+def test_a_copy_of_a_runs_config_can_be_traded(timm_files_run, tmp_path):
+    copy = shutil.copy(timm_files_run / "config.json", tmp_path / "kept.json")
+    assert main(["train", "-c", str(copy), "--opt", "igo_adamw", "--output", str(tmp_path / "run")]) == 0
+    assert read_config(tmp_path / "run")["settings"]["method"] == "trade"
 
 
 def test_a_file_says_whose_defaults_it_gets(read, caplog):

@@ -60,11 +60,19 @@ def test_mps_is_not_taken_in_silence(machine, recwarn):
         Processes()
 
 
-def test_a_run_names_its_device_and_may_resume_on_another(toy_images, tmp_path, caplog):
+def test_a_run_names_its_device(toy_images, tmp_path, caplog):
     caplog.set_level("INFO", "igo_timm")
-    train_net(toy_images, tmp_path, epochs=2, device="cpu", on_epoch=lambda *_: True)
+    train_net(toy_images, tmp_path, device="cpu", on_update=lambda *_: True)
     assert "on 1 × cpu" in caplog.text
+
+
+def test_a_run_may_resume_with_another_device_setting(toy_images, tmp_path):
+    train_net(toy_images, tmp_path, epochs=2, device="cpu", on_epoch=lambda *_: True)
     assert train_net(toy_images, tmp_path, epochs=2, resume="auto").finished
+
+
+def test_evaluate_refuses_an_unknown_device(toy_images, tmp_path):
+    train_net(toy_images, tmp_path, epochs=1)
     with pytest.raises(IGOError, match="device, on this machine"):
         igo_timm.evaluate(tmp_path, model=Net(), device="gpu")
 

@@ -37,7 +37,7 @@ def test_compilations_do_not_depend_on_the_stages(toy_images, tmp_path, monkeypa
     assert_same_weights(tmp_path / "compiled", tmp_path / "eager")
 
 
-def test_cuda_graphs_take_the_grown_micro_batches_and_no_remainder(monkeypatch):
+def test_cuda_graphs_take_only_whole_or_grown_micro_batches(monkeypatch):
     modes = {}
 
     def compile(function, mode=None, **_):
@@ -110,7 +110,7 @@ def on_meta(toy_images, tmp_path, monkeypatch):
     ],
     ids=["plan", "regularised", "trade"],
 )
-def test_a_devices_updates_mix_no_devices_and_never_wait(on_meta, settings):
+def test_a_devices_updates_never_involve_the_host(on_meta, settings):
     watcher = on_meta("convnet_cifar_small", **settings)
     assert (watcher.fault, watcher.steps) == (None, 6)
     assert "convolution_backward" in watcher.operations

@@ -13,11 +13,22 @@ from tests.trainer.toys import QUICK, Net, assert_same_weights, train_net
 ONE_PASS_PER_UPDATE = QUICK | {"opt": "shb", "micro_batch_size": 20}  # And 11 updates an epoch.
 
 
-@pytest.mark.parametrize(("every", "saved"), [(None, 11), (2, 14)])
-def test_a_non_finite_loss_names_its_update_and_replaces_nothing(toy_images, tmp_path, every, saved):
+def diverge_at_update_15(toy_images, folder, every):
+    """Return the error of a run whose loss stops being finite in its second epoch."""
     net = Net(fault=lambda call, images: images * torch.nan if call == 15 else images)
-    with pytest.raises(Diverged, match="at update 15;"):
-        igo_timm.train(net, toy_images, output=tmp_path, checkpoint_updates=every, **ONE_PASS_PER_UPDATE)
+    with pytest.raises(Diverged) as raised:
+        igo_timm.train(net, toy_images, output=folder, checkpoint_updates=every, **ONE_PASS_PER_UPDATE)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize("every", [None, 2])
+def test_a_non_finite_loss_names_its_update(toy_images, tmp_path, every):
+    assert "at update 15;" in diverge_at_update_15(toy_images, tmp_path, every)
+
+
+@pytest.mark.parametrize(("every", "saved"), [(None, 11), (2, 14)])
+def test_a_non_finite_loss_replaces_nothing_that_was_saved(toy_images, tmp_path, every, saved):
+    diverge_at_update_15(toy_images, tmp_path, every)
     assert int(max((tmp_path / "checkpoints").glob("*.json")).stem) == saved
     assert all(tensor.isfinite().all() for tensor in load_checkpoint(tmp_path)["model"].values())
     assert len(read_metrics(tmp_path)) == 1
@@ -55,9 +66,12 @@ def needing_all_memory_above(size):
     return Net(stateful=True, fault=fault)
 
 
-def test_out_of_memory_names_the_flag_and_auto_finds_a_size(toy_images, tmp_path):
+def test_running_out_of_memory_names_the_flag(toy_images, tmp_path):
     with pytest.raises(IGOError, match="--micro-batch-size"):
         igo_timm.train(needing_all_memory_above(4), toy_images, output=tmp_path / "full", **QUICK)
+
+
+def test_auto_finds_a_micro_batch_that_fits(toy_images, tmp_path):
     igo_timm.train(
         needing_all_memory_above(4), toy_images, output=tmp_path / "auto", micro_batch_size="auto", **QUICK
     )

@@ -13,7 +13,7 @@ from tests.trainer.toys import QUICK, Net
 BRIEF = QUICK | {"epochs": 1, "lr": 0.01}
 
 
-def test_a_module_needs_no_output_and_keeps_its_classes(toy_images, tmp_path, monkeypatch):
+def test_a_modules_classes_are_stored_in_the_default_output_folder(toy_images, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run = igo_timm.train(Net(), toy_images, **BRIEF).output
     assert json.loads((run / "model" / "preprocessing.json").read_text())["class_names"] == ["a", "b", "c"]

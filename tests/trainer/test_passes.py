@@ -1,4 +1,5 @@
 import functools
+import itertools
 import json
 import runpy
 from pathlib import Path
@@ -42,21 +43,47 @@ def recipe(name):
     return settings | _constants(name, settings)
 
 
-@pytest.mark.parametrize(("processes", "fits"), [(1, 2**20), (1, 512), (8, 2**20)])
-@pytest.mark.parametrize("run", ["resnet18", "wrn28_10", "trade"])
-def test_a_gpu_gets_few_shapes_and_no_more_passes_than_constant_settings(run, processes, fits):
+@functools.cache
+def constant_passes(processes):
+    return len(passes_on_cifar({"method": "constant"}, "cuda", processes))
+
+
+@pytest.fixture(
+    scope="module",
+    params=list(itertools.product(["resnet18", "wrn28_10", "trade"], [(1, 2**20), (1, 512), (8, 2**20)])),
+    ids=str,
+)
+def on_a_gpu(request):
+    """The sizes of a run's passes, with its processes and the samples that its device holds."""
+    run, (processes, fits) = request.param
     settings = {"method": "trade"} if run == "trade" else recipe(run)
     sizes = passes_on_cifar(settings, "cuda", processes, fits)
+    return sizes, processes, fits
+
+
+def test_a_gpus_passes_take_every_sample(on_a_gpu):
+    sizes, processes, _ = on_a_gpu
     assert sum(sizes) == 200 * 50_000 // processes
+
+
+def test_a_gpu_gets_few_shapes_that_fit(on_a_gpu):
+    sizes, _, fits = on_a_gpu
     assert len(set(sizes)) < 10
     assert max(sizes) <= fits
-    assert len(sizes) <= len(passes_on_cifar({"method": "constant"}, "cuda", processes)) == 39_200
 
 
-def test_the_released_passes_stay_on_a_cpu_and_by_default():
+def test_a_gpu_gets_no_more_passes_than_under_constant_settings(on_a_gpu):
+    sizes, processes, _ = on_a_gpu
+    assert len(sizes) <= constant_passes(processes) == 39_200
+
+
+def test_a_recipes_passes_do_not_grow_on_a_cpu():
     sizes = passes_on_cifar(recipe("resnet18"), "cpu")
     assert (len(sizes), len(set(sizes))) == (53_778, 112)
-    assert passes_on_cifar({}, "cuda") == sizes
+
+
+def test_by_default_a_gpu_gets_the_passes_of_a_cpu():
+    assert passes_on_cifar({}, "cuda") == passes_on_cifar(recipe("resnet18"), "cpu")
 
 
 @pytest.mark.parametrize(("size", "limit"), [(1, 5), (5, 5), (5, 7), (5, 10), (6, 50)])
@@ -151,7 +178,7 @@ def test_bad_values_are_refused(settings):
         check_run(**settings)
 
 
-def test_two_processes_grow_and_hold_as_one_does(toy_images, tmp_path):
+def test_two_processes_with_growing_passes_export_the_weights_of_one(toy_images, tmp_path):
     settings = GROWING | {"few_shapes": "always", "save_minutes": 60}
     assert finish(*start_ranks(2, train_net, toy_images, tmp_path / "two", **settings)) == [0, 0]
     train_net(toy_images, tmp_path / "one", batch_multiple=4, **GROWING)

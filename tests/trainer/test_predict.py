@@ -188,18 +188,27 @@ def test_a_module_of_ones_own_may_have_spare_outputs(toy_images, tmp_path):
         igo_timm.predict(tmp_path, image)
 
 
-def test_top5_and_each_class_match_plain_counts(run, plain, tmp_path, capsys):
+def test_top5_matches_timms_count(run, plain):
     _, labels, probabilities = plain
-    scores = igo_timm.evaluate(run, per_class=True, micro_batch_size=4)
+    scores = igo_timm.evaluate(run, micro_batch_size=4)
     top1, top5 = timm.utils.accuracy(probabilities, labels, topk=(1, 5))
     assert 0 < top1 < top5 < 100
     assert (scores["eval_top1"], scores["eval_top5"]) == pytest.approx((top1.item(), top5.item()))
+
+
+def test_each_class_matches_a_plain_count(run, plain):
+    _, labels, probabilities = plain
+    scores = igo_timm.evaluate(run, per_class=True, micro_batch_size=4)
     assert [row["label"] for row in scores["per_class"]] == CLASSES
     for index, row in enumerate(scores["per_class"]):
         right = (probabilities.argmax(1) == index)[labels == index].tolist()
         assert (row["samples"], row["correct"]) == (len(right), sum(right))
         assert row["top1"] == (100 * sum(right) / len(right) if right else None)
 
+
+def test_the_command_shows_the_details_of_each_class(run, plain, tmp_path, capsys):
+    _, labels, probabilities = plain
+    top1, top5 = timm.utils.accuracy(probabilities, labels, topk=(1, 5))
     assert main(["evaluate", str(run), "--per-class", "--confusion", str(tmp_path / "matrix.png")]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert lines[0] == f"Top-1 {top1:.2f}% and top-5 {top5:.2f}% on {len(labels)} images."

@@ -153,7 +153,7 @@ def test_fp16_scales_alike_on_a_process_with_no_share(toy_images, tmp_path):
     assert_same_weights(tmp_path / "many", tmp_path / "one", 1e-2)
 
 
-def test_a_signal_to_one_rank_stops_both_and_they_resume_exactly(toy_images, tmp_path):
+def test_two_ranks_resume_exactly_after_a_signal_to_one(toy_images, tmp_path):
     def run(name, **settings):
         return finish(*start_ranks(2, train_net, toy_images, tmp_path / name, stateful=True, **settings))
 
@@ -164,7 +164,7 @@ def test_a_signal_to_one_rank_stops_both_and_they_resume_exactly(toy_images, tmp
     assert untimed(read_metrics(tmp_path / "parts")) == untimed(read_metrics(tmp_path / "whole"))
 
 
-def test_a_dead_rank_stops_the_other_and_one_process_continues(toy_images, tmp_path):
+def test_one_process_continues_a_run_that_a_dead_rank_ended(toy_images, tmp_path):
     run = tmp_path / "parts"
     ranks = start_ranks(2, train_net, toy_images, run, checkpoint_updates=3, signal=(25, signal.SIGKILL, "1"))
     assert finish(*ranks) == [1, -9]

@@ -33,7 +33,7 @@ class Wrapped(Net):
         (lambda logits: Heads(logits, None, None), 1),
     ],
 )
-def test_logits_are_found_and_auxiliary_heads_are_trained(toy_images, tmp_path, wrap, factor):
+def test_each_form_of_output_trains_with_its_auxiliary_heads_weight(toy_images, tmp_path, wrap, factor):
     settings = QUICK | {"opt": "shb", "epochs": 1}
     plain = igo_timm.train(Net(), toy_images, output=tmp_path / "plain", **settings | {"lr": 0.05 * factor})
     run = igo_timm.train(Wrapped(wrap), toy_images, output=tmp_path / "run", **settings)
@@ -41,19 +41,27 @@ def test_logits_are_found_and_auxiliary_heads_are_trained(toy_images, tmp_path, 
     assert run.metrics[0]["eval_loss"] == pytest.approx(plain.metrics[0]["eval_loss"])
 
 
-def test_a_transformers_classifier_is_trained_scored_and_measured(toy_images, tmp_path):
+@pytest.fixture(scope="module")
+def transformers_run(toy_images, tmp_path_factory):
+    """A run of a classifier from Transformers, and another model like it."""
     from transformers import ResNetConfig, ResNetForImageClassification
 
     config = ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], num_labels=3, layer_type="basic")
     settings = QUICK | {"epochs": 1, "measure_every": 1, "precision": "fp32"}
-    (row,) = igo_timm.train(
-        ResNetForImageClassification(config), toy_images, output=tmp_path, **settings
-    ).metrics
+    output = tmp_path_factory.mktemp("transformers")
+    run = igo_timm.train(ResNetForImageClassification(config), toy_images, output=output, **settings)
+    return run, ResNetForImageClassification(config)
+
+
+def test_a_transformers_classifier_is_measured(transformers_run):
+    run, _ = transformers_run
+    (row,) = run.metrics
     assert row["variance"] > 0
-    assert (
-        igo_timm.evaluate(tmp_path, model=ResNetForImageClassification(config))["eval_loss"]
-        == row["eval_loss"]
-    )
+
+
+def test_a_transformers_classifier_is_scored_again(transformers_run):
+    run, model = transformers_run
+    assert igo_timm.evaluate(run.output, model=model)["eval_loss"] == run.metrics[0]["eval_loss"]
 
 
 @pytest.mark.parametrize(
@@ -89,8 +97,10 @@ def test_a_hook_that_would_mislead_is_refused(toy_images, tmp_path, settings, me
         train_net(toy_images, tmp_path, **settings)
 
 
-def test_callbacks_see_the_run_and_do_not_change_it(toy_images, tmp_path):
-    plain = train_net(toy_images, tmp_path / "plain", stateful=True)
+@pytest.fixture(scope="module")
+def watched(toy_images, tmp_path_factory):
+    """A run, and what its two callbacks were given."""
+    output = tmp_path_factory.mktemp("watched")
     updates, epochs = [], []
 
     def on_update(values, model):
@@ -98,11 +108,22 @@ def test_callbacks_see_the_run_and_do_not_change_it(toy_images, tmp_path):
         model.eval()(torch.randn(2, 3, 8, 8))
         return 1  # As `file.write` would.
 
-    run = train_net(
-        toy_images, tmp_path / "run", True, on_update=on_update, on_epoch=lambda row, _: epochs.append(row)
-    )
-    assert_same_weights(run.output, plain.output)
+    run = train_net(toy_images, output, True, on_update=on_update, on_epoch=lambda row, _: epochs.append(row))
+    return run, updates, epochs
+
+
+def test_callbacks_do_not_change_the_run(watched, toy_images, tmp_path):
+    run, _, _ = watched
+    assert_same_weights(run.output, train_net(toy_images, tmp_path, stateful=True).output)
+
+
+def test_on_epoch_gets_each_row_with_the_runs_length(watched):
+    run, _, epochs = watched
     assert epochs == [row | {"epochs": 3} for row in run.metrics]
+
+
+def test_on_update_gets_each_update(watched):
+    _, updates, epochs = watched
     assert [values["updates"] for values in updates] == list(
         range(1, sum(row["updates"] for row in epochs) + 1)
     )

@@ -96,7 +96,7 @@ def test_kills_within_epochs_lose_nothing(toy_images, tmp_path, unbroken):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_finishes_the_update_and_says_how_to_go_on(toy_images, tmp_path, unbroken, number):
+def test_a_signalled_run_resumes_exactly_as_its_message_advises(toy_images, tmp_path, unbroken, number):
     run, log = tmp_path / "run", tmp_path / "log"
     assert finish(start(train_net, toy_images, run, signal=(3, number), log=log, **NOISY)) == [130]
     assert f"after update 2. To continue, repeat the command with --resume {run}" in log.read_text()
@@ -208,7 +208,7 @@ def test_a_finished_run_is_reported_with_its_weights(toy_images, tmp_path):
     torch.testing.assert_close(dict(net.state_dict()), weights(tmp_path), rtol=0, atol=0)
 
 
-def test_a_signal_in_the_last_update_finishes_the_run_and_still_stops_its_caller(toy_images, tmp_path):
+def test_a_signal_in_the_last_update_stops_the_caller_of_a_finished_run(toy_images, tmp_path):
     one_update = {"epochs": 1, "batch_size": 103, "method": "constant"}
     with pytest.raises(Interrupted, match="is finished"):
         train_net(toy_images, tmp_path / "stopped", signal=(1, signal.SIGTERM), **one_update)

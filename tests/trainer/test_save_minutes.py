@@ -17,19 +17,26 @@ class Killed(BaseException):
     pass
 
 
-@pytest.fixture
-def every_epoch(toy_images, tmp_path):
+@pytest.fixture(scope="module")
+def every_epoch(toy_images, tmp_path_factory):
     """A run that saves each epoch, and whose best epoch is not its last."""
-    rows = train_net(toy_images, tmp_path / "plain", **RUN).metrics
-    assert max(rows, key=lambda row: row["eval_top1"])["epoch"] < 2
-    return tmp_path / "plain"
+    run = train_net(toy_images, tmp_path_factory.mktemp("plain"), **RUN)
+    assert max(run.metrics, key=lambda row: row["eval_top1"])["epoch"] < 2
+    return run.output
 
 
-def test_only_the_end_is_saved_and_the_best_epoch_is_kept(toy_images, tmp_path, every_epoch):
-    train_net(toy_images, tmp_path / "run", **RARELY)
-    assert [path.stem for path in (tmp_path / "run/checkpoints").glob("*.json")] == ["000000008"]
-    assert_same_run(tmp_path / "run", every_epoch)
-    assert (tmp_path / "run/best/README.md").read_text() == (every_epoch / "best/README.md").read_text()
+@pytest.fixture(scope="module")
+def saved_rarely(toy_images, tmp_path_factory):
+    return train_net(toy_images, tmp_path_factory.mktemp("rarely"), **RARELY).output
+
+
+def test_only_the_end_is_saved(saved_rarely):
+    assert [path.stem for path in (saved_rarely / "checkpoints").glob("*.json")] == ["000000008"]
+
+
+def test_the_best_epoch_is_kept_without_its_save(saved_rarely, every_epoch):
+    assert_same_run(saved_rarely, every_epoch)
+    assert (saved_rarely / "best/README.md").read_text() == (every_epoch / "best/README.md").read_text()
 
 
 def test_an_epoch_is_saved_once_the_time_has_passed(toy_images, tmp_path, monkeypatch):

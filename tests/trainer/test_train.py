@@ -86,7 +86,7 @@ def test_a_run_stops_when_the_running_gradient_norm_meets_its_threshold(toy_imag
     assert rows[1]["running_grad_norm"] == pytest.approx(running[21])
 
 
-def test_timms_optimizer_and_schedule(toy_images, tmp_path):
+def test_a_timm_schedules_rows_hold_its_settings(toy_images, tmp_path):
     rows = train_net(toy_images, tmp_path, opt="momentum", sched="cosine").metrics
     assert [row["lr"] for row in rows] == pytest.approx([0.05, 0.0375, 0.0125])
     assert [row["delta"] / row["lr"] for row in rows] == pytest.approx([toy_plan("lr")[0].delta / 0.05] * 3)

@@ -77,10 +77,18 @@ def test_weights_that_cannot_be_used_are_refused(source, toy_images, tmp_path):
         igo_timm.train("convnet_cifar", toy_images, freeze_backbone=True, output=tmp_path)
 
 
-def test_named_weights_are_loaded_and_their_path_is_not_exported(source, toy_images, tmp_path):
-    igo_timm.train(f"local-dir:{source / 'model'}", toy_images, output=tmp_path, **SMALL, **STILL)
-    torch.testing.assert_close(weights(tmp_path), weights(source), rtol=0, atol=1e-20)
-    files = [*tmp_path.glob("model/*"), *tmp_path.glob("best/*")]
+@pytest.fixture(scope="module")
+def from_named_weights(source, toy_images, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("named")
+    return igo_timm.train(f"local-dir:{source / 'model'}", toy_images, output=folder, **SMALL, **STILL).output
+
+
+def test_named_weights_are_loaded(source, from_named_weights):
+    torch.testing.assert_close(weights(from_named_weights), weights(source), rtol=0, atol=1e-20)
+
+
+def test_the_path_of_named_weights_is_not_exported(source, from_named_weights):
+    files = [*from_named_weights.glob("model/*"), *from_named_weights.glob("best/*")]
     assert len(files) == 6
     assert not [file for file in files if source.parent.name.encode() in file.read_bytes()]
 

@@ -29,12 +29,17 @@ def test_augmentation_equals_torchvision(table, load, whole, mode, size, augment
     torch.testing.assert_close(whole(data.train, epoch=2, size=50)[0], torch.stack(expected))
 
 
-def test_augmentation_draws_cover_their_ranges_evenly_and_independently():
+def test_augmentation_draws_cover_their_ranges_evenly():
     augmenter = BatchAugmenter(8, 8, True, lambda tensor: tensor)
     choices = augmenter.choices(sample_draws(200_000, 0, 0, Purpose.AUGMENTATION))
     assert (augmenter.angles[0], augmenter.angles[-1]) == (-15, 15)
     for values, count in zip(choices, (9, 9, 2, 121), strict=True):
         np.testing.assert_allclose(np.bincount(values), np.full(count, 200_000 / count), rtol=0.1)
+
+
+def test_augmentation_draws_are_independent():
+    augmenter = BatchAugmenter(8, 8, True, lambda tensor: tensor)
+    choices = augmenter.choices(sample_draws(200_000, 0, 0, Purpose.AUGMENTATION))
     np.testing.assert_allclose(np.corrcoef(choices), np.eye(4), atol=0.01)
 
 
@@ -118,7 +123,10 @@ def test_batches_have_the_type_and_layout_asked_for(pets, load, whole, mode, dty
     torch.testing.assert_close(
         torch.cat([x for x, _ in batches]), whole(split, 0)[0].to(dtype), rtol=0, atol=0
     )
-    assert list(split.batches([], epoch=0)) == []
+
+
+def test_no_indices_give_no_batches(pets, load):
+    assert list(load(pets()).train.batches([], epoch=0)) == []
 
 
 @pytest.mark.parametrize(("augment", "workers"), [("paper", 0), ("imagenet", 0), ("imagenet", 1)])
@@ -140,7 +148,7 @@ def test_no_value_is_read_back_from_the_device(pets, load, whole):
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize("data_path", ["memory", "disk"])
-def test_a_gpu_agrees_with_the_cpu_and_is_never_waited_for(pets, load, whole, data_path):
+def test_a_gpu_gives_the_cpus_batches_without_a_wait(pets, load, whole, data_path):
     source = pets()
     split = load(source, device="cuda", data_path=data_path, workers=2).train
     torch.cuda.set_sync_debug_mode("error")

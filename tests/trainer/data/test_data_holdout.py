@@ -65,23 +65,16 @@ def test_what_earlier_weights_in_a_chain_saw_is_neither_held_out_nor_scored(phot
             load(photos.select(range(1, 120)), stored=run, scoring=True)
 
 
-def test_a_released_runs_split_is_kept_for_it_and_its_heirs(photos, table, load, released_run):
+def test_a_released_run_keeps_its_split(photos, load, released_run):
     old = released_run(photos, load(photos).info)
     held = load(photos, stored=old, scoring=True).eval
-    assert held._samples.rows.tolist() == [
-        11,
-        23,
-        52,
-        54,
-        69,
-        83,
-        84,
-        102,
-        106,
-        107,
-        112,
-        118,
-    ]  # As those releases chose.
+    as_released = [11, 23, 52, 54, 69, 83, 84, 102, 106, 107, 112, 118]
+    assert held._samples.rows.tolist() == as_released
+
+
+def test_a_released_runs_heirs_keep_its_split(photos, table, load, released_run):
+    old = released_run(photos, load(photos).info)
+    held = load(photos, stored=old, scoring=True).eval
     heir = load(photos, after=old)
     for data in (heir, load(photos, stored=heir.info), load(photos, after=heir.info)):
         assert files(data.eval) == files(held)

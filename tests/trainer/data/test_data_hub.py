@@ -178,7 +178,7 @@ def test_a_wrong_name_gets_the_hubs_reason(load, name, settings, reason):
 
 
 @pytest.mark.parametrize("reason", ["HTTP 503", "Couldn't reach"])
-def test_an_unreachable_hub_gives_its_reason_and_points_to_a_local_copy(hub, load, reason):
+def test_an_unreachable_hub_is_explained_in_one_line(hub, load, reason):
     hub.failures = 10**6
     if reason == "Couldn't reach":
         hub.shutdown()

@@ -28,7 +28,7 @@ def test_plain_labels_are_sorted_into_classes(table, load, whole, values, names,
         ([0.0, float("nan"), 1.0, None], None),
     ],
 )
-def test_rows_without_a_label_are_reported_and_left_out(table, load, assert_same, values, names):
+def test_rows_without_a_label_are_left_out_with_a_warning(table, load, assert_same, values, names):
     split = table(values, names)
     clean = split.select([0, 2])
     with pytest.warns(UserWarning, match="2 of the 4 rows of the split 'train'.*row 1"):
@@ -52,8 +52,11 @@ def test_a_test_split_without_labels_gives_way_to_a_held_out_part(pets, table, l
 def test_shuffled_and_formatted_rows_keep_their_labels(pets, load, assert_same):
     shuffled = pets().shuffle(seed=1)
     assert_same(load(shuffled.with_format("torch")), load(shuffled.flatten_indices()))
+
+
+def test_a_data_set_with_a_transform_is_refused(pets, load):
     with pytest.raises(IGOError, match="transform is not applied"):
-        load(shuffled.with_transform(lambda batch: batch))
+        load(pets().with_transform(lambda batch: batch))
 
 
 @pytest.mark.parametrize(

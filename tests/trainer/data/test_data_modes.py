@@ -119,7 +119,12 @@ def test_wide_pixels_share_one_range(encode, load, whole, kind, dtype, scale, of
     torch.testing.assert_close(whole(data.eval), whole(plain.eval), rtol=0, atol=0)
 
 
-def test_an_image_past_the_range_is_not_clipped_and_holes_do_no_harm(encode):
+def test_an_image_past_the_range_is_not_clipped(encode):
+    file = encode(Image.fromarray(np.array([[0, 1, 2]], np.float32)), "TIFF")
+    assert list(decode_image(file, "x", {"F": [0, 1]}).tobytes()) == [0, 128, 255]
+
+
+def test_values_that_are_not_finite_leave_the_others_alone(encode):
     file = encode(Image.fromarray(np.array([[0, 1, 2, np.nan, np.inf, -np.inf]], np.float32)), "TIFF")
     assert list(decode_image(file, "x", {"F": [0, 1]}).tobytes()) == [0, 128, 255, 0, 255, 0]
 
@@ -159,7 +164,7 @@ def test_flat_images_are_reported_once_by_every_path(encode, load, whole, path):
         assert sum(str(each.message) == message for each in caught) == 1
 
 
-def test_a_released_run_keeps_its_decoding_and_shares_no_cache_entry(encode, load, whole, path):
+def test_a_released_run_keeps_its_decoding_after_a_new_run_has_filled_the_cache(encode, load, whole, path):
     colour = [Image.merge("LA", [Image.fromarray(x), Image.fromarray(x[::-1])]) for x in LEVELS]
     wide = [x.astype(np.uint16) * 16 for x in LEVELS[2:]]
     source = splits([encode(image) for image in [*colour, *map(Image.fromarray, wide)]])

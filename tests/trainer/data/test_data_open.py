@@ -31,6 +31,10 @@ def test_small_images_set_size_channels_and_statistics(pets, load, whole):
     assert (info.augment, info.data_path, info.class_names) == ("paper", "memory", ["dog", "cat", "eel"])
     std, mean = torch.std_mean(whole(data.train)[0], correction=0)
     assert (mean.item(), std.item()) == pytest.approx((0, 1), abs=1e-5)
+
+
+def test_a_runs_info_survives_json(pets, load):
+    info = load(pets(size=(8, 10), mode="L"), model_cfg=CFG).info
     assert DataInfo(**json.loads(json.dumps(dataclasses.asdict(info)))) == info
 
 
@@ -50,7 +54,12 @@ def test_mixed_sizes_take_the_models_size_but_one_odd_image_does_not(table, load
     assert load(mixed.select(range(21)), model_cfg=CFG).info.input_size == [12, 12]
 
 
-def test_data_over_the_limit_goes_to_disk_and_a_resumed_run_keeps_its_path(pets, load, monkeypatch, decoded):
+def test_data_over_the_limit_goes_to_disk(pets, load, monkeypatch):
+    monkeypatch.setattr(_open, "MEMORY_PATH_BYTES", 1000)
+    assert load(pets()).info.data_path == "disk"
+
+
+def test_a_resumed_run_keeps_its_data_path(pets, load, monkeypatch, decoded):
     source = pets()
     with monkeypatch.context() as patch:
         patch.setattr(_open, "MEMORY_PATH_BYTES", 1000)
@@ -89,7 +98,7 @@ def test_the_fingerprint_follows_training_images_and_labels(table, load):
 
 @pytest.mark.parametrize("given", [{}, {"holdout": 0.25}, {"holdout": 0.25, "train_num_samples": 5}])
 @pytest.mark.parametrize("splits", [["train"], ["train", "test"]])
-def test_scoring_finds_the_runs_own_samples_and_decodes_only_them(pets, load, whole, decoded, splits, given):
+def test_scoring_decodes_exactly_the_runs_own_evaluation_samples(pets, load, whole, decoded, splits, given):
     source = {name: split for name, split in pets().items() if name in splits}
     run = load(source, **given)
     decoded.clear()

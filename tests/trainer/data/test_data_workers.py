@@ -41,7 +41,7 @@ def trainer():
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def test_workers_survive_signals_to_the_group_and_let_the_trainer_exit_in_mid_epoch(trainer):
+def test_a_trainer_ends_cleanly_in_mid_epoch_after_signals_to_its_workers(trainer):
     os.killpg(trainer.pid, signal.SIGINT)
     os.killpg(trainer.pid, signal.SIGTERM)
     output, errors = trainer.communicate("\n", timeout=60)

@@ -1,4 +1,4 @@
-"""The grid and its summaries. Most tests stand a scripted trainer in; the last two use the real one."""
+"""The grid and its summaries. Most tests stand a scripted trainer in for the real one."""
 
 import csv
 import shutil
@@ -72,21 +72,38 @@ def scripted(tmp_path, monkeypatch):
     return script
 
 
-def test_a_diverged_run_is_recorded_left_out_of_the_mean_and_not_repeated(scripted):
+@pytest.fixture
+def with_a_diverged_run(scripted):
     scripted.failures = {"shb-lr_2-seed0": Diverged("the loss is not finite")}
-    assert scripted("--seeds", "2") == scripted("--seeds", "2") == 0
+    assert scripted("--seeds", "2") == 0
+
+
+@pytest.mark.usefixtures("with_a_diverged_run")
+def test_a_diverged_run_is_not_repeated(scripted):
+    assert scripted("--seeds", "2") == 0
     assert len(scripted.calls) == 6
+
+
+@pytest.mark.usefixtures("with_a_diverged_run")
+def test_a_diverged_runs_message_is_recorded(scripted):
+    assert table(scripted.output / "runs.csv")[1]["diverged"] == "the loss is not finite"
+
+
+@pytest.mark.usefixtures("with_a_diverged_run")
+def test_a_diverged_run_is_left_out_of_the_mean(scripted):
     rows = table(scripted.output / "summary.csv")
     assert [(row["eval_top1"], row["diverged"]) for row in rows] == [
         ("11.0", "0"),
         ("22.0", "1"),
         ("31.0", "0"),
     ]
-    assert table(scripted.output / "runs.csv")[1]["diverged"] == "the loss is not finite"
     assert [line.y[-1] for line in scripted.figures["accuracy.png"][0].series] == [11, 22, 31]
-    page = (scripted.output / "summary.md").read_text("utf-8")
-    assert "11.00 ± 1.41" in page
-    assert "| epochs | 200 | 2 |" in page
+    assert "11.00 ± 1.41" in page(scripted.output)
+
+
+def test_the_page_lists_departures_from_paper_scale(scripted):
+    assert scripted() == 0
+    assert "| epochs | 200 | 2 |" in page(scripted.output)
 
 
 def test_fresh_seeds_leave_the_earlier_ones_out_of_the_summary(scripted):
@@ -100,14 +117,23 @@ def page(folder):
     return (folder / "summary.md").read_text("utf-8")
 
 
-def test_an_interrupted_grid_draws_its_partial_curve_and_goes_on_from_that_run(scripted, capsys):
+@pytest.fixture
+def interrupted(scripted):
     scripted.failures = {"shb-lr_2-seed0": Interrupted("stopped")}
     assert scripted() == 130
+
+
+@pytest.mark.usefixtures("interrupted")
+def test_an_interrupted_grid_shows_its_partial_run(scripted):
     assert "Unfinished: 2 of 3 runs" in page(scripted.output)
     assert "| shb-lr_2-seed0 | 1 | 2 |" in page(scripted.output)
     assert [row["eval_top1"] for row in table(scripted.output / "summary.csv")] == ["10.0", ""]
     lines = scripted.figures["accuracy.png"][0].series
     assert [(line.label, line.y) for line in lines] == [("lr 1", [10, 10]), ("lr 2 (unfinished)", [20])]
+
+
+@pytest.mark.usefixtures("interrupted")
+def test_an_interrupted_grid_goes_on_only_with_its_settings(scripted, capsys):
     shutil.rmtree(scripted.output / "runs/shb-lr_1-seed0")
     assert scripted("--weight-decay", "0.1") == 2
     assert "weight_decay was 0.0" in capsys.readouterr().err
@@ -197,10 +223,16 @@ def cosines(scale, model):
         ("--scale small_net", ("never", 2048, None)),
     ],
 )
-def test_all_rows_get_one_rule_for_their_passes_and_save_rarely(scripted, flags, rule):
+def test_all_rows_get_one_rule_for_their_passes(scripted, flags, rule):
     assert scripted(*flags.split(), grid=cosines) == 0
-    names = ("few_shapes", "micro_batch_size", "max_micro_batch_size", "save_minutes")
-    assert [tuple(map(given.get, names)) for given in scripted.given.values()] == [(*rule, 2)] * 2
+    names = ("few_shapes", "micro_batch_size", "max_micro_batch_size")
+    assert [tuple(map(given.get, names)) for given in scripted.given.values()] == [rule] * 2
+
+
+@pytest.mark.parametrize("scale", ["cpu", "paper", "small_net"])
+def test_all_rows_save_rarely(scripted, scale):
+    assert scripted("--scale", scale, grid=cosines) == 0
+    assert [given["save_minutes"] for given in scripted.given.values()] == [2, 2]
 
 
 @pytest.mark.parametrize("scale", ["paper", "cpu"])
@@ -221,22 +253,40 @@ def figures():
     ]
 
 
-def test_several_experiments_share_a_page_and_are_chosen_by_figure_or_network(scripted, capsys):
-    def run(flags):
+@pytest.fixture
+def reproduce(scripted):
+    """Runs a recipe of several experiments with these flags."""
+
+    def run(flags=""):
         return scripted("--scale", "paper", "--epochs", "1", *flags.split(), summary=figures(), grid=None)
 
-    assert run("--figures 16") == run("--model wrn28_10") == 0
+    return run
+
+
+def test_experiments_are_chosen_by_figure_or_network(scripted, reproduce):
+    assert reproduce("--figures 16") == reproduce("--model wrn28_10") == 0
     assert (len(scripted.calls), scripted.given["shb-lr_1-seed0"]["model"]) == (6, "wrn28_10")
+    assert reproduce() == 0
+    assert len(scripted.calls) == 9
+
+
+def test_the_experiments_that_have_run_share_a_page(scripted, reproduce):
+    assert reproduce("--figures 16") == reproduce("--model wrn28_10") == 0
     assert "## Figure 5\n" in page(scripted.output)
     assert "![accuracy](figure-17/accuracy.png)" in page(scripted.output)
     assert "Figure 4" not in page(scripted.output)
-    assert run("--figures 5 17 --model resnet18_cifar") == 2
+
+
+def test_a_figure_of_another_network_is_refused(reproduce, capsys):
+    assert reproduce("--figures 5 17 --model resnet18_cifar") == 2
     assert "figure 17 is of wrn28_10, and these runs would train resnet18_cifar" in capsys.readouterr().err
-    assert run("") == 0
-    assert len(scripted.calls) == 9
+
+
+def test_only_an_experiment_that_lacks_a_file_is_drawn_again(scripted, reproduce):
+    assert reproduce() == 0
     scripted.figures.clear()
     (scripted.output / "figure-4/updates.png").unlink()
-    assert run("") == 0
+    assert reproduce() == 0
     assert len(scripted.figures) == 3
     assert (scripted.output / "figure-4/updates.png").exists()
 
@@ -247,7 +297,7 @@ def forked(monkeypatch):
     monkeypatch.setattr("igo_timm.trainer.experiments._running._START_METHOD", "fork")
 
 
-def test_jobs_make_each_run_once_and_take_a_gpu_each(scripted, forked, monkeypatch):
+def test_jobs_on_a_gpu_each_make_every_run_once(scripted, forked, monkeypatch):
     def rows(device, **settings):
         (scripted.output / device).touch()
         while len(list(scripted.output.glob("cuda*"))) < 2:  # Both jobs are at work.
@@ -302,7 +352,8 @@ def test_a_callback_that_jobs_cannot_be_sent_is_refused_before_any_run(scripted,
     assert not (scripted.output / "runs").exists()
 
 
-def test_a_dry_run_gives_hours_marks_upper_bounds_and_writes_nothing(scripted, monkeypatch, capsys):
+@pytest.fixture
+def dry_run(scripted, monkeypatch, capsys):
     def time_update(settings):
         size = settings["batch_size"]
         return size, 0.36 + 0.0036 * size, {"train_samples": 6400, "eval_samples": 1000}
@@ -315,11 +366,19 @@ def test_a_dry_run_gives_hours_marks_upper_bounds_and_writes_nothing(scripted, m
 
     monkeypatch.setattr("igo_timm.trainer.experiments._timing._time_update", time_update)
     assert scripted("--dry-run", grid=grid) == 0
-    _, small, large, _, total = capsys.readouterr().out.splitlines()
+    return capsys.readouterr().out.splitlines()
+
+
+def test_a_dry_run_gives_hours_with_their_upper_bounds_marked(dry_run):
+    _, small, large, _, total = dry_run
     scoring = 0.3 * 1000 * 0.5904 / 64
     assert small.split()[2:] == ["at", "most", f"{(800 * 0.3888 + scoring) / 36:.2g}"]
     assert large.split()[2:] == [f"{(50 * 0.5904 + scoring) / 36:.2g}"]
     assert total.startswith("At most 9.6 hours")
+
+
+@pytest.mark.usefixtures("dry_run")
+def test_a_dry_run_writes_nothing(scripted):
     assert not scripted.output.exists()
 
 
@@ -466,7 +525,7 @@ def test_runs_that_would_be_replaced_or_merged_are_refused(scripted, capsys, fir
 
 
 @pytest.mark.parametrize("summary", ["batch_sweep", "critical_batch"])
-def test_a_capped_batch_is_shown_once_and_as_it_ran(scripted, summary):
+def test_a_capped_batch_is_shown_once_at_the_size_that_ran(scripted, summary):
     scripted.rows = lambda batch_size, **_: [
         {"epoch": 0, "updates": 9, "batch_size": min(batch_size, 600), "updates_to_threshold": 9}
     ]
@@ -616,41 +675,64 @@ def test_smoothing_spares_a_grid(scripted, capsys):
     assert "would be replaced" in capsys.readouterr().err
 
 
-def test_a_real_grid_gives_what_train_gives_and_survives_divergence(tmp_path):
-    pixels = np.random.default_rng(0).integers(256, size=(16, 16, 16, 3), dtype=np.uint8)
-    for index, image in enumerate(pixels):
-        folder = tmp_path / "data" / ("train" if index < 12 else "test") / "ab"[index % 2]
-        folder.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(image).save(folder / f"{index}.png")
-    shared = {"opt": "shb", "momentum": 0.9, "epochs": 2, "batch_size": 4, "precision": "fp32"}
-    shared |= {"stop_grad_norm": 1000.0, "stop_after_epochs": 1}
+REAL = {"opt": "shb", "momentum": 0.9, "epochs": 2, "batch_size": 4, "precision": "fp32"}
+REAL |= {"stop_grad_norm": 1000.0, "stop_after_epochs": 1}
 
+
+def run_real_grid(data, output, *flags):
     def grid(scale, model):
         return [
-            {"group": name, "label": "b4", "lr": lr, **shared} for name, lr in (("wild", 1e30), ("tame", 0.1))
+            {"group": name, "label": "b4", "lr": lr, **REAL} for name, lr in (("wild", 1e30), ("tame", 0.1))
         ]
 
-    flags = ["--dataset", str(tmp_path / "data"), "--output", str(tmp_path / "out")]
-    assert igo_timm.run_experiment("critical_batch", grid, argv=[*flags, "--dry-run"]) == 0
+    argv = ["--dataset", str(data), "--output", str(output), *flags]
+    return igo_timm.run_experiment("critical_batch", grid, argv=argv)
+
+
+@pytest.fixture(scope="module")
+def noise_images(tmp_path_factory):
+    root = tmp_path_factory.mktemp("noise")
+    pixels = np.random.default_rng(0).integers(256, size=(16, 16, 16, 3), dtype=np.uint8)
+    for index, image in enumerate(pixels):
+        folder = root / ("train" if index < 12 else "test") / "ab"[index % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{index}.png")
+    return root
+
+
+@pytest.fixture(scope="module")
+def real_grid(noise_images, tmp_path_factory):
+    output = tmp_path_factory.mktemp("grid")
+    assert run_real_grid(noise_images, output) == 0
+    return output
+
+
+def test_a_real_dry_run_writes_nothing(noise_images, tmp_path):
+    assert run_real_grid(noise_images, tmp_path / "out", "--dry-run") == 0
     assert not (tmp_path / "out").exists()
-    assert igo_timm.run_experiment("critical_batch", grid, argv=flags) == 0
-    wild, tame = table(tmp_path / "out/runs.csv")
-    assert (wild["state"], tame["state"], tame["steps"], tame["too_early"]) == (
-        "diverged",
-        "reached",
-        "4",
-        "True",
-    )
-    assert (
-        main(["report", *map(str, sorted(tmp_path.glob("out/runs/*"))), "--output", str(tmp_path / "r")]) == 0
-    )
-    assert [row["state"] for row in table(tmp_path / "r/summary.csv")] == ["finished", "diverged"]
-    alone = igo_timm.train(
-        "convnet_cifar_small", tmp_path / "data", output=tmp_path / "alone", lr=0.1, **shared
-    )
+
+
+def test_a_real_grid_survives_divergence(real_grid):
+    wild, tame = table(real_grid / "runs.csv")
+    assert wild["state"] == "diverged"
+    assert (tame["state"], tame["steps"], tame["too_early"]) == ("reached", "4", "True")
+
+
+def test_a_real_grids_runs_can_be_reported(real_grid, tmp_path, monkeypatch):
+    monkeypatch.setattr("igo_timm.report._figures.plot_panels", lambda panels, path, **_: path.touch())
+    assert main(["report", *map(str, sorted(real_grid.glob("runs/*"))), "--output", str(tmp_path)]) == 0
+    assert [row["state"] for row in table(tmp_path / "summary.csv")] == ["finished", "diverged"]
+
+
+def test_a_real_grid_gives_what_train_gives(real_grid, noise_images, tmp_path):
+    alone = igo_timm.train("convnet_cifar_small", noise_images, output=tmp_path, lr=0.1, **REAL)
+    _, tame = table(real_grid / "runs.csv")
     assert float(tame["train_loss"]) == alone.metrics[-1]["train_loss"]
-    assert (tmp_path / "out/critical_batch.png").read_bytes().startswith(b"\x89PNG")
-    assert (tmp_path / "out/critical_batch.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_a_real_grids_figure_is_drawn_in_both_formats(real_grid):
+    assert (real_grid / "critical_batch.png").read_bytes().startswith(b"\x89PNG")
+    assert (real_grid / "critical_batch.pdf").read_bytes().startswith(b"%PDF")
 
 
 @pytest.mark.filterwarnings("always")

@@ -56,9 +56,13 @@ def test_a_cpu_grid_is_two_even_shards_of_about_forty_epochs(recipe):
     assert min(costs) > 0.85 * max(costs)
 
 
-def test_reproduce_has_every_figure_and_run_of_the_paper_and_starts_with_figure_5(monkeypatch, tmp_path):
+def test_reproduce_has_every_run_of_the_paper(monkeypatch, tmp_path):
     runs = planned(monkeypatch, tmp_path, "reproduce", "--scale", "paper")
     assert Counter(settings["model"] for settings in runs.values()) == {"resnet18_cifar": 92, "wrn28_10": 86}
+
+
+def test_reproduce_starts_with_the_runs_of_figure_5(monkeypatch, tmp_path):
+    runs = planned(monkeypatch, tmp_path, "reproduce", "--scale", "paper")
     first = list(runs.values())[:12]
     for settings, run in zip(first, runs_of("igo_methods", "paper"), strict=True):
         assert settings == run.keywords | {
@@ -66,6 +70,10 @@ def test_reproduce_has_every_figure_and_run_of_the_paper_and_starts_with_figure_
             "dataset": "uoft-cs/cifar100",
             "precision": "auto",
         }
+
+
+def test_reproduce_has_every_figure_of_the_paper(monkeypatch):
+    monkeypatch.syspath_prepend(RECIPES)
     experiments = runpy.run_path(str(RECIPES / "reproduce.py"))["EXPERIMENTS"]
     assert sorted(number for each in experiments for number in each["figures"]) == list(range(2, 26))
 
@@ -107,7 +115,7 @@ def test_the_published_setting_is_torchs_nesterov_under_its_multistep(recipe):
 
 
 @pytest.mark.parametrize("recipe", ["resnet18", "wrn28_10"])
-def test_a_single_runs_recipe_gives_its_hours_and_trains_nothing(recipe, monkeypatch, capsys, tmp_path):
+def test_a_single_runs_dry_run_only_gives_its_hours(recipe, monkeypatch, capsys, tmp_path):
     def time_update(settings):
         assert settings["model"].startswith(recipe)
         return (
@@ -133,10 +141,13 @@ def test_nshb_at_the_matching_rate_takes_shbs_steps(toy_images, tmp_path):
     assert_same_weights(tmp_path / "nshb", tmp_path / "shb", 1e-9)
 
 
-def test_wrn_takes_its_own_constants_and_batch_sizes():
+def test_wrn_takes_its_own_constants():
     for run in runs_of("igo_methods", "paper", "wrn28_10"):
         constants = paper_constants("wrn28_10", run.group.lower())
         assert (run.settings["variance"], run.settings["grad_norm"]) == constants[:2]
+
+
+def test_wrn_takes_its_own_batch_sizes():
     sizes = {run.settings["batch_size"] for run in runs_of("batch_sweep", "paper", "wrn28_10")}
     assert sizes == {2**power for power in range(2, 12)}
 
@@ -160,21 +171,32 @@ def test_the_schedules_give_the_papers_rates():
             assert (stage.momentum, stage.batch_size) == (0.9, 256)
 
 
-def test_smoothing_derives_the_papers_constants_and_escapes_the_valleys(monkeypatch, tmp_path):
-    assert run_script(monkeypatch, "smoothing", "--scale", "smoke", "--output", str(tmp_path)) == 0
-    constants, valleys = (
-        list(csv.DictReader((tmp_path / name).read_text().splitlines()))
-        for name in ("constants.csv", "valleys.csv")
-    )
+@pytest.fixture(scope="module")
+def smoothing(tmp_path_factory):
+    output = tmp_path_factory.mktemp("smoothing")
+    with pytest.MonkeyPatch.context() as patch:
+        assert run_script(patch, "smoothing", "--scale", "smoke", "--output", str(output)) == 0
+    return output
+
+
+def test_smoothing_derives_the_papers_constants(smoothing):
+    constants = list(csv.DictReader((smoothing / "constants.csv").read_text().splitlines()))
     assert list(constants[0]) == ["model", "optimizer", "critical_batch", "variance", "grad_norm", "delta"]
     variances = [float(row["variance"]) for row in constants]
     assert variances == pytest.approx([1280, 25.318, 128, 10, 0.79, 1], abs=2e-3)
     assert [float(row["delta"]) for row in constants[1:3]] == pytest.approx([1.62722, 0.822982], abs=1e-5)
+
+
+def test_only_graduation_escapes_the_valleys(smoothing):
+    valleys = csv.DictReader((smoothing / "valleys.csv").read_text().splitlines())
     assert {(row["method"], float(row["f"]) < 1e-3) for row in valleys} == {
         ("graduated", True),
         ("fixed small step", False),
     }
-    assert {path.name for path in tmp_path.glob("*.png")} == {"delta.png", "decay_rates.png", "valleys.png"}
+
+
+def test_smoothing_draws_its_figures(smoothing):
+    assert {path.name for path in smoothing.glob("*.png")} == {"delta.png", "decay_rates.png", "valleys.png"}
 
 
 def updates_of(run, num_samples):
@@ -184,10 +206,16 @@ def updates_of(run, num_samples):
     return driver.run_schedule.timeline.total_updates
 
 
-@pytest.mark.parametrize("scale", ["paper", "cpu"])
-def test_the_plan_takes_half_of_one_cosines_updates_and_as_many_as_the_others(scale):
-    updates = {run.label: updates_of(run, 50_000) for run in runs_of("versus_cosine", scale)}
+@pytest.fixture(scope="module", params=["paper", "cpu"])
+def updates(request):
+    return {run.label: updates_of(run, 50_000) for run in runs_of("versus_cosine", request.param)}
+
+
+def test_the_plan_takes_half_of_the_small_batchs_updates(updates):
     assert updates["plan"] <= updates["cosine 256"] / 2
+
+
+def test_the_plan_takes_as_many_updates_as_the_large_batch(updates):
     assert updates["plan"] == pytest.approx(updates["cosine 516"], rel=0.02)
 
 
