@@ -166,12 +166,13 @@ class Driver:
         }
         return [float(group["lr"]) * factors.get(id(group), 1) for group in self.optimizer.param_groups]
 
-    def stage(self, update: Update) -> Stage:
+    def stage(self, update: Update, rates_used: list[float] | None = None) -> Stage:
         """Return the current update's learning rate, momentum, batch size and noise, for the logs.
 
-        Under one of the paper's methods, the rate is the plan's, without its warm-up.
+        Under one of the paper's methods, the rate is the plan's, without its warm-up. With the `rates_used`
+        that an update had, this can describe it after it has ended.
         """
-        return self._rates.stage(self.run_schedule, update, lambda: max(self.rates_used()))
+        return self._rates.stage(self.run_schedule, update, lambda: max(rates_used or self.rates_used()))
 
     def state_dict(self, position: int) -> dict[str, Any]:
         """Return what a checkpoint must store of the run after `position` samples."""

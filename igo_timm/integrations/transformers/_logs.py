@@ -26,7 +26,7 @@ class RunLog:
         """Begin the log of a run that has `samples` and `seconds` behind it."""
         self._trainer, self._log = trainer, trainer.log
         self._first_sample, self._seconds_before, self._start = samples, seconds, time.monotonic()
-        self._stage: Stage | None = None
+        self._describe_update: Callable[[], Stage] | None = None
         self._rate = 0.0
         self.keeps_trainers_figures = False
         self._recent, self._whole = _MeanLoss(trainer), _MeanLoss(trainer)
@@ -38,9 +38,11 @@ class RunLog:
         """The time that the run has taken, with that before a resume."""
         return round(self._seconds_before + time.monotonic() - self._start, 3)
 
-    def add_update(self, stage: Stage, rate: float, losses: list[Tensor], steps: float, end: int) -> None:
+    def add_update(
+        self, describe: Callable[[], Stage], rate: float, losses: list[Tensor], steps: float, end: int
+    ) -> None:
         """Note an update that covered `steps` of the baseline's, and ended at sample `end`."""
-        self._stage, self._rate, self.samples = stage, rate, end
+        self._describe_update, self._rate, self.samples = describe, rate, end
         if not self.keeps_trainers_figures:
             self._recent.add(losses, steps)
 
@@ -51,8 +53,9 @@ class RunLog:
     def __call__(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         """Log through the trainer, with our keys added and the figures that depend on the batch put right."""
         own: dict[str, Any] = {}
-        if {"loss", "learning_rate"} <= logs.keys() and self._stage is not None:  # Trainer's own entry.
-            own = {name: getattr(self._stage, name) for name in ("stage", "momentum", "batch_size", "delta")}
+        if {"loss", "learning_rate"} <= logs.keys() and self._describe_update:  # Trainer's own entry.
+            stage = self._describe_update()
+            own = {name: getattr(stage, name) for name in ("stage", "momentum", "batch_size", "delta")}
             if not self.keeps_trainers_figures:
                 logs["loss"], logs["learning_rate"] = self._recent.result(logs["loss"]), self._rate
             self._recent.move_into(self._whole)

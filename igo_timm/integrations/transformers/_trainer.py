@@ -141,14 +141,27 @@ class IGOTrainer(Trainer):
         return output
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
-        """Create the base trainer's optimizer, or the paper's if the config names one."""
+        """Create the base trainer's optimizer, or the paper's if the config names one.
+
+        Args:
+            *args: The arguments of the base trainer's method.
+            **kwargs: The same, by name.
+
+        Returns:
+            The optimizer, which the trainer also keeps.
+        """
         choices = self._igo_choices
         chosen = choose_optimizer(choices.config, self, choices.optimizer_defaults(self.args))
         with replaced(self, optimizer_cls_and_kwargs=chosen):
             return super().create_optimizer(*args, **kwargs)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        """Write the base trainer's card, with the schedule and the optimizer that really ran."""
+        """Write the base trainer's card, with the schedule and the optimizer that really ran.
+
+        Args:
+            *args: The arguments of the base trainer's method.
+            **kwargs: The same, by name.
+        """
         choices, ran = self._igo_choices, {}
         if (driver := self._igo_driver) is not None:
             ran = {

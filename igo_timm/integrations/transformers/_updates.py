@@ -109,13 +109,9 @@ class UpdateLoop(TrainerCallback):
         """End the update, before the other callbacks hear of it."""
         driver, update = self._driver, self._current_update()
         self._scheduler.check_steps()
-        self.log.add_update(
-            driver.stage(update),
-            driver.rates_used()[0],
-            self._gradient.losses,
-            self._gradient.steps,
-            update.end,
-        )
+        rates = driver.rates_used()
+        stage = functools.partial(driver.stage, update, rates)  # Few updates are logged.
+        self.log.add_update(stage, rates[0], self._gradient.losses, self._gradient.steps, update.end)
         skipped = self._trainer.accelerator.optimizer_step_was_skipped
         driver.end(update, skipped=skipped)
         self.source.finish_update()
