@@ -68,7 +68,7 @@ class _Fetcher(Dataset[Any]):
 
 
 def _start_worker(users_own: Callable[[int], None] | None, worker_id: int) -> None:
-    """Set a DataLoader's worker up, and call the user's own `worker_init_fn` there."""
+    """Let `get_worker_info()` show the user's data set in a worker, and call their `worker_init_fn`."""
     info: Any = get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.dataset)  # Users expect their own data set there.
     if users_own is not None:

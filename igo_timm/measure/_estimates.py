@@ -126,7 +126,8 @@ def expand(probe: Probe, factors: np.ndarray) -> Tensor:
 def _mix(population: float, size: int) -> tuple[float, float]:
     """Return the weights of the two measured variances in the variance of the mean of `size` samples.
 
-    The first is that of the contrasts, S² + A, and the second that of the repeats, A.
+    The first weighs the variance between different samples, augmentation included. The second weighs that
+    between augmentations of one sample, which alone remains once `size` is the data's whole `population`.
     """
     fraction = min(size / population, 1.0)
     return (1 - fraction) / size, fraction / size

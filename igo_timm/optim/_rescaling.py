@@ -91,7 +91,7 @@ class Rescaling:
         self._gradient_scale = self._growth**0.5
         if self._gradient_scale != 1:
             for group in self.optimizer.param_groups:
-                for parameters in _by_type(_with_gradients(group)):
+                for parameters in by_gradient_type(_with_gradients(group)):
                     _multiply(_gradients(parameters), self._gradient_scale)
 
     def rate_factor(self, group: Mapping[str, Any]) -> float:
@@ -196,7 +196,7 @@ class Rescaling:
 
     def _scale_gradients(self, parameters: list[Tensor], factor: float, loss_scale: float) -> None:
         """Scale the gradients to `factor` times the update's mean, and take out a loss scale, in one pass."""
-        for alike in _by_type(parameters):
+        for alike in by_gradient_type(parameters):
             gradients = _gradients(alike)
             _multiply(gradients, factor / (loss_scale * self._gradient_scale) / self._kernel_factor)
             if self._restores_gradients:
@@ -210,7 +210,7 @@ class Rescaling:
         if not group.get("weight_decay") or self.family.decay_power(group) is not None:
             return
         decay, group["weight_decay"] = _sign(group) * group["weight_decay"], 0
-        for alike in _by_type(parameters):
+        for alike in by_gradient_type(parameters):
             gradients = _gradients(alike)
             torch._foreach_add_(gradients, alike, alpha=decay / self._kernel_factor)
             if self._restores_gradients:
@@ -242,7 +242,7 @@ class Rescaling:
         if decay:
             group["weight_decay"] = decay * correction
         self._scale_gradients(parameters, gradient_factor * correction, loss_scale)
-        for alike in _by_type(parameters):
+        for alike in by_gradient_type(parameters):
             _multiply(alike, 1 / correction)
             torch._foreach_add_(alike, _gradients(alike), alpha=-_sign(group) * own_rate / correction)
 
@@ -261,7 +261,7 @@ class Rescaling:
         lower_beta = (1 - share) * beta / bias_correction / total_weight
         group["betas"] = (lower_beta, *group["betas"][1:])
         self._scale_rate(group, total_weight * (1 - lower_beta ** (steps + 1)))
-        for alike in _by_type(parameters):
+        for alike in by_gradient_type(parameters):
             means = [self.optimizer.state[each][momentum.key] for each in alike]
             self._undo.callback(_mix, means, _gradients(alike), 1 - beta / lower_beta, _sign(group))
 
@@ -275,7 +275,7 @@ class Rescaling:
         """
         share, sign = self._share(momentum), _sign(group)
         length_before, length_after = 1 - momentum.beta**steps, 1 - momentum.beta ** (steps + 1)
-        for alike in _by_type(parameters):
+        for alike in by_gradient_type(parameters):
             means = [self.optimizer.state[each][momentum.key] for each in alike]
             gradients = _gradients(alike)
             _mix(means, gradients, share, sign * length_before * self._kernel_factor)
@@ -364,7 +364,7 @@ def _gradients(parameters: Sequence[Tensor]) -> list[Any]:
     return [parameter.grad for parameter in parameters]
 
 
-def _by_type(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
+def by_gradient_type(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
     """Split parameters into sharded and plain ones, since one call of a foreach kernel cannot take both."""
     lists = defaultdict(list)
     for parameter in parameters:

@@ -64,12 +64,12 @@ def few_shapes_multiple(
     # Steps of half a batch would each cost a small pass, unless the micro-batch may grow to take them in.
     may_grow = _asked_limit(settings, few_shapes=True) is not None
     default = first_batch // 2 if may_grow and first_batch % 2 == 0 else first_batch
-    return run.plan.batch_multiple or default
+    return run.igo.batch_multiple or default
 
 
 def with_multiple(run: RunSettings, multiple: int | None) -> RunSettings:
     """Return the settings with `batch_multiple` set, unless `multiple` is None."""
-    return replace(run, plan=with_settings(run.plan, batch_multiple=multiple)) if multiple else run
+    return replace(run, igo=with_settings(run.igo, batch_multiple=multiple)) if multiple else run
 
 
 def _asked_limit(settings: TrainSettings, few_shapes: bool) -> int | str | None:

@@ -170,7 +170,7 @@ class TrainingRun:
         )
         self.prober.check_watching(optimizer)
         measured = None
-        if run_settings.plan.variance == "auto":
+        if run_settings.igo.variance == "auto":
             measured = self.prober.starting_constants(batch_size, earlier)
 
         multiple = few_shapes_multiple(run_settings, batch_size, processes.device.type, earlier)

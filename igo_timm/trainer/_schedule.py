@@ -40,7 +40,7 @@ class Scheduling(ABC):
 
     def create_optimizer(self, model: nn.Module) -> Optimizer:
         """Create the run's optimizer by timm's factory, and report its failures as a user's mistakes."""
-        settings, config = self.run.train, self.run.plan
+        settings, config = self.run.train, self.run.igo
         arguments: dict[str, Any] = {
             "lr": settings.lr,
             "momentum": settings.momentum,
@@ -80,8 +80,8 @@ class Scheduling(ABC):
             epochs=1,
             batch_size=self.run.train.batch_size,
             num_samples=num_samples,
-            batch_multiple=self.run.plan.batch_multiple,
-            max_batch_size=self.run.plan.max_batch_size,
+            batch_multiple=self.run.igo.batch_multiple,
+            max_batch_size=self.run.igo.max_batch_size,
         )
         return plan[0].batch_size
 
@@ -143,7 +143,7 @@ class PaperScheduling(Scheduling):
         measured: dict[str, Any] | None = None,
         resume_state: ResumeState | None = None,
     ) -> Driver:
-        settings, config = self.run.train, with_constants(self.run.plan, measured)
+        settings, config = self.run.train, with_constants(self.run.igo, measured)
         follows_plan(optimizer, settings.sched or "igo")  # It raises if the two contradict each other.
         baseline = Timeline.fixed(settings.batch_size, num_samples, settings.epochs * num_samples)
         warmup = (settings.warmup_epochs * num_samples, 0.0)
@@ -151,7 +151,7 @@ class PaperScheduling(Scheduling):
         return Driver(optimizer, config, loop, resume_state)
 
     def summary(self, run_schedule: RunSchedule) -> str:
-        return f"Method {self.run.plan.method} in {plan_summary(run_schedule.plan)}."
+        return f"Method {self.run.igo.method} in {plan_summary(run_schedule.plan)}."
 
     def _try_schedule(self, optimizer: Optimizer) -> None:
         self.create_driver(optimizer, _ANY_LENGTH)
@@ -170,7 +170,7 @@ class UserScheduling(Scheduling):
         measured: dict[str, Any] | None = None,
         resume_state: ResumeState | None = None,
     ) -> Driver:
-        config = with_constants(self.run.plan, measured)
+        config = with_constants(self.run.igo, measured)
         return self._driver_under_timm(optimizer, config, num_samples, resume_state)
 
     def summary(self, run_schedule: RunSchedule) -> str:
@@ -182,7 +182,7 @@ class UserScheduling(Scheduling):
         return self.run.train.opt.lower().replace("igo_", "")
 
     def _try_schedule(self, optimizer: Optimizer) -> None:
-        settings, config = self.run.train, self.run.plan
+        settings, config = self.run.train, self.run.igo
         # This refuses an optimizer whose steps would have to be rescaled by a rule that we do not know.
         OptimizerFamily(optimizer, config.noise_model if config.rescales else "paper")
         samples = settings.batch_size
@@ -199,7 +199,7 @@ class PlainScheduling(Scheduling):
         measured: dict[str, Any] | None = None,
         resume_state: ResumeState | None = None,
     ) -> Driver:
-        config = with_constants(self.run.plan, measured)
+        config = with_constants(self.run.igo, measured)
         config = with_settings(config, method=None, batch_schedule={0: self.first_batch(num_samples)})
         return self._driver_under_timm(optimizer, config, num_samples, resume_state)
 
@@ -215,7 +215,7 @@ class PlainScheduling(Scheduling):
 
 def scheduling_of(run: RunSettings) -> Scheduling:
     """Decide which of the three kinds of run these settings ask for, and return what sets it up."""
-    if not run.plan.sets_rates:
+    if not run.igo.sets_rates:
         return UserScheduling(run)
     return PaperScheduling(run) if run.train.follows_plan else PlainScheduling(run)
 

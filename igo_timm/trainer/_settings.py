@@ -244,22 +244,22 @@ class RunSettings:
         model: A timm name, or `module:CLASS` for the caller's own module.
         train: The settings of the training itself.
         data: Those of the data.
-        plan: Those that decide the batch sizes.
+        igo: Those that decide the batch sizes.
     """
 
     model: str
     train: TrainSettings
     data: DataSettings
-    plan: IGOConfig
+    igo: IGOConfig
 
     @property
     def trades(self) -> bool:
         """Whether the run trades the decay of its learning rate for a growing batch."""
-        return self.plan.kind is RunKind.TRADE
+        return self.igo.kind is RunKind.TRADE
 
     def flat(self) -> dict[str, Any]:
         """Return every setting in one dictionary, with the values that JSON would give back."""
-        plan = {name: getattr(self.plan, name) for name in PLAN_SETTING_NAMES}
+        plan = {name: getattr(self.igo, name) for name in PLAN_SETTING_NAMES}
         settings = {"model": self.model, **asdict(self.train), **asdict(self.data), **plan}
         return _as_json(settings)
 
@@ -344,9 +344,7 @@ def _run_under_a_method(
 def _try_plan(run: RunSettings) -> None:
     """Make the run's plan without its data, to refuse early the settings that can give none."""
     train = run.train
-    config = with_settings(
-        run.plan, optimizer=train.opt, momentum=train.momentum, batch_size=train.batch_size
-    )
+    config = with_settings(run.igo, optimizer=train.opt, momentum=train.momentum, batch_size=train.batch_size)
     with warnings.catch_warnings(action="ignore"):  # The real plan warns, once the data's size is known.
         make_plan(with_constants(config), lr=train.lr, epochs=train.epochs)
 

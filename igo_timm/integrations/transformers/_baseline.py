@@ -171,7 +171,10 @@ class PaperBaseline(Baseline):
     def describe(
         self, config: IGOConfig, scheduler: Any, lr: float, limits: Limits
     ) -> tuple[IGOConfig, LoopDescription]:
-        """Return the settings and the description for a `Driver`, with the length fitted to the plan."""
+        """Return the config and the loop's description that a `Driver` needs to run the paper's method.
+
+        This also settles the run's total samples and its warm-up. The plan replaces `scheduler`.
+        """
         args, epoch, batch_size = self._args, self.num_samples, self._data.batch_size
         loop = self._loop(limits)
         has_no_multiple = config.batch_multiple is None

@@ -9,7 +9,7 @@ import contextlib
 import copy
 import functools
 import itertools
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -23,6 +23,7 @@ from igo_timm.integrations.transformers._engines import without_exchange
 from igo_timm.integrations.transformers._patching import replaced
 from igo_timm.integrations.transformers._weights import Weighted, Weights
 from igo_timm.measure._probe import training_mode
+from igo_timm.optim._rescaling import by_gradient_type
 
 
 class Gradient:
@@ -93,7 +94,10 @@ class Gradient:
         trainer.model_wrapped.zero_grad()
 
     def _run_slot(self, model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-        """Stand in for `training_step`: run the next slot's micro-batches, and return their loss."""
+        """Answer one of Trainer's calls of `training_step`, which we call a slot, and return its loss.
+
+        The call runs the micro-batch that `fill_slots` gave it, and the update's last call runs all the rest.
+        """
         if self._in_slot or not self._filled:  # The call is not from Trainer's loop.
             return self._training_step(model, *args, **kwargs)
         slot = self._filled.popleft()
@@ -174,11 +178,9 @@ class Gradient:
         """Turn the sum of the baseline steps' gradients into their mean, by dividing each in place."""
         # An optimizer may hold parameters that the model does not, such as those of a loss.
         held = (each for group in self._trainer.optimizer.param_groups for each in group["params"])
-        by_type = defaultdict(list)  # One call cannot take both sharded and plain tensors.
-        for parameter in {*self._trainer.model.parameters(), *held}:
-            if parameter.grad is not None:
-                by_type[type(parameter.grad)].append(parameter.grad)
-        for gradients in by_type.values():
+        trained = [each for each in {*self._trainer.model.parameters(), *held} if each.grad is not None]
+        for parameters in by_gradient_type(trained):
+            gradients: list[Any] = [each.grad for each in parameters]
             torch._foreach_div_(gradients, self.steps)
 
     @contextlib.contextmanager

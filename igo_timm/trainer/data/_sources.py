@@ -125,7 +125,7 @@ def _read_folder(root: Path, settings: DataSettings, reading: int) -> _Loaded:
 
 
 def _refuse_doubtful_classes(splits: Mapping[str, "_Tree"]) -> None:
-    """Stop if the folders that would become the classes look like something else."""
+    """Refuse class folders that hold further folders, or that are named like the parts of a download."""
     nested = [name for split in splits.values() for name, child in _children(split).items() if len(child) > 1]
     if nested:
         raise IGOError(

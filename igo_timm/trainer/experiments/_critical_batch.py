@@ -34,9 +34,9 @@ _NOTES = (
 def check_critical_run(run: RunSettings) -> None:
     """Refuse a run's settings if the critical batch size cannot be found from them."""
     train = run.train
-    if formula_of(train.opt, train.momentum, run.plan.variant or "paper") == UNCOVERED:
+    if formula_of(train.opt, train.momentum, run.igo.variant or "paper") == UNCOVERED:
         raise IGOError(f"proposition 3.1 covers SGD, SHB and the paper's QHM, not {train.opt} as it is here")
-    if train.follows_timm_schedule or run.plan.method != "constant":
+    if train.follows_timm_schedule or run.igo.method != "constant":
         raise IGOError("proposition 3.1 is for a constant lr, momentum and batch; give no plan or --sched")
     if train.epochs <= train.stop_after_epochs:
         raise IGOError(

@@ -27,7 +27,11 @@ _SMALL_STEP = 0.01
 
 
 def summarise_smoothing() -> Summary:
-    """Summarise the paper's degrees of smoothing and decay rates, and descents on a bumpy function."""
+    """Compute the tables and figures of the paper's theory, which need no training.
+
+    They show δ against the batch size, which learning-rate decays meet inequality 18, and where
+    gradient descents end on a function with many valleys.
+    """
     constants = [_constants(model, name) for model, row in PAPER_CONSTANTS.items() for name in row]
     deltas = [
         {"model": row["model"], "optimizer": row["optimizer"], "batch_size": size, "delta": _delta(row, size)}
