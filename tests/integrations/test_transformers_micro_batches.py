@@ -126,17 +126,24 @@ def test_trying_the_grown_micro_batch_leaves_no_trace(tmp_path, monkeypatch):
         def compute_loss(self, model, inputs, *args, **kwargs):
             self.samples += len(inputs["x"])
             self.metrics["train"]["sizes"].append(len(inputs["x"]))
+            self.sizes.append(len(inputs["x"]))
+            self.total += inputs["x"].sum()
+            model.passes += 1
+            self.log({"size": len(inputs["x"])})
             return super().compute_loss(model, inputs, *args, **kwargs)
 
     def run():
         model = kit.Classifier(0.3)
+        model.passes = 0
         model.net[1] = torch.nn.BatchNorm1d(8).double()
         passes = kit.micro_batch_sizes(model)
         trainer = kit.make_trainer(tmp_path, model, kit.points(64), igo=GROWING, cls=Counting)
         trainer.samples, trainer.metrics = 0, {"train": collections.defaultdict(list)}
+        trainer.sizes, trainer.total = [], torch.zeros((), dtype=torch.float64)
         trainer.train()
         state = {name: value.tolist() for name, value in model.state_dict().items()}
-        return len(passes), (state, trainer.samples, trainer.metrics, kit.without_times(trainer))
+        counts = trainer.samples, trainer.metrics, trainer.sizes, trainer.total.item(), model.passes
+        return len(passes), (state, counts, kit.without_times(trainer))
 
     passes, outcome = run()
     monkeypatch.setattr(Gradient, "rehearse", lambda *_, **__: None)

@@ -49,6 +49,13 @@ RUNS = {
         "gradient_accumulation_steps": 4,
         "max_steps": 10,
     },
+    "workers' restart within an update": {
+        "data": RandomStream(),
+        "igo": IGOConfig(batch_schedule="0:20 20:4 44:20"),
+        "gradient_accumulation_steps": 4,
+        "max_steps": 10,
+        "dataloader_num_workers": 1,
+    },
     "loader's workers": {"data": Augmented(), "igo": WRITTEN, "save_steps": 9, "dataloader_num_workers": 1},
     "unseeded": {
         "igo": WRITTEN,
@@ -178,6 +185,12 @@ def test_resuming_with_the_same_batch_split_otherwise(tmp_path, checkpoint):
     )
     again.train(checkpoint)
     assert kit.distance(whole.model, again.model) < 1e-12
+
+
+def test_a_checkpoint_that_does_not_exist_is_named_with_those_that_do(tmp_path):
+    (tmp_path / "checkpoint-4").mkdir()
+    with pytest.raises(IGOError, match=r"no checkpoint folder .*checkpoint-5; beside it are checkpoint-4"):
+        kit.make_trainer(tmp_path).train(str(tmp_path / "checkpoint-5"))
 
 
 def test_checkpoints_without_a_plan_are_refused(tmp_path):

@@ -69,10 +69,23 @@ def test_an_epochs_short_last_step_keeps_its_weights_when_cut_anew(
     tallies(tmp_path, model(count), config=config, given={"callbacks": [ours := Shares()]}, **run)
 
     (order,) = kit.shuffled(range(count), 1)
+    if any(24 < start < count for start in range(0, count, batch)):  # Two updates share the step.
+        tokens = torch.tensor([1 + index % most_labels for index in order[24:]], dtype=torch.float64)
+        trainers[order[24:]] = trainers[order[24:]].sum() * tokens / tokens.sum()
     part_of_a_step = [1 / 12] * 24 + [1 / (count - 24)] * (count - 24)
     for start, shares in zip(range(0, count, batch), ours.updates, strict=True):
         samples, steps = order[start : start + batch], sum(part_of_a_step[start : start + batch])
         assert shares[samples].tolist() == pytest.approx((trainers[samples] / steps).tolist(), abs=1e-6)
+
+
+@pytest.mark.parametrize(("model", "scale"), [(Tally, 1), (UndividedTally, 3), (TokenTally, 1)])
+@pytest.mark.parametrize("schedule", ["0:16", "0:4", "0:28", "0:11"])
+def test_an_update_that_takes_part_of_a_short_last_step_is_a_mean(tmp_path, model, scale, schedule):
+    run = {"gradient_accumulation_steps": 3, "num_train_epochs": 1}
+    config, ours = IGOConfig(batch_schedule=schedule), Shares()
+    tallies(tmp_path, model(33), rows(33), config, given={"callbacks": [ours]}, **run)
+    assert [shares.sum().item() for shares in ours.updates] == pytest.approx([scale] * len(ours.updates))
+    assert sum(shares.count_nonzero() for shares in ours.updates) == 33
 
 
 @pytest.mark.parametrize("model", [Tally, TokenTally])
@@ -88,3 +101,47 @@ def test_a_stream_that_starts_again_within_updates_loses_no_sample(tmp_path):
     config = IGOConfig(batch_schedule="0:4", rescale=True)
     run = {"gradient_accumulation_steps": 4, "max_steps": 5}
     assert tallies(tmp_path, Tally(20), kit.Stream(rows(20)), config, **run) == pytest.approx([4 / 16] * 20)
+
+
+class SaveAlways(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_save = True
+
+
+def samples_of(updates):
+    return [index for shares in updates for index in shares.nonzero().flatten().tolist()]
+
+
+def stream_run(folder, length, config, checkpoint=None, callbacks=(), **changes):
+    """List the samples of each update on a stream of `length`, and save after each."""
+    run = {"gradient_accumulation_steps": 4, "max_steps": 6, "save_strategy": "steps", "save_steps": 1}
+    given = {"callbacks": [shares := Shares(), *callbacks]}
+    trainer = kit.make_stock(folder, Tally(length), kit.Stream(rows(length)), given=given, **run | changes)
+    (attach(trainer, config) if config else trainer).train(checkpoint and str(checkpoint))
+    return shares.updates
+
+
+@pytest.mark.parametrize("schedule", ["0:4", "0:3"])
+@pytest.mark.parametrize("length", [20, 22])
+def test_plain_trainers_checkpoint_of_a_restarted_stream_goes_on_at_the_next_sample(
+    tmp_path, schedule, length
+):
+    before = stream_run(tmp_path, length, None)
+    for done in range(1, 5):
+        config, checkpoint = IGOConfig(batch_schedule=schedule), tmp_path / f"checkpoint-{done}"
+        after = stream_run(tmp_path / "again", length, config, checkpoint, save_strategy="no")
+        # Version 4 takes no step at the end of a pass, so each of its steps ends after 16 samples of one.
+        following = 16 if kit.VERSION_4 else (max(samples_of([before[done - 1]])) + 1) % length
+        assert following in samples_of(after[:1])
+        assert (following - 1) % length not in samples_of(after[:1])
+
+
+def test_a_resume_at_another_accumulation_repeats_nothing_of_a_restarted_stream(tmp_path):
+    config = IGOConfig(batch_schedule="0:4")
+    whole = stream_run(tmp_path, 20, config, max_steps=3, callbacks=[SaveAlways()])
+    checkpoints = {int(path.name.rpartition("-")[2]): path for path in tmp_path.glob("checkpoint-*")}
+    assert len(checkpoints) == 12
+    for done, checkpoint in checkpoints.items():
+        run = {"gradient_accumulation_steps": 3, "max_steps": 8, "save_strategy": "no"}
+        after = stream_run(tmp_path / "again", 20, config, checkpoint, **run)
+        assert samples_of(after[: len(whole) - done]) == samples_of(whole[done:])

@@ -100,6 +100,10 @@ class Checkpoint:
 
     def __init__(self, folder: str, ignores_data: bool) -> None:
         """Read `folder`. A run that `ignores_data`, as under `ignore_data_skip`, may bring new data."""
+        if not Path(folder).is_dir():
+            others = sorted(path.name for path in Path(folder).parent.glob("checkpoint-*"))
+            beside = f"; beside it are {', '.join(others)}" if others else ""
+            raise IGOError(f"there is no checkpoint folder {folder}{beside}")
         self._ignores_data = ignores_data
         self.folder, path = folder, Path(folder, SCHEDULER_NAME)
         self.scheduler: dict[str, Any] = {}
@@ -182,6 +186,8 @@ class Checkpoint:
             return Place(epoch)
         if "igo" not in self.scheduler:
             self._check_order(data.sampler, within_epoch=read > 0)
+            if data.rounds is None:
+                epoch, read = self._plain_place_in_stream(data)
             return Place(epoch, read, at_start={})
         if "place" not in self.scheduler:  # Earlier releases always cut their own micro-batches.
             return Place(0, position, recut=True) if data.is_stream else Place(epoch, read, recut=True)
@@ -200,6 +206,16 @@ class Checkpoint:
             if place.read and not place.recut:
                 self._check_stream_parts(stored, data)
             return place
+
+    def _plain_place_in_stream(self, data: TrainingData) -> tuple[int, int]:
+        """Return the pass through a stream without a length, and the samples that Trainer had read in it.
+
+        The count of steps cannot tell, as a pass may end in a short one. But the fraction in `state.epoch`
+        is this pass's share of the micro-batches of `max_steps` steps.
+        """
+        epoch = max(0, math.ceil(self.state.epoch) - 1)
+        rounds = round((self.state.epoch - epoch) * self.state.max_steps * data.accumulation)
+        return epoch, rounds * data.round_size
 
     def _check_stream_parts(self, stored: dict[str, Any], data: TrainingData) -> None:
         """Refuse to go on within a stream whose order would be another on today's processes."""

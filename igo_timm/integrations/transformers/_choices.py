@@ -59,9 +59,9 @@ class RunChoices:
         """Have the trainer create its scheduler, if the run follows that."""
         trainers_own()
 
-    def weights(self, trainer: Any, data: TrainingData, baseline: Timeline) -> Weights:
-        """Return the rule by which the micro-batches' losses count."""
-        return Weights(trainer, data, baseline)
+    def weights(self, trainer: Any, data: TrainingData, baseline: Timeline, timeline: Timeline) -> Weights:
+        """Return the rule by which the micro-batches' losses count in the updates of `timeline`."""
+        return Weights(trainer, data, baseline, timeline)
 
     def set_intervals(self, state: TrainerState, args: TrainingArguments, run_schedule: RunSchedule) -> None:
         """Turn intervals that are given as a part of the run into steps. Trainer has, for the baseline."""
@@ -106,8 +106,9 @@ class PaperRunChoices(RunChoices):
     def create_scheduler(self, trainers_own: Callable[[], Any]) -> None:
         pass
 
-    def weights(self, trainer: Any, data: TrainingData, baseline: Timeline) -> Weights:
-        return MeanWeights(trainer, data, baseline, LossCounter(trainer, trainer.model, self._loss_unit))
+    def weights(self, trainer: Any, data: TrainingData, baseline: Timeline, timeline: Timeline) -> Weights:
+        counter = LossCounter(trainer, trainer.model, self._loss_unit)
+        return MeanWeights(trainer, data, baseline, timeline, counter)
 
     def set_intervals(self, state: TrainerState, args: TrainingArguments, run_schedule: RunSchedule) -> None:
         state.compute_steps(args, run_schedule.timeline.total_updates)

@@ -25,6 +25,8 @@ from igo_timm.integrations.transformers._weights import Weighted, Weights
 from igo_timm.measure._probe import training_mode
 from igo_timm.optim._rescaling import by_gradient_type
 
+_LARGEST_STATISTIC = 2**16  # Values in a tensor. A larger one is taken for data, which is not worth a copy.
+
 
 class Gradient:
     """Computes an update's gradient, by running its micro-batches through the trainer's `training_step`.
@@ -38,7 +40,7 @@ class Gradient:
     def __init__(self, trainer: Any, weights: Weights, slots: int, weighs_losses: bool) -> None:
         """Prepare for a trainer that calls `training_step` `slots` times for each step.
 
-        Unless this `weighs_losses`, every weight must be 1, and the gradient is scaled once it is summed.
+        Unless this `weighs_losses`, it scales the summed gradients, and leaves the backward passes alone.
         """
         self._trainer, self._weights = trainer, weights
         self._slots, self._weighs_losses = slots, weighs_losses
@@ -79,17 +81,19 @@ class Gradient:
     def rehearse(self, weighted: Weighted, *, accumulates: bool) -> None:
         """Run a micro-batch without weight between updates, so that one that cannot fit fails now.
 
-        The generators, the model's buffers and the trainer's own statistics stay as they were. If the run
-        `accumulates`, the pass also holds the gradients' memory from its start.
+        The generators, the model's buffers, and the statistics on the trainer and the model stay as they
+        were, and nothing is logged. If the run `accumulates`, the pass also holds the gradients' memory.
         """
         trainer = self._trainer
         trainer.accelerator.sync_gradients = False  # Otherwise DeepSpeed would step.
-        with (
-            generators_kept(trainer.args.device),
-            training_mode(trainer.model, copies_on="cpu"),
-            replaced(trainer, **_statistics_of(trainer)),
-            self._memory_reserved() if accumulates else contextlib.nullcontext(),
-        ):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(generators_kept(trainer.args.device))
+            stack.enter_context(training_mode(trainer.model, copies_on="cpu"))
+            stack.enter_context(replaced(trainer, **_statistics_of(trainer), log=lambda *_, **__: None))
+            for module in trainer.model.modules():
+                stack.enter_context(replaced(module, **_counters_of(module)))
+            if accumulates:
+                stack.enter_context(self._memory_reserved())
             self._run(trainer.model_wrapped, weighted)
         trainer.model_wrapped.zero_grad()
 
@@ -128,8 +132,8 @@ class Gradient:
         trainer.accelerator.sync_gradients = True
         with self._memory_reserved() if self.reserves_memory else contextlib.nullcontext():
             loss = self._run(model, weighted)
-        if not self._weighs_losses and self.steps != 1:
-            self._divide_gradients()
+        if not self._weighs_losses:
+            self._divide_gradients(self.steps)
         if not losses:
             return loss
         stacked = torch.stack([*losses, loss])
@@ -146,8 +150,10 @@ class Gradient:
             backward = functools.partial(self._weighted_backward, trainer.accelerator.backward, factor)
             with replaced(trainer.accelerator, backward=backward), self._weights.around_step(weighted):
                 loss = self._training_step(model, weighted.inputs, weighted.items)
-        else:
+        else:  # The weight is nearly always 1. If not, this leaves it on the new gradient alone.
+            self._divide_gradients(weighted.weight)
             loss = self._training_step(model, weighted.inputs, weighted.items)
+            self._divide_gradients(1 / weighted.weight)
         if factor == 1:
             return loss
         return loss.detach() * factor if factor else torch.zeros_like(loss)  # A mean over no tokens is NaN.
@@ -173,15 +179,17 @@ class Gradient:
     def _trained_parameters(self) -> list[Tensor]:
         return [parameter for parameter in self._trainer.model.parameters() if parameter.requires_grad]
 
-    @torch.no_grad()
-    def _divide_gradients(self) -> None:
-        """Turn the sum of the baseline steps' gradients into their mean, by dividing each in place."""
+    def _divide_gradients(self, divisor: float) -> None:
+        """Divide the gradients that have been summed so far, in place."""
+        if divisor == 1:
+            return
         # An optimizer may hold parameters that the model does not, such as those of a loss.
         held = (each for group in self._trainer.optimizer.param_groups for each in group["params"])
         trained = [each for each in {*self._trainer.model.parameters(), *held} if each.grad is not None]
         for parameters in by_gradient_type(trained):
             gradients: list[Any] = [each.grad for each in parameters]
-            torch._foreach_div_(gradients, self.steps)
+            with torch.no_grad():
+                torch._foreach_div_(gradients, divisor)
 
     @contextlib.contextmanager
     def _memory_reserved(self) -> Iterator[None]:
@@ -223,14 +231,22 @@ class Gradient:
 
 
 def _statistics_of(trainer: Any) -> dict[str, Any]:
-    """Copy the numbers and dictionaries on a trainer, in which TRL and its like keep what they will log."""
+    """Copy the numbers and containers on a trainer, in which TRL and its like keep what they will log."""
 
     def copied(value: Any) -> Any:
+        if isinstance(value, Tensor) and not value.requires_grad and value.numel() <= _LARGEST_STATISTIC:
+            return value.clone()
         if not isinstance(value, dict):
-            return copy.copy(value) if isinstance(value, list) else value
+            return copy.copy(value) if isinstance(value, list | deque) else value
         own = copy.copy(value)  # This keeps a defaultdict's default.
         own.update({key: copied(each) for key, each in value.items()})
         return own
 
-    kept = {name: value for name, value in vars(trainer).items() if isinstance(value, int | float | dict)}
-    return copied(kept)
+    kinds = int | float | dict | list | deque | Tensor
+    return copied({name: value for name, value in vars(trainer).items() if isinstance(value, kinds)})
+
+
+def _counters_of(module: nn.Module) -> dict[str, Any]:
+    """Return a module's public plain numbers, such as a count of its passes."""
+    public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
+    return {name: value for name, value in public.items() if type(value) in (int, float)}

@@ -64,9 +64,9 @@ class Planner:
         config, loop = baseline.describe(config, scheduler, lr, checks.batch_limits(trainer, self.data))
         return Driver(optimizer, config, loop, resume_state, preview=preview)
 
-    def weights(self) -> Weights:
+    def weights(self, run_schedule: RunSchedule) -> Weights:
         """Return the rule by which the micro-batches' losses count."""
-        return self.choices.weights(self._trainer, self.data, self.baseline.updates)
+        return self.choices.weights(self._trainer, self.data, self.baseline.updates, run_schedule.timeline)
 
     def source(
         self, run_schedule: RunSchedule, weights: Weights, position: int, place: Place
@@ -81,7 +81,7 @@ class Planner:
         prefers_recut = weights.needs_full_batches and data.is_stream and not obstacle
         source: MicroBatchSource
         if reason is None and not prefers_recut:
-            source = TrainerLoaderSource(trainer, data, weights, baseline, timeline, position, place)
+            source = TrainerLoaderSource(trainer, data, weights, baseline, position, place)
         elif obstacle:
             raise IGOError(
                 f"{reason}, so the data would have to be cut anew, which is impossible with {obstacle}"
@@ -157,5 +157,5 @@ def preview(trainer: Any, choices: RunChoices) -> RunSchedule:
                 lambda: trainer.create_scheduler(num_training_steps=steps, optimizer=trainer.optimizer)
             )
         run_schedule = planner.drive(trainer.optimizer, trainer.lr_scheduler, preview=True).run_schedule
-        planner.source(run_schedule, planner.weights(), 0, Place())
+        planner.source(run_schedule, planner.weights(run_schedule), 0, Place())
     return run_schedule

@@ -354,9 +354,9 @@ class RecutStream(RecutSource):
     def _collated_rounds(self, start: int) -> Iterator[Round]:
         origin = self._position - self._first_place.read  # The place in the run of the first sample read.
         start = start if start >= origin else self._position
-        samples = itertools.islice(self._samples, start - origin, None)
+        self._skip(start - origin)
         for each in self._rounds(start):
-            read = list(itertools.islice(samples, len(each.places)))
+            read = list(itertools.islice(self._samples, len(each.places)))
             if len(read) < len(each.places):
                 return
             with own_randomness(_CPU, (self._baseline.data_seed, COLLATING, each.collated[0])):
@@ -365,6 +365,18 @@ class RecutStream(RecutSource):
                 )
             sized = self._baseline.num_samples
             yield each._replace(inputs=inputs, epochs_done=each.places.stop / sized if sized else read[-1][1])
+
+    def _skip(self, count: int) -> None:
+        """Go past `count` samples. If the trainer's loader read them, a pass counted as whole rounds."""
+        first = self._first_place
+        unit = 1 if first.recut else self._data.round_size
+        skipped = missing = 0
+        while skipped + missing < count and (following := next(self._samples, None)):
+            skipped += 1
+            ends_pass = following[1] % 1 == 0
+            if ends_pass:
+                missing += -(skipped + missing) % unit
+        self._first_place = first._replace(read=first.read - missing)
 
     def _place_at(self, position: int) -> Place:
         first = self._first_place

@@ -22,7 +22,7 @@ from igo_timm.integrations.transformers._generators import (
     workers_draw,
 )
 from igo_timm.integrations.transformers._weights import Weighted, Weights
-from igo_timm.plan._timeline import Timeline, Update
+from igo_timm.plan._timeline import Update
 
 if TYPE_CHECKING:
     from igo_timm.integrations.transformers._baseline import Baseline
@@ -165,15 +165,14 @@ class TrainerLoaderSource(MicroBatchSource):
         data: TrainingData,
         weights: Weights,
         baseline: "Baseline",
-        timeline: Timeline,
         position: int,
         place: Place,
     ) -> None:
-        """Prepare to feed the updates of `timeline` from sample `position` on, which is at `place`."""
+        """Prepare to feed the run's updates from sample `position` on, which is at `place`."""
         super().__init__(place)
         self._trainer, self._data, self._weights = trainer, data, weights
         self._steps, self._epochs = baseline.updates, baseline.epochs
-        self._timeline, self._position = timeline, position
+        self._position = position
         self._pass, self._rounds_read = place.epoch, 0
         self._rounds_in_pass = data.rounds
         self._until_pass_ends = contextlib.ExitStack()
@@ -226,7 +225,7 @@ class TrainerLoaderSource(MicroBatchSource):
         if not fetched.batches:
             self._end_pass()
             return False
-        if len(fetched.batches) < count and data.rounds is None and self._an_update_ends_within(step):
+        if len(fetched.batches) < count and data.rounds is None and self._weights.is_shared(step):
             fetched = self._filled_from_next_pass(fetched, count)
 
         count = len(fetched.batches)
@@ -262,9 +261,6 @@ class TrainerLoaderSource(MicroBatchSource):
             [self._pass + each / rounds_in_epoch for each in numbers],
         )
 
-    def _an_update_ends_within(self, step: range) -> bool:
-        return self._timeline.count_before(step.stop) > self._timeline.count_before(step.start + 1)
-
     def _filled_from_next_pass(self, short: _Fetched, count: int) -> _Fetched:
         """Fill a step up to `count` rounds, where a stream without a length has ended within it.
 
@@ -272,6 +268,7 @@ class TrainerLoaderSource(MicroBatchSource):
         and would each hold more or less than their gradient is divided by.
         """
         batches, items, places, epochs_done = short
+        at_fetch = places[0].at_fetch or snapshot()  # A new pass draws the seed of its workers.
         while len(batches) < count:
             self._end_pass()
             self._open_pass()
@@ -282,7 +279,7 @@ class TrainerLoaderSource(MicroBatchSource):
             items = None if items is None else items + more.items
             places = places + more.places
         # A run that resumes within the step reads all of it again, so from the pass in which it began.
-        first, size = places[0], self._data.round_size
+        first, size = places[0]._replace(at_fetch=at_fetch), self._data.round_size
         within = [first._replace(read=first.read + index * size) for index in range(len(places) - 1)]
         return _Fetched(batches, items, [*within, places[-1]], epochs_done)
 
@@ -349,7 +346,7 @@ class TrainerLoaderSource(MicroBatchSource):
             self._rounds_read += sum(1 for _ in itertools.islice(self._batches, rounds - self._rounds_read))
             if self._rounds_read in (0, rounds):
                 return
-            rounds -= math.ceil(self._rounds_read / data.accumulation) * data.accumulation
+            rounds -= self._rounds_read
             self._end_pass()
             self._open_pass()
 

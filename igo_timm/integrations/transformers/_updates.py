@@ -19,9 +19,7 @@ from igo_timm.integrations.transformers import _checkpoint as checkpoints
 from igo_timm.integrations.transformers._checks import foreign_loop
 from igo_timm.integrations.transformers._engines import clipping_scaled, deepspeed_makes_scheduler
 from igo_timm.integrations.transformers._gradient import Gradient
-from igo_timm.integrations.transformers._intervals import (
-    counting_baseline_steps,
-)
+from igo_timm.integrations.transformers._intervals import counting_baseline_steps
 from igo_timm.integrations.transformers._logs import RunLog
 from igo_timm.integrations.transformers._patching import replaced
 from igo_timm.integrations.transformers._planning import Planner
@@ -47,7 +45,7 @@ class UpdateLoop(TrainerCallback):
         """Prepare the updates from sample `log.samples` on, which is at `place` in the data."""
         self._trainer, self._planner, self._driver, self.log = trainer, planner, driver, log
         self._run_schedule, self._scheduler = driver.run_schedule, trainer.lr_scheduler
-        self._weights = planner.weights()
+        self._weights = planner.weights(self._run_schedule)
         self.source = planner.source(self._run_schedule, self._weights, log.samples, place)
         self._has_trainers_weights = self._weights.are_trainers and isinstance(
             self.source, TrainerLoaderSource

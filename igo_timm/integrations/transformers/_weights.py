@@ -3,6 +3,9 @@
 A mean over all the tokens of a grown update would weigh long samples more than the baseline does. So a sample
 keeps the weight that its baseline step gives it, wherever the updates are cut. An update's gradient is the
 sum of its weighted losses' gradients, divided by the number of baseline steps that it covers.
+
+There is one exception. Trainer may weigh an epoch's short last micro-batch like a full one. Where two updates
+share that step, the second would get far more than a mean, so the step's samples then weigh the same.
 """
 
 import contextlib
@@ -48,8 +51,9 @@ class Weights:
 
     are_trainers, needs_full_batches = True, False
 
-    def __init__(self, trainer: Any, data: TrainingData, baseline: Timeline) -> None:
-        self._trainer, self._data, self._baseline = trainer, data, baseline
+    def __init__(self, trainer: Any, data: TrainingData, baseline: Timeline, timeline: Timeline) -> None:
+        """Prepare for the updates of `timeline`, which take the place of the steps of `baseline`."""
+        self._trainer, self._data, self._baseline, self._timeline = trainer, data, baseline, timeline
 
     def steps_in(self, update: Update) -> float:
         """Return the number of baseline steps that an update covers."""
@@ -57,7 +61,18 @@ class Weights:
 
     def of_step(self, batches: list[Any], sizes: list[int], items: Any, step: range) -> list[Weighted]:
         """Weigh a step's micro-batches of these sizes, as the trainer's `get_batch_samples` gave them."""
-        return [Weighted(inputs, items, len(batches)) for inputs in batches]
+        if len(set(sizes)) == 1 or not self.is_shared(step):
+            return [Weighted(inputs, items, len(batches)) for inputs in batches]
+        weights = [size * len(sizes) / sum(sizes) for size in sizes]
+        # A loss that divides by the count needs no weight, so the count cancels it.
+        return [
+            Weighted(inputs, None if items is None else items * weight, len(batches), weight)
+            for inputs, weight in zip(batches, weights, strict=True)
+        ]
+
+    def is_shared(self, step: range) -> bool:
+        """Return whether the samples of this baseline step go into more than one update."""
+        return self._timeline.start_of(self._timeline.number_at(step.stop - 1)) > step.start
 
     def counts_tokens(self, part: Part) -> bool:
         """Return whether the loss is divided by a count that can differ from sample to sample."""
@@ -101,7 +116,9 @@ class Weights:
         step, round_size = self._step_at(places.start), self._data.round_size
         accumulation = -(-len(step) // round_size)
         round_start = places.start - (places.start - step.start) % round_size
-        baselines_round = min(round_size, step.stop - round_start)
+        baselines_round: float = min(round_size, step.stop - round_start)
+        if self.is_shared(step):
+            baselines_round = len(step) / accumulation
         weight = samples * self._data.processes / baselines_round
         if density is None:
             return Weighted(inputs, None, accumulation, weight)
@@ -130,8 +147,10 @@ class MeanWeights(Weights):
 
     are_trainers, needs_full_batches = False, True
 
-    def __init__(self, trainer: Any, data: TrainingData, baseline: Timeline, counter: LossCounter) -> None:
-        super().__init__(trainer, data, baseline)
+    def __init__(
+        self, trainer: Any, data: TrainingData, baseline: Timeline, timeline: Timeline, counter: LossCounter
+    ) -> None:
+        super().__init__(trainer, data, baseline, timeline)
         self._counter = counter
 
     def of_step(self, batches: list[Any], sizes: list[int], items: Any, step: range) -> list[Weighted]:
