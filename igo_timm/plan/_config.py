@@ -12,7 +12,9 @@ from igo_timm.plan._shapes import read_shape
 from igo_timm.plan._sizes import read_size_setting, size_in_samples
 from igo_timm.plan._written import normalise_schedule
 
-METHODS = ("constant", "lr", "momentum", "lr_batch", "momentum_batch", "lr_momentum", "batch", "trade")
+PAPER_METHODS = ("constant", "lr", "momentum", "lr_batch", "momentum_batch", "lr_momentum", "batch")
+FOLLOWING_METHODS = ("trade",)  # These keep the user's learning-rate schedule, and follow it.
+METHODS = (*PAPER_METHODS, *FOLLOWING_METHODS)
 NOISE_MODELS = ("paper", "temperature")
 DEFAULT_METHOD = "lr_batch"
 DEFAULT_GROWTH = 4  # The trade's cap, in starting batches.
@@ -214,8 +216,9 @@ class IGOConfig:
             name: The caller that knows only the paper's methods, as the message names it.
         """
         if not self.sets_rates:
+            asked = f"The {self.method}" if self.method else "A batch_schedule"
             raise IGOError(
-                f"{name} is for the paper's methods. {'The trade' if self.method else 'A batch_schedule'} "
+                f"{name} is for the paper's methods. {asked} "
                 f"follows a learning-rate schedule of your own: give that to IGOLoader as schedule=, or use "
                 f"IGOTrainer"
             )

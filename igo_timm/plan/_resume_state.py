@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from igo_timm._checks import check_whole
 from igo_timm._errors import IGOError
-from igo_timm.plan._config import DEFAULT_GROWTH
+from igo_timm.plan._config import DEFAULT_GROWTH, PAPER_METHODS
 from igo_timm.plan._plan import Difference, Plan, plan_differences, primitives, reading, setting_differences
 from igo_timm.plan._timeline import BatchSchedule, Timeline
 
@@ -83,7 +83,7 @@ class ResumeState:
     @property
     def followed_a_plan(self) -> bool:
         """Whether the stored run was under one of the paper's methods."""
-        return self.plan is not None or self.settings["method"] not in (None, "trade")
+        return self.plan is not None or self.settings["method"] in PAPER_METHODS
 
     @property
     def last_batch(self) -> int:

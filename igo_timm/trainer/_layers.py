@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from igo_timm._errors import IGOError
-from igo_timm.plan._config import DEFAULT_METHOD, PLAN_SETTING_NAMES, IGOConfig
+from igo_timm.plan._config import DEFAULT_METHOD, FOLLOWING_METHODS, PLAN_SETTING_NAMES, IGOConfig
 from igo_timm.plan._noise import PLAN_SCHEDULERS, trades_by_default
 from igo_timm.trainer._defaults import check_borrowed_rate, has_default_rate, names_weights
 from igo_timm.trainer._folder import read_config, source_folders
@@ -163,7 +163,7 @@ def _replaced_names(settings: Mapping[str, Any], given: Mapping[str, Any]) -> se
         names |= _OF_A_METHOD
     elif given.get("method") is not None and was_written:
         names |= _OF_A_WRITTEN_SCHEDULE
-    elif method == "trade" and settings.get("method") == "constant":
+    elif method in FOLLOWING_METHODS and settings.get("method") == "constant":
         names |= {"method", "noise_model"}
     return names
 

@@ -10,7 +10,14 @@ from typing import Any
 
 from igo_timm._checks import check_choice, check_names, check_number, check_whole, setting
 from igo_timm._errors import IGOError, quoted
-from igo_timm.plan._config import MAX_STAGES, PLAN_SETTING_NAMES, IGOConfig, RunKind, with_settings
+from igo_timm.plan._config import (
+    FOLLOWING_METHODS,
+    MAX_STAGES,
+    PLAN_SETTING_NAMES,
+    IGOConfig,
+    RunKind,
+    with_settings,
+)
 from igo_timm.plan._make_plan import make_plan
 from igo_timm.plan._noise import PLAN_SCHEDULERS, split_optimizer_name, trades_by_default
 from igo_timm.trainer._defaults import default_rate, names_weights
@@ -318,7 +325,10 @@ def _run_under_own_schedule(
     """Complete and check the three groups of settings of a run under the trade or a batch schedule."""
     if plan.get("batch_schedule") is None:
         plan["method"] = plan.get("method") or "trade"
-    if plan.get("method") == "trade" or split_optimizer_name(train.get("opt", TrainSettings.opt))[1]:
+    if (
+        plan.get("method") in FOLLOWING_METHODS
+        or split_optimizer_name(train.get("opt", TrainSettings.opt))[1]
+    ):
         train["sched"] = train.get("sched") or "cosine"  # timm's own default.
     train_settings = TrainSettings(**train)
     _check_own_schedule(train_settings, plan)
@@ -352,12 +362,14 @@ def _try_plan(run: RunSettings) -> None:
 def keeps_schedule(settings: Mapping[str, Any]) -> bool:
     """Tell whether these settings ask for the trade or a written batch schedule, beside timm's schedule."""
     method = settings.get("method") or ("trade" if trades_by_default(str(settings.get("opt"))) else None)
-    return method == "trade" or settings.get("batch_schedule") is not None
+    return method in FOLLOWING_METHODS or settings.get("batch_schedule") is not None
 
 
 def _check_own_schedule(settings: TrainSettings, plan: Mapping[str, Any]) -> None:
     """Refuse the trade or a written batch schedule where `sched` gives it no schedule to follow."""
-    if settings.follows_plan or (plan.get("method") == "trade" and not settings.follows_timm_schedule):
+    if settings.follows_plan or (
+        plan.get("method") in FOLLOWING_METHODS and not settings.follows_timm_schedule
+    ):
         raise IGOError(
             f"{'a batch_schedule' if plan.get('batch_schedule') else 'the trade'} follows one of timm's "
             f"schedules, such as --sched cosine, not --sched {settings.sched}; for one of the paper's "

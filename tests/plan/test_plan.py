@@ -7,7 +7,7 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 from igo_timm import IGOConfig, IGOError, make_plan
-from igo_timm.plan._config import METHODS
+from igo_timm.plan._config import PAPER_METHODS
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def plain_noise(config, stage):
     epochs=st.integers(1, 40),
     config=st.builds(
         IGOConfig,
-        method=st.sampled_from([method for method in METHODS if method != "trade"]),
+        method=st.sampled_from(PAPER_METHODS),
         optimizer=st.sampled_from(["shb", "nshb", "qhm", "adamw"]),
         noise_model=st.sampled_from(["paper", "paper", "temperature"]),
         momentum=st.floats(0.01, 0.999),

@@ -21,7 +21,7 @@ from igo_timm.optim._groups import config_of
 from igo_timm.optim._link import stepping_optimizers
 from igo_timm.optim._migration import read_loader_state
 from igo_timm.optim._rates import Rates
-from igo_timm.plan._config import IGOConfig
+from igo_timm.plan._config import FOLLOWING_METHODS, IGOConfig
 from igo_timm.plan._make_plan import DEFAULT_BATCH_SIZE
 from igo_timm.plan._plan import Plan, Stage, reading
 from igo_timm.plan._timeline import Timeline, Update
@@ -335,7 +335,7 @@ def _check_schedule(config: IGOConfig, schedule: Any, steps: str | None, warmup_
     """Refuse arguments that do not fit a run under the user's own learning-rate schedule."""
     if warmup_epochs:
         raise IGOError("the warm-up is part of your schedule; leave warmup_epochs out")
-    if schedule is None and (config.method == "trade" or steps is not None):
+    if schedule is None and (config.method in FOLLOWING_METHODS or steps is not None):
         raise IGOError(_NEEDS_SCHEDULE)
     if hasattr(schedule, "step_with_optimizer"):
         raise IGOError(

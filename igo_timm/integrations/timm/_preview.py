@@ -10,7 +10,7 @@ from typing import Any
 from igo_timm._checks import check_number, check_whole
 from igo_timm._errors import IGOError
 from igo_timm.integrations.timm._script_run import ONLY_IN_OPT_KWARGS, ScriptRun
-from igo_timm.plan._config import MAX_STAGES
+from igo_timm.plan._config import FOLLOWING_METHODS, MAX_STAGES
 from igo_timm.plan._noise import PLAN_SCHEDULERS, split_optimizer_name, with_igo
 from igo_timm.plan._run_schedule import RunSchedule
 
@@ -69,7 +69,7 @@ def preview_script(settings: Mapping[str, Any], num_samples: int, world_size: in
     check_whole("world_size", world_size)
     args = script_args(settings, world_size)
     run = ScriptRun.of(args, world_size, _loader_length(args, num_samples))
-    asks = args.opt_kwargs.get("method") == "trade" or "batch_schedule" in args.opt_kwargs
+    asks = args.opt_kwargs.get("method") in FOLLOWING_METHODS or "batch_schedule" in args.opt_kwargs
     if not split_optimizer_name(args.opt)[1] and args.sched not in PLAN_SCHEDULERS and not asks:
         raise IGOError(
             f"{args.opt} under --sched {args.sched} follows no plan; to trade that schedule, add "
