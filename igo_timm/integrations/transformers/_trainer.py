@@ -68,7 +68,7 @@ class IGOTrainer(Trainer):
         args: TrainingArguments | None = None,
         data_collator: Any = None,
         train_dataset: Any = None,
-        *,
+        *others: Any,
         igo: IGOConfig | None = None,
         loss_unit: LossUnit = None,
         max_per_device_train_batch_size: int | None = None,
