@@ -126,7 +126,7 @@ class UserRates(RateSource):
             if resume_state.rates and self._rates.began_at(resume_state.rates["lr"]):
                 # The optimizer was loaded before we saw it, so what it held was no starting rate.
                 self.lr = resume_state.settings.get("lr", self.lr)
-        forecasts = self._config.kind is RunKind.TRADE or (preview and not self._rates.watches_metric)
+        forecasts = self._config.kind is not RunKind.WRITTEN or (preview and not self._rates.watches_metric)
         return make_run_schedule(
             self._config,
             self._loop.baseline,

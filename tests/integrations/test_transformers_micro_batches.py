@@ -134,7 +134,7 @@ def test_trying_the_grown_micro_batch_leaves_no_trace(tmp_path, monkeypatch):
 
     def run():
         model = kit.Classifier(0.3)
-        model.passes = 0
+        model.passes, model.target = 0, 1.0
         model.net[1] = torch.nn.BatchNorm1d(8).double()
         passes = kit.micro_batch_sizes(model)
         trainer = kit.make_trainer(tmp_path, model, kit.points(64), igo=GROWING, cls=Counting)

@@ -90,9 +90,10 @@ def test_an_update_that_takes_part_of_a_short_last_step_is_a_mean(tmp_path, mode
 
 @pytest.mark.parametrize("model", [Tally, TokenTally])
 @pytest.mark.parametrize("schedule", ["0:4", "0:12", "0:20 60:28"])
-def test_an_update_in_which_a_stream_starts_again_is_a_mean(tmp_path, model, schedule):
+@pytest.mark.parametrize("length", [20, 21])
+def test_an_update_in_which_a_stream_starts_again_is_a_mean(tmp_path, model, schedule, length):
     run = {"gradient_accumulation_steps": 4, "max_steps": 9, "given": {"callbacks": [ours := Shares()]}}
-    tallies(tmp_path, model(20), kit.Stream(rows(20)), IGOConfig(batch_schedule=schedule), **run)
+    tallies(tmp_path, model(length), kit.Stream(rows(length)), IGOConfig(batch_schedule=schedule), **run)
     assert len(ours.updates) > 5
     assert [shares.sum().item() for shares in ours.updates] == pytest.approx([1] * len(ours.updates))
 
@@ -145,3 +146,33 @@ def test_a_resume_at_another_accumulation_repeats_nothing_of_a_restarted_stream(
         run = {"gradient_accumulation_steps": 3, "max_steps": 8, "save_strategy": "no"}
         after = stream_run(tmp_path / "again", 20, config, checkpoint, **run)
         assert samples_of(after[: len(whole) - done]) == samples_of(whole[done:])
+        assert [shares.sum().item() for shares in after] == pytest.approx([1] * len(after))
+
+
+@pytest.mark.parametrize("config", [None, IGOConfig(batch_schedule="0:1x")])
+@pytest.mark.parametrize(("length", "micro_batch"), [(20, 8), (20, 16), (22, 2), (22, 8)])
+def test_a_stream_that_was_saved_at_its_end_starts_again_at_any_micro_batch(
+    tmp_path, config, length, micro_batch
+):
+    if kit.VERSION_4 and config is None:
+        pytest.skip("this Trainer takes no step at the end of a pass")
+    stream_run(tmp_path, length, config)
+    run = {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": 16 // micro_batch}
+    same = IGOConfig(batch_schedule="0:1x")
+    after = stream_run(tmp_path / "again", length, same, tmp_path / "checkpoint-2", **run)
+    assert samples_of(after[:1]) == list(range(16))
+
+
+@pytest.mark.parametrize("model", [Tally, TokenTally])
+@pytest.mark.parametrize("schedule", ["0:4", "0:16"])
+def test_updates_are_means_when_a_resume_starts_the_epoch_again(tmp_path, model, schedule):
+    config = IGOConfig(batch_schedule=schedule)
+    run = {"data": rows(33), "config": config, "gradient_accumulation_steps": 3, "optim": "adamw_torch"}
+    tallies(tmp_path, model(33), **run, save_strategy="steps", given={"callbacks": [SaveAlways()]})
+    for done in (1, 2, 3):
+        given = {"callbacks": [ours := Shares()]}
+        again = kit.make_stock(
+            tmp_path, model(33), rows(33), given=given, gradient_accumulation_steps=3, ignore_data_skip=True
+        )
+        attach(again, config).train(str(tmp_path / f"checkpoint-{done}"))
+        assert [shares.sum().item() for shares in ours.updates] == pytest.approx([1] * len(ours.updates))

@@ -211,11 +211,10 @@ class Checkpoint:
         """Return the pass through a stream without a length, and the samples that Trainer had read in it.
 
         The count of steps cannot tell, as a pass may end in a short one. But the fraction in `state.epoch`
-        is this pass's share of the micro-batches of `max_steps` steps.
+        is this pass's share of the samples of `max_steps` steps.
         """
         epoch = max(0, math.ceil(self.state.epoch) - 1)
-        rounds = round((self.state.epoch - epoch) * self.state.max_steps * data.accumulation)
-        return epoch, rounds * data.round_size
+        return epoch, round((self.state.epoch - epoch) * self.state.max_steps * data.batch_size)
 
     def _check_stream_parts(self, stored: dict[str, Any], data: TrainingData) -> None:
         """Refuse to go on within a stream whose order would be another on today's processes."""

@@ -6,7 +6,7 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def replaced(target: Any, **values: Any) -> Iterator[None]:
+def replaced(target: Any, /, **values: Any) -> Iterator[None]:
     """Set these attributes on `target`, and leave it as it was afterwards.
 
     >>> from types import SimpleNamespace

@@ -367,16 +367,12 @@ class RecutStream(RecutSource):
             yield each._replace(inputs=inputs, epochs_done=each.places.stop / sized if sized else read[-1][1])
 
     def _skip(self, count: int) -> None:
-        """Go past `count` samples. If the trainer's loader read them, a pass counted as whole rounds."""
+        """Go past `count` samples. The trainer's loader counted a pass's short last round as a full one."""
         first = self._first_place
-        unit = 1 if first.recut else self._data.round_size
-        skipped = missing = 0
-        while skipped + missing < count and (following := next(self._samples, None)):
-            skipped += 1
-            ends_pass = following[1] % 1 == 0
-            if ends_pass:
-                missing += -(skipped + missing) % unit
-        self._first_place = first._replace(read=first.read - missing)
+        for skipped, (_, epochs_done) in enumerate(itertools.islice(self._samples, count), 1):
+            if not first.recut and epochs_done % 1 == 0:
+                self._first_place = first._replace(read=first.read - count + skipped)
+                return
 
     def _place_at(self, position: int) -> Place:
         first = self._first_place

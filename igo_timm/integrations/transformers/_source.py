@@ -11,6 +11,7 @@ import torch
 from accelerate import skip_first_batches
 from accelerate.data_loader import DataLoaderShard
 from torch.utils.data import DataLoader, IterableDataset
+from transformers.trainer_pt_utils import find_batch_size
 
 from igo_timm._seeding import generators_kept
 from igo_timm.integrations.transformers._data import TrainingData
@@ -137,22 +138,6 @@ class MicroBatchSource:
         return self._read()
 
 
-class _Fetched(NamedTuple):
-    """Holds the micro-batches of one baseline step, as the trainer's `get_batch_samples` gave them.
-
-    Attributes:
-        batches: Their inputs.
-        items: The step's `num_items_in_batch`.
-        places: How far the data has been read after each.
-        epochs_done: Trainer's `state.epoch` after each.
-    """
-
-    batches: list[Any]
-    items: Any
-    places: list[Place]
-    epochs_done: list[float]
-
-
 class TrainerLoaderSource(MicroBatchSource):
     """Supplies the baseline's own micro-batches, a step at a time, by the trainer's `get_batch_samples`.
 
@@ -209,79 +194,61 @@ class TrainerLoaderSource(MicroBatchSource):
         return self._read() or (was_reading and self._read())
 
     def _read(self, most_rounds: int | None = None) -> bool:
-        """Queue the micro-batches of the baseline's next step, and return whether this pass had any."""
+        """Queue the micro-batches of the baseline's next step, and return whether this pass had any.
+
+        As in Trainer, a step is whatever one fetch gives, however short. But where several updates share a
+        step, each was planned for its rounds, so what this pass lacks of those is left to the next.
+        """
         data, steps, start = self._data, self._steps, self._position
         if self._batches is None and self._pass < self._epochs:
             self._open_pass()
         if self._batches is None:
             return False
-        step = range(start, steps.start_of(steps.number_at(start) + 1))
+        stop = steps.start_of(steps.number_at(start) + 1)
+        is_shared = data.accumulation > 1 and self._weights.is_shared(start)
+        ends_within_epoch = start < stop == steps.total_samples and stop % steps.epoch_samples
         count, first_round = most_rounds or data.accumulation, self._rounds_read
-        if step.stop % steps.epoch_samples and step.stop == steps.total_samples and step:
-            count = min(count, math.ceil(len(step) / data.round_size))  # The run may end within a step.
+        if is_shared or ends_within_epoch:
+            count = min(count, math.ceil((stop - start) / data.round_size))
         if self._rounds_in_pass is not None:
             count = min(count, self._rounds_in_pass - first_round)
-        fetched = self._fetch(count)
-        if not fetched.batches:
+        at_fetch = None if self._has_workers else snapshot()
+        batches, items = self._fetch(count)
+        if not batches:
             self._end_pass()
             return False
-        if len(fetched.batches) < count and data.rounds is None and self._weights.is_shared(step):
-            fetched = self._filled_from_next_pass(fetched, count)
 
-        count = len(fetched.batches)
-        sizes = [self._samples_in(first_round + index) for index in range(count)]
-        weighted = self._weights.of_step(fetched.batches, sizes, fetched.items, step)
-        # Whatever a step really holds, it ends with its last micro-batch and no earlier.
-        ends = [min(start + number * data.round_size, step.stop - 1) for number in range(1, count)]
-        self._waiting.extend(
-            map(MicroBatch, weighted, [*ends, step.stop], fetched.epochs_done, fetched.places)
+        self._rounds_read += len(batches)
+        self._position = min(stop, start + len(batches) * data.round_size) if is_shared else stop
+        sizes = [self._samples_in(first_round + index) for index in range(len(batches))]
+        if is_shared and data.rounds is None:  # Only its rows tell that a stream's last round is short.
+            sizes = [find_batch_size(inputs) or size for inputs, size in zip(batches, sizes, strict=True)]
+        self._queue(
+            self._weights.of_step(batches, sizes, items, range(start, self._position)), start, at_fetch
         )
-        self._position = step.stop
         if self._rounds_read == self._rounds_in_pass:
             self._end_pass()
         return True
 
-    def _fetch(self, count: int) -> _Fetched:
-        """Read up to `count` rounds of this pass, by the trainer's `get_batch_samples`."""
-        data, trainer = self._data, self._trainer
-        at_fetch = None if self._has_workers else snapshot()
+    def _fetch(self, count: int) -> tuple[list[Any], Any]:
+        """Read up to `count` rounds of this pass, and return them with their `num_items_in_batch`."""
         try:
-            batches, items = trainer.get_batch_samples(self._batches, count, trainer.args.device)
+            return self._trainer.get_batch_samples(self._batches, count, self._trainer.args.device)
         except ValueError as error:  # Accelerate's way to say that a stream did not start again.
             if not self._pass or self._rounds_read or "does not contain any data" not in str(error):
                 raise
-            batches, items = [], None
-        numbers = range(self._rounds_read + 1, self._rounds_read + len(batches) + 1)
-        self._rounds_read += len(batches)
-        rounds_in_epoch = self._rounds_in_pass or self._steps.total_updates * data.accumulation
-        return _Fetched(
-            batches,
-            items,
-            [Place(self._pass, each * data.round_size, False, self._at_start, at_fetch) for each in numbers],
-            [self._pass + each / rounds_in_epoch for each in numbers],
-        )
+            return [], None
 
-    def _filled_from_next_pass(self, short: _Fetched, count: int) -> _Fetched:
-        """Fill a step up to `count` rounds, where a stream without a length has ended within it.
-
-        Trainer leaves such a step short. But the updates that share this one were planned for a full step,
-        and would each hold more or less than their gradient is divided by.
-        """
-        batches, items, places, epochs_done = short
-        at_fetch = places[0].at_fetch or snapshot()  # A new pass draws the seed of its workers.
-        while len(batches) < count:
-            self._end_pass()
-            self._open_pass()
-            more = self._fetch(count - len(batches))
-            if not more.batches:
-                break
-            batches, epochs_done = batches + more.batches, epochs_done + more.epochs_done
-            items = None if items is None else items + more.items
-            places = places + more.places
-        # A run that resumes within the step reads all of it again, so from the pass in which it began.
-        first, size = places[0]._replace(at_fetch=at_fetch), self._data.round_size
-        within = [first._replace(read=first.read + index * size) for index in range(len(places) - 1)]
-        return _Fetched(batches, items, [*within, places[-1]], epochs_done)
+    def _queue(self, fetched: list[Weighted], start: int, at_fetch: Snapshot | None) -> None:
+        """Queue the micro-batches that were read last, which take the run from sample `start` on."""
+        round_size, stop = self._data.round_size, self._position
+        rounds_in_epoch = self._rounds_in_pass or self._steps.total_updates * self._data.accumulation
+        for number, weighted in enumerate(fetched, 1):
+            # Whatever they really hold, they end with the last of them and no earlier.
+            end = stop if number == len(fetched) else min(start + number * round_size, stop - 1)
+            rounds = self._rounds_read - len(fetched) + number
+            place = Place(self._pass, rounds * round_size, False, self._at_start, at_fetch)
+            self._waiting.append(MicroBatch(weighted, end, self._pass + rounds / rounds_in_epoch, place))
 
     def _samples_in(self, round_number: int) -> int:
         """Return this process's samples in a round of the pass, of which the last may be short."""
@@ -315,22 +282,21 @@ class TrainerLoaderSource(MicroBatchSource):
             restore(place.at_start, data.shuffler)
             if not rounds:
                 return
-            step_start = steps.start_of(steps.number_at(self._position - 1))
-            used, most_rounds = (rounds - 1) % data.accumulation + 1, None
-            if data.rounds is None:  # A pass may have begun within a step, so only the samples tell.
-                used = min(rounds, math.ceil((self._position - step_start) / data.round_size))
-                is_step_done = steps.start_of(steps.number_at(self._position)) == self._position
-                most_rounds = used if is_step_done else None
+            position, number = self._position, steps.number_at(self._position - 1)
+            step_start, is_step_done = steps.start_of(number), steps.start_of(number + 1) == position
+            used = min(rounds, math.ceil((position - step_start) / data.round_size))
+            if is_step_done and data.rounds is not None:  # It may not have held the rounds of its plan.
+                used = (rounds - 1) % data.accumulation + 1
             self._skip(rounds - used)
             restore(place.at_fetch)
-            self._position = step_start
-            if not self._read(most_rounds):  # The step began the next pass.
-                self._read(most_rounds)
+            self._position = max(step_start, position - used * data.round_size)
+            self._read(used if is_step_done else None)
+            self._position = max(self._position, position)
         for _ in range(min(used, len(self._waiting))):
             self._waiting.popleft()
 
     def _skip(self, rounds: int) -> None:
-        """Open the pass, and go past its first rounds. Those of a stream may reach into later passes."""
+        """Open the pass, and go past its first rounds."""
         data, loader = self._data, self._data.loader
         self._open_pass()
         if rounds > 1 and self._may_skip_unread():
@@ -342,13 +308,8 @@ class TrainerLoaderSource(MicroBatchSource):
                 self._start_persistent_workers(loader)
             restore(self._at_start, data.shuffler)
             self._batches = iter(loader)
-        while self._batches is not None:
-            self._rounds_read += sum(1 for _ in itertools.islice(self._batches, rounds - self._rounds_read))
-            if self._rounds_read in (0, rounds):
-                return
-            rounds -= self._rounds_read
-            self._end_pass()
-            self._open_pass()
+        unread = itertools.islice(self._batches or (), rounds - self._rounds_read)
+        self._rounds_read += sum(1 for _ in unread)
 
     def _may_skip_unread(self) -> bool:
         """Return whether skipping batches by their indices leaves the loader as reading them would."""

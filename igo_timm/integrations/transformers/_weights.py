@@ -59,19 +59,27 @@ class Weights:
         """Return the number of baseline steps that an update covers."""
         return self._steps_in(range(update.start, update.end))
 
-    def of_step(self, batches: list[Any], sizes: list[int], items: Any, step: range) -> list[Weighted]:
-        """Weigh a step's micro-batches of these sizes, as the trainer's `get_batch_samples` gave them."""
-        if len(set(sizes)) == 1 or not self.is_shared(step):
-            return [Weighted(inputs, items, len(batches)) for inputs in batches]
-        weights = [size * len(sizes) / sum(sizes) for size in sizes]
-        # A loss that divides by the count needs no weight, so the count cancels it.
-        return [
-            Weighted(inputs, None if items is None else items * weight, len(batches), weight)
-            for inputs, weight in zip(batches, weights, strict=True)
-        ]
+    def of_step(self, batches: list[Any], sizes: list[int], items: Any, places: range) -> list[Weighted]:
+        """Weigh micro-batches of these sizes, as one call of the trainer's `get_batch_samples` gave them.
 
-    def is_shared(self, step: range) -> bool:
-        """Return whether the samples of this baseline step go into more than one update."""
+        They take `places` in the run: a baseline step, or a part of one that several updates share.
+        """
+        if not self.is_shared(places.start):
+            return [Weighted(inputs, items, len(batches)) for inputs in batches]
+        # Each micro-batch must weigh what its places do, since the updates are divided by those.
+        step, round_size = self._step_at(places.start), self._data.round_size
+        accumulation, weighted = -(-len(step) // round_size), []
+        for inputs, size, first in zip(batches, sizes, places[::round_size], strict=True):
+            weight = min(round_size, places.stop - first) * accumulation / len(step)
+            # A loss that divides by a count is not divided by `accumulation`, so its count does that too.
+            share = size * accumulation / sum(sizes)
+            own_items = items if items is None or share == 1 else items * share
+            weighted.append(Weighted(inputs, own_items, accumulation, weight))
+        return weighted
+
+    def is_shared(self, position: int) -> bool:
+        """Return whether the baseline step that holds this sample goes into more than one update."""
+        step = self._step_at(position)
         return self._timeline.start_of(self._timeline.number_at(step.stop - 1)) > step.start
 
     def counts_tokens(self, part: Part) -> bool:
@@ -117,7 +125,7 @@ class Weights:
         accumulation = -(-len(step) // round_size)
         round_start = places.start - (places.start - step.start) % round_size
         baselines_round: float = min(round_size, step.stop - round_start)
-        if self.is_shared(step):
+        if self.is_shared(step.start):
             baselines_round = len(step) / accumulation
         weight = samples * self._data.processes / baselines_round
         if density is None:
@@ -153,10 +161,10 @@ class MeanWeights(Weights):
         super().__init__(trainer, data, baseline, timeline)
         self._counter = counter
 
-    def of_step(self, batches: list[Any], sizes: list[int], items: Any, step: range) -> list[Weighted]:
+    def of_step(self, batches: list[Any], sizes: list[int], items: Any, places: range) -> list[Weighted]:
         parts = list(zip(batches, sizes, strict=True))
-        density = self.density(parts, len(step))
-        return [self.of_part(part, step, density) for part in parts]
+        density = self.density(parts, len(places))
+        return [self.of_part(part, places, density) for part in parts]
 
     def counts_tokens(self, part: Part) -> bool:
         return self._counter.varies(*part)
