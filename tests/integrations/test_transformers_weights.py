@@ -176,3 +176,16 @@ def test_updates_are_means_when_a_resume_starts_the_epoch_again(tmp_path, model,
         )
         attach(again, config).train(str(tmp_path / f"checkpoint-{done}"))
         assert [shares.sum().item() for shares in ours.updates] == pytest.approx([1] * len(ours.updates))
+
+
+def test_a_run_that_started_an_epoch_again_resumes_exactly(tmp_path):
+    def updates(folder, checkpoint=None, **changes):
+        given = {"callbacks": [shares := Shares(), SaveAlways()]}
+        trainer = kit.make_stock(tmp_path / folder, Tally(50), rows(50), given=given, **changes)
+        attach(trainer, IGOConfig(batch_schedule="0:12 40%:8")).train(checkpoint and str(checkpoint))
+        return [update.tolist() for update in shares.updates]
+
+    updates("first")
+    second = updates("second", tmp_path / "first/checkpoint-4", ignore_data_skip=True)
+    for done in (1, 2, 3):
+        assert updates("third", tmp_path / f"second/checkpoint-{4 + done}") == second[done:]

@@ -193,7 +193,7 @@ class TrainerLoaderSource(MicroBatchSource):
         was_reading = self._batches is not None
         return self._read() or (was_reading and self._read())
 
-    def _read(self, most_rounds: int | None = None) -> bool:
+    def _read(self) -> bool:
         """Queue the micro-batches of the baseline's next step, and return whether this pass had any.
 
         As in Trainer, a step is whatever one fetch gives, however short. But where several updates share a
@@ -207,7 +207,7 @@ class TrainerLoaderSource(MicroBatchSource):
         stop = steps.start_of(steps.number_at(start) + 1)
         is_shared = data.accumulation > 1 and self._weights.is_shared(start)
         ends_within_epoch = start < stop == steps.total_samples and stop % steps.epoch_samples
-        count, first_round = most_rounds or data.accumulation, self._rounds_read
+        count, first_round = data.accumulation, self._rounds_read
         if is_shared or ends_within_epoch:
             count = min(count, math.ceil((stop - start) / data.round_size))
         if self._rounds_in_pass is not None:
@@ -289,8 +289,13 @@ class TrainerLoaderSource(MicroBatchSource):
                 used = (rounds - 1) % data.accumulation + 1
             self._skip(rounds - used)
             restore(place.at_fetch)
+            if is_step_done:
+                self._rounds_read += len(self._fetch(used)[0])
+                if self._rounds_read == self._rounds_in_pass:
+                    self._end_pass()
+                return
             self._position = max(step_start, position - used * data.round_size)
-            self._read(used if is_step_done else None)
+            self._read()
             self._position = max(self._position, position)
         for _ in range(min(used, len(self._waiting))):
             self._waiting.popleft()
