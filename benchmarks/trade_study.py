@@ -1,4 +1,4 @@
-"""Does the trade keep a tuned run's quality in fewer updates? Each protocol was fixed before its runs.
+"""Does the trade keep a tuned run's quality in fewer updates? The protocol was fixed before any run.
 
 Workloads, all in fp32 (SCALES holds their sizes and settings). The first four are the main ones.
 
@@ -9,12 +9,11 @@ Workloads, all in fp32 (SCALES holds their sizes and settings). The first four a
   the same settings. These optimizers already give the fresh gradient a share of the step.
 - sft: distilgpt2 with LoRA in TRL's SFTTrainer, under AdamW and linear decay. Its rate is ordinary and
   was not tuned.
-- language-muon, language-large-batch (only under --study boost): language-cosine under timm's Muon, and
-  from four times its batch.
+- language-muon, language-large-batch: language-cosine under timm's Muon, and from four times its batch.
 
 In Trainer and train.py the starting batch counts as four accumulated micro-batches, so it grows in quarters.
 At cpu scale the main baselines' batches and rates were tuned on held-out training data with seed 100, by
-doubling and halving. The other scales' were not. The trade is not tuned, and its rule is never tuned on a
+doubling and halving. The other scales' were not. The trade is not tuned, and its rule is never tuned on the
 study's seeds. Runs with other seeds, --cap or --same-micro-batch are for diagnosis, and stay out of the final
 table.
 
@@ -23,17 +22,13 @@ differences within a seed, with its 95% interval by Student's t. An arm meets it
 the updates than it may, its mean gain over the baseline is at least -0.2 points or -0.1% of the loss, and the
 interval of its gain over its control, if it has one, is not wholly under zero.
 
---study boost has seeds 70 to 74 for the main workloads, and 70 to 72 for the others. Its arms are the
-baseline; its trade with every default, which may keep 62% of the updates; the trade with batch_boost=2, which
-may keep 40%; and, for the main workloads, the boost's control: the baseline's schedule at the fixed batch
-that takes about as many updates. The script itself tunes the rate of each control, and of the baselines of
-language-muon and language-large-batch: with seed 100, it doubles or halves the rate until both neighbours
-score worse. It scores those trials by the study's own measure, which can only favour the arm that is tuned.
-
---study first has seeds 30 to 34 and 30 to 32, no boost, and a control for the trade. At cpu scale the
-controls' rates were tuned as the baselines' were, at batches of 14, 240 and 52, and vision's momentum and
-warm-up were tuned for each of the two arms. docs/results/trade_study holds its runs, which were made before
-the trade lowered the clipping threshold.
+The main workloads have seeds 70 to 74, and the others 70 to 72. The arms are the baseline; its trade with
+every default, which may keep 62% of the updates; the trade with batch_boost=2, which may keep 40%; and, for
+the main workloads, the boost's control: the baseline's schedule at the fixed batch that takes about as many
+updates. The script itself tunes the rate of each control, and of the baselines of language-muon and
+language-large-batch: with seed 100, it doubles or halves the rate until both neighbours score worse. It
+scores those trials by the study's own measure, which can only favour the arm that is tuned. The momentum and
+warm-up of vision's control at cpu scale were tuned at a batch of 240.
 """
 
 import argparse
@@ -49,7 +44,6 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from filelock import FileLock, Timeout
@@ -74,35 +68,20 @@ ARMS = ("baseline", "trade", "boost", "control")
 BOOST = 2
 TUNING_SEED = 100
 MOST_TUNING_MOVES = 8
-# The baselines that only the boost's study has. No earlier tuning covers them, so the script tunes them.
-LATER_WORKLOADS = ("language-muon", "language-large-batch")
+SEEDS = (70, 71, 72, 73, 74)
+GOALS = {"trade": Goal(0.62, False), "boost": Goal(0.40, True)}
+# The baselines whose rates this script tunes.
+UNTUNED_WORKLOADS = ("language-muon", "language-large-batch")
 # The fixed batch that takes about as many updates as the boost, by the plan of each main workload.
-BOOST_CONTROL_BATCHES = {
+CONTROL_BATCHES = {
     "paper": {"language-cosine": 185, "language-linear": 194, "vision": 773, "finetune": 732},
     "cpu": {"language-cosine": 23, "language-linear": 24, "vision": 380, "finetune": 92},
     "smoke": {"language-cosine": 43, "language-linear": 43, "vision": 32, "finetune": 72},
 }
 
 
-class Study(NamedTuple):
-    """A protocol: the seeds of its main workloads, and the goal of each traded arm."""
-
-    seeds: tuple[int, ...]
-    goals: dict[str, Goal]
-
-    @property
-    def has_boost(self) -> bool:
-        return "boost" in self.goals
-
-
-STUDIES = {
-    "boost": Study((70, 71, 72, 73, 74), {"trade": Goal(0.62, False), "boost": Goal(0.40, True)}),
-    "first": Study((30, 31, 32, 33, 34), {"trade": Goal(0.62, True)}),
-}
-
-
 def workloads(language: Language, vision: Vision, finetune: Finetune, sft: Sft) -> dict[str, Workload]:
-    linear_control = language.control | {"lr": 2 * language.control["lr"]}  # As it was tuned.
+    linear_control = language.control | {"lr": 2 * language.control["lr"]}
     return {
         "language-cosine": language,
         "language-linear": replace(language, schedule="linear", control=linear_control),
@@ -120,48 +99,42 @@ def workloads(language: Language, vision: Vision, finetune: Finetune, sft: Sft) 
 
 SCALES = {
     "paper": workloads(
-        Language(64, 2e-3, {"batch_size": 105, "lr": 4e-3}, width=512, layers=8, length=512, sequences=2**20),
-        Vision(256, 0.1, {"batch_size": 440, "lr": 0.2}, "resnet18_cifar", epochs=200, warmup_epochs=5),
-        Finetune(256, 1e-3, {"batch_size": 412, "lr": 2e-3}, "resnet50.a1_in1k", 224, 20, images=40_000),
+        Language(64, 2e-3, {"lr": 4e-3}, width=512, layers=8, length=512, sequences=2**20),
+        Vision(256, 0.1, {"lr": 0.2}, "resnet18_cifar", epochs=200, warmup_epochs=5),
+        Finetune(256, 1e-3, {"lr": 2e-3}, "resnet50.a1_in1k", 224, 20, images=40_000),
         Sft(16, 2e-4, {}, length=512, sequences=2**15),
     ),
     "cpu": workloads(
-        Language(8, 2e-3, {"batch_size": 13, "lr": 4e-3}, width=64, layers=2, length=64, sequences=2**15),
-        Vision(128, 0.8, {"batch_size": 225, "lr": 4.0, "momentum": 0.7, "warmup_epochs": 5}),
-        Finetune(32, 2e-3, {"batch_size": 52, "lr": 4e-3}, "mobilenetv3_small_050.lamb_in1k", 64, 10, 3_200),
+        Language(8, 2e-3, {"lr": 4e-3}, width=64, layers=2, length=64, sequences=2**15),
+        Vision(128, 0.8, {"lr": 4.0, "momentum": 0.7, "warmup_epochs": 5}),
+        Finetune(32, 2e-3, {"lr": 4e-3}, "mobilenetv3_small_050.lamb_in1k", 64, 10, 3_200),
         Sft(4, 2e-4, {}, length=16, sequences=2_048, scored=512),
     ),
     "smoke": workloads(
-        Language(16, 8e-3, {"batch_size": 26, "lr": 8e-3}, length=16, sequences=256, scored=64),
-        Vision(16, 0.1, {"batch_size": 26}, epochs=3, warmup_epochs=1, images=64, scored=64),
-        Finetune(32, 1e-3, {"batch_size": 52}, "convnet_cifar_small", 16, 3, images=200, scored=100),
+        Language(16, 8e-3, {"lr": 8e-3}, length=16, sequences=256, scored=64),
+        Vision(16, 0.1, {"lr": 0.1}, epochs=3, warmup_epochs=1, images=64, scored=64),
+        Finetune(32, 1e-3, {"lr": 1e-3}, "convnet_cifar_small", 16, 3, images=200, scored=100),
         Sft(4, 2e-4, {}, length=8, sequences=32, scored=8),
     ),
 }
 
 
-def final_runs(study: Study, scale: str) -> Iterator[StudyRun]:
+def final_runs(scale: str) -> Iterator[StudyRun]:
     """Yield the protocol's runs seed by seed, so that a study that is cut short has whole pairs."""
-    for seed in study.seeds:
+    for seed in SEEDS:
         for name, workload in SCALES[scale].items():
-            if name in LATER_WORKLOADS and not study.has_boost:
-                continue
             if workload.control:
-                yield from (StudyRun(scale, name, arm, seed) for arm in ("baseline", *study.goals, "control"))
-            elif seed in study.seeds[:3]:
-                yield from (StudyRun(scale, name, arm, seed) for arm in ("baseline", *study.goals))
+                yield from (StudyRun(scale, name, arm, seed) for arm in ARMS)
+            elif seed in SEEDS[:3]:
+                yield from (StudyRun(scale, name, arm, seed) for arm in ("baseline", *GOALS))
 
 
-def chosen_runs(study: Study, args: argparse.Namespace) -> list[StudyRun]:
+def chosen_runs(args: argparse.Namespace) -> list[StudyRun]:
     """List the runs that the flags ask for."""
-    runs = [
-        run
-        for run in final_runs(study, args.scale)
-        if run.workload in args.workloads and run.arm in args.arms
-    ]
+    runs = [run for run in final_runs(args.scale) if run.workload in args.workloads and run.arm in args.arms]
     if args.seeds:
-        runs = [run._replace(seed=seed) for seed in args.seeds for run in runs if run.seed == study.seeds[0]]
-    arms = {arm: f"{arm}-cap{args.cap}" for arm in study.goals} if args.cap else {}
+        runs = [run._replace(seed=seed) for seed in args.seeds for run in runs if run.seed == SEEDS[0]]
+    arms = {arm: f"{arm}-cap{args.cap}" for arm in GOALS} if args.cap else {}
     arms |= {"control": "control-same-micro-batch"} if args.same_micro_batch else {}
     return [run._replace(arm=arms.get(run.arm, run.arm)) for run in runs]
 
@@ -177,14 +150,14 @@ def machine() -> str:
 class Runner:
     """Makes runs and adds their rows to a table, which several processes may share."""
 
-    def __init__(self, study: Study, cap: int | None, sources: Sources, table: Path) -> None:
-        self._study, self._cap, self._sources, self._table = study, cap, sources, table
+    def __init__(self, cap: int | None, sources: Sources, table: Path) -> None:
+        self._cap, self._sources, self._table = cap, sources, table
 
     def make(self, run: StudyRun) -> None:
         """Make one of the study's runs, unless the table has it or another process is making it."""
         workload = self._workload(run)
         trade: Settings = {}
-        if run.arm.startswith(tuple(self._study.goals)):
+        if run.arm.startswith(tuple(GOALS)):
             trade = {"method": "trade"} | ({"max_batch_size": f"{self._cap}x"} if self._cap else {})
         if run.arm.startswith("boost"):
             trade["batch_boost"] = BOOST
@@ -197,12 +170,10 @@ class Runner:
         """Return the run's settings, which may first take some runs to tune its rate."""
         workload = SCALES[run.scale][run.workload]
         if not run.arm.startswith("control"):
-            return self._tuned(run, workload) if run.workload in LATER_WORKLOADS else workload
+            return self._tuned(run, workload) if run.workload in UNTUNED_WORKLOADS else workload
         micro = workload.batch_size // MICRO_BATCHES
-        control = replace(workload, **workload.control)
-        if self._study.has_boost:
-            batch_size = BOOST_CONTROL_BATCHES[run.scale][run.workload]
-            control = self._tuned(run, replace(control, batch_size=batch_size))
+        batch_size = CONTROL_BATCHES[run.scale][run.workload]
+        control = self._tuned(run, replace(workload, batch_size=batch_size, **workload.control))
         if run.arm == "control-same-micro-batch" and isinstance(control, Finetune):
             return replace(control, micro_batch=micro, batch_size=control.batch_size // micro * micro)
         return control
@@ -263,7 +234,6 @@ def main(argv: list[str] | None = None) -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     names = list(SCALES["cpu"])
-    parser.add_argument("--study", choices=list(STUDIES), default="boost", help="[%(default)s]")
     parser.add_argument("--scale", choices=list(SCALES), default="cpu", help="[%(default)s]")
     parser.add_argument("--workloads", nargs="+", choices=names, default=names, help="Default: all.")
     parser.add_argument("--arms", nargs="*", choices=ARMS, default=ARMS, help="With none, only summarise.")
@@ -280,13 +250,12 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--text", type=Path, help="A UTF-8 file. Default: the standard library's source.")
     parser.add_argument("--timm-script", type=Path, help="train.py from timm's repository, for finetune.")
     parser.add_argument(
-        "--output", type=Path, help="Processes may share it. Default: runs/trade-study-STUDY."
+        "--output", type=Path, default=Path("runs/trade-study"), help="Processes may share it. [%(default)s]"
     )
     parser.add_argument("--summary", type=Path, help="The summary's folder. Default: the output.")
     args = parser.parse_args(argv)
-    study, output = STUDIES[args.study], args.output or Path(f"runs/trade-study-{args.study}")
-    table = output / "runs.csv"
-    runs = [run for run in chosen_runs(study, args) if run not in read_runs(table)]
+    table = args.output / "runs.csv"
+    runs = [run for run in chosen_runs(args) if run not in read_runs(table)]
     if args.cap is not None and args.cap < 1:
         parser.error("--cap must be at least 1")
     if args.same_micro_batch and args.workloads != ["finetune"]:
@@ -295,15 +264,15 @@ def main(argv: list[str] | None = None) -> None:
         args.timm_script and args.timm_script.is_file()
     ):
         parser.error("finetune needs --timm-script, the path of train.py; or leave it out of --workloads")
-    sources = Sources(args.dataset, read_text(args.text), args.timm_script, output / "scratch")
-    runner, failed = Runner(study, args.cap, sources, table), 0
+    sources = Sources(args.dataset, read_text(args.text), args.timm_script, args.output / "scratch")
+    runner, failed = Runner(args.cap, sources, table), 0
     for run in runs:
         try:
             runner.make(run)
         except Exception:  # The other runs may have hours to go, and the summary names this one as missing.
             traceback.print_exc()
             failed += 1
-    print(write_summary(table, list(final_runs(study, args.scale)), study.goals, args.summary or output))
+    print(write_summary(table, list(final_runs(args.scale)), GOALS, args.summary or args.output))
     if failed:
         raise SystemExit(f"{failed} of the runs failed; their errors are above")
 

@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 from scipy import stats
@@ -13,11 +13,7 @@ from scipy import stats
 TUNING_ARM = "tuning"
 _RESULT_COLUMNS = "Workload, Arm, Baseline, Updates kept, Unit, Gain over baseline, Gain over control, Goal"
 MARGINS = {"points of top-1": 0.2, "% of the loss": 0.1}
-STYLES: dict[str, dict[str, Any]] = {
-    "trade": {"fmt": "o"},
-    "boost": {"fmt": "^"},
-    "control": {"fmt": "s", "mfc": "w", "alpha": 0.45},
-}
+ARM_TITLES = {"trade": "The trade", "boost": "With batch_boost=2"}
 
 
 class StudyRun(NamedTuple):
@@ -89,22 +85,23 @@ def verdict(trade: Gain, over_control: Gain | None, goal: Goal) -> str:
 
 
 def draw(rows: Rows, workloads: list[str], path: Path) -> None:
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    figure.suptitle("Quality against the baseline: means of paired seeds, with 95% intervals")
-    units = sorted({each.unit for name in workloads for arm in STYLES if (each := gain(rows, name, arm))})
-    panels = {unit: figure.add_subplot(1, len(units), place) for place, unit in enumerate(units, 1)}
-    for index, name in enumerate(workloads):
-        for arm, style in STYLES.items():
-            if each := gain(rows, name, arm):
-                label = f"{name}, {'larger fixed batch' if arm == 'control' else arm} (n = {each.seeds})"
-                point = (100 * each.kept, each.mean, each.half_width)
-                panels[each.unit].errorbar(*point, color=f"C{index}", capsize=3, label=label, **style)
-    for unit, panel in panels.items():
-        panel.axhline(0, color="black", linewidth=0.8)
-        panel.plot(100, 0, "k*", markersize=10, label="baseline")
-        panel.axhline(-MARGINS[unit], color="grey", linestyle="--", label="the goal's margin")
-        panel.set(xlabel="Updates kept (%)", ylabel=f"Gain ({unit}); higher is better")
-        panel.legend(fontsize="small")
+    """Draw a line for each workload's gain, in a column of panels for each arm and a row for each unit."""
+    figure = Figure(figsize=(10, 4.5), layout="constrained")
+    figure.suptitle("Gain over the baseline: means of n paired seeds, with 95% intervals")
+    grid = figure.add_gridspec(len(MARGINS), len(ARM_TITLES), height_ratios=(1, 2))
+    for row, unit in enumerate(MARGINS):
+        for column, (arm, title) in enumerate(ARM_TITLES.items()):
+            gains = {name: each for name in workloads if (each := gain(rows, name, arm))}
+            gains = {name: each for name, each in gains.items() if each.unit == unit}
+            panel = figure.add_subplot(grid[row, column])
+            for place, each in enumerate(gains.values()):
+                color = "C0" if each.mean >= -MARGINS[unit] else "C3"
+                panel.errorbar(each.mean, place, xerr=each.half_width, fmt="o", color=color, capsize=3)
+            labels = [f"{name}: {each.kept:.0%} of updates, n = {each.seeds}" for name, each in gains.items()]
+            panel.set_yticks(range(len(labels)), labels, fontsize="small")
+            panel.set_ylim(len(labels), -1)
+            panel.axvline(0, color="black", linewidth=0.8)
+            panel.set(xlabel=f"{unit}; right is better", title="" if row else title)
     figure.savefig(path, dpi=120)
 
 
@@ -154,7 +151,7 @@ def write_summary(table: Path, protocol: list[StudyRun], goals: Mapping[str, Goa
         "`python benchmarks/trade_study.py --help` gives the protocol. A gain over 0 is better; it is the "
         f"mean of n paired seeds, with its 95% interval. Hardware: {machines}.",
         markdown(_RESULT_COLUMNS, results),
-        "![The gain over the baseline, against the updates kept](updates.png)",
+        "![Each workload's gain over its baseline](updates.png)",
     ]
     if missing:
         parts += [

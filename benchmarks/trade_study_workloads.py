@@ -44,7 +44,7 @@ def read_text(path: Path | None) -> bytes:
 
 @dataclass(frozen=True)
 class Workload:
-    """A training run. `control` holds the fields in which its control differs, or is empty if it has none."""
+    """A training run. `control` holds the settings from which its control is tuned, or is empty for none."""
 
     batch_size: int
     lr: float

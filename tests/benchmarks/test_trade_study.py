@@ -17,10 +17,8 @@ with pytest.MonkeyPatch.context() as patch:
 
 @pytest.fixture
 def command(tmp_path):
-    def run(flags, *more, protocol="first"):
-        study.main(
-            ["--study", protocol, "--scale", "smoke", "--output", str(tmp_path), *flags.split(), *more]
-        )
+    def run(flags, *more):
+        study.main(["--scale", "smoke", "--output", str(tmp_path), *flags.split(), *more])
         return summary.read_runs(tmp_path / "runs.csv")
 
     return run
@@ -33,28 +31,30 @@ def made(monkeypatch):
 
     def run(self, seed, trade, *_):
         calls.append((seed, self.batch_size, trade))
-        return workloads.Result(60, 2 + 0.02 * (seed - 29)) if trade else workloads.Result(100, 2.0)
+        return workloads.Result(60, 2 + 0.02 * (seed - 69)) if trade else workloads.Result(100, 2.0)
 
     monkeypatch.setattr(workloads.Language, "run", run)
     return calls
 
 
 def test_the_verdict_waits_for_every_run(command, made, tmp_path):
-    command("--workloads language-cosine --seeds 30 7 --arms baseline trade")
+    command("--workloads language-cosine --seeds 70 7 --arms baseline trade")
     text = (tmp_path / "summary.md").read_text()
     assert "| 60.0% | % of the loss | -1.00, n = 1 |  | runs missing |" in text
-    assert "| language-cosine | trade | 31 32 33 34 |" in text
+    assert "| language-cosine | trade | 71 72 73 74 |" in text
 
 
 def test_the_verdict_ignores_runs_made_for_diagnosis(command, made, tmp_path):
-    command("--workloads language-cosine --seeds 30 7 --arms baseline trade")
-    command("--workloads language-cosine --seeds 30 --arms trade --cap 2")
-    assert made[-1] == (30, 16, {"method": "trade", "max_batch_size": "2x"})
+    command("--workloads language-cosine --seeds 70 7 --arms baseline trade")
+    command("--workloads language-cosine --seeds 70 --arms trade --cap 2")
+    assert made[-1] == (70, 16, {"method": "trade", "max_batch_size": "2x"})
     rows = command("--workloads language-cosine")
-    assert len(made) == len(rows) == 15 + 3
-    assert made[-1] == (34, 26, {})
+    assert len(made) == len(rows) == 20 + 3 + 3  # With those for diagnosis, and for tuning.
+    assert made[-1] == (74, 43, {})
     text = (tmp_path / "summary.md").read_text()
-    assert "| -3.00 (-4.96 to -1.04), n = 5 | missed: quality, control |" in text  # 2.776 * sqrt(2.5 / 5)
+    assert (
+        "| -3.00 (-4.96 to -1.04), n = 5 | missed: quality, updates, control |" in text
+    )  # 2.776 * sqrt(2.5 / 5)
     assert "| language-cosine | trade-cap2 | 60.0% | % of the loss | -1.00, n = 1 |" in text
 
 
@@ -74,36 +74,36 @@ def tunable(monkeypatch):
 
 
 def test_the_boosts_control_is_tuned_once_on_a_seed_of_its_own(command, tunable):
-    command("--workloads language-cosine --arms control --seeds 70", protocol="boost")
-    command("--workloads language-cosine --arms control", protocol="boost")
+    command("--workloads language-cosine --arms control --seeds 70")
+    command("--workloads language-cosine --arms control")
     trials = [(100, 43, lr, {}) for lr in (0.008, 0.004, 0.016, 0.032, 0.064)]
     assert tunable == trials + [(seed, 43, 0.032, {}) for seed in range(70, 75)]
 
 
 def test_each_traded_arm_is_judged_by_its_own_goal(command, tunable, tmp_path):
-    command("--workloads language-muon", protocol="boost")
+    command("--workloads language-muon")
     assert tunable[-1] == (72, 16, 0.032, {"method": "trade", "batch_boost": 2})
     rows = [line for line in (tmp_path / "summary.md").read_text().splitlines() if "language-muon" in line]
     assert [row.split(" | ")[-1] for row in rows] == ["met |", "missed: quality |"]
 
 
 def test_the_stored_summary_follows_from_the_stored_runs(tmp_path):
-    stored, first = Path(__file__).parents[2] / "docs/results/trade_study", study.STUDIES["first"]
-    protocol = list(study.final_runs(first, "cpu"))
-    text = summary.write_summary(stored / "runs.csv", protocol, first.goals, tmp_path)
+    stored = Path(__file__).parents[2] / "docs/results/trade_study"
+    protocol = list(study.final_runs("cpu"))
+    text = summary.write_summary(stored / "runs.csv", protocol, study.GOALS, tmp_path)
     assert text == (stored / "summary.md").read_text()
 
 
 def test_a_run_that_another_process_is_making_is_left_to_it(command, made, tmp_path):
-    with FileLock(tmp_path / "scratch" / "smoke-language-nadamw-trade-31.lock"):
-        assert [run.seed for run in command("--workloads language-nadamw --arms trade")] == [30, 32]
+    with FileLock(tmp_path / "scratch" / "smoke-language-nadamw-trade-71.lock"):
+        assert [run.seed for run in command("--workloads language-nadamw --arms trade")] == [70, 72]
 
 
 def test_runs_on_different_texts_are_not_compared(command, made, tmp_path):
-    command("--workloads language-cosine --seeds 30 --arms baseline")
+    command("--workloads language-cosine --seeds 70 --arms baseline")
     (tmp_path / "text").write_text("other")
     with pytest.raises(SystemExit, match="different texts"):
-        command("--workloads language-cosine --seeds 30 --arms trade --text", str(tmp_path / "text"))
+        command("--workloads language-cosine --seeds 70 --arms trade --text", str(tmp_path / "text"))
 
 
 def test_no_token_is_both_trained_on_and_scored():
@@ -115,7 +115,7 @@ def test_no_token_is_both_trained_on_and_scored():
 
 
 def test_the_language_model_learns_in_fewer_updates_when_traded(command):
-    baseline, trade = command("--workloads language-nadamw --seeds 1").values()
+    baseline, trade = command("--workloads language-nadamw --seeds 1 --arms baseline trade").values()
     assert int(trade["updates"]) < int(baseline["updates"]) == 16
     assert max(float(baseline["loss"]), float(trade["loss"])) < math.log(256) - 0.5
 
