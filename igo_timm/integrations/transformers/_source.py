@@ -205,7 +205,7 @@ class TrainerLoaderSource(MicroBatchSource):
         if self._batches is None:
             return False
         stop = steps.start_of(steps.number_at(start) + 1)
-        is_shared = data.accumulation > 1 and self._weights.is_shared(start)
+        is_shared = self._weights.is_shared(start)
         ends_within_epoch = start < stop == steps.total_samples and stop % steps.epoch_samples
         count, first_round = data.accumulation, self._rounds_read
         if is_shared or ends_within_epoch:

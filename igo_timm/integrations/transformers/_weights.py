@@ -78,7 +78,9 @@ class Weights:
         return weighted
 
     def is_shared(self, position: int) -> bool:
-        """Return whether the baseline step that holds this sample goes into more than one update."""
+        """Return whether this sample's baseline step has several rounds, and goes into several updates."""
+        if self._data.accumulation == 1:
+            return False
         step = self._step_at(position)
         return self._timeline.start_of(self._timeline.number_at(step.stop - 1)) > step.start
 
