@@ -109,9 +109,9 @@ def test_a_mistake_stops_the_script(tmp_path, variables, values, message):
 
 
 @pytest.fixture
-def dry_runs_report(tmp_path, variables, monkeypatch, capsys):
+def dry_runs_report(tmp_path, variables, monkeypatch, capsys, request):
     """On a made-up clock a pass takes one second, whatever its size, and a step six."""
-    clock = [0.0]
+    clock = [1e6]
 
     def advance(seconds):
         return lambda *_: clock.__setitem__(0, clock[0] + seconds)
@@ -120,6 +120,7 @@ def dry_runs_report(tmp_path, variables, monkeypatch, capsys):
     variables(DRY_RUN="1", BATCH_SCHEDULE="0:1x 50%:4x")
     trainer = kit.make_stock(tmp_path, data=kit.points(3200), save_strategy="steps", save_steps=1)
     trainer.model.register_forward_hook(advance(1))
+    trainer.accelerator.free_memory = advance(getattr(request, "param", 0))  # Trainer calls it as it sets up.
     with register_optimizer_step_post_hook(advance(6)), pytest.raises(SystemExit, match="0"):
         trainer.train()
     return capsys.readouterr().out
@@ -128,6 +129,12 @@ def dry_runs_report(tmp_path, variables, monkeypatch, capsys):
 def test_a_dry_run_predicts_both_times(dry_runs_report):
     assert "baseline: 1.8 hours" in dry_runs_report  # 1,600 passes and 800 steps.
     assert "this run: 1.3 hours" in dry_runs_report  # 1,600 passes and 500 steps.
+
+
+@pytest.mark.parametrize("dry_runs_report", [3600], indirect=True)
+def test_a_dry_run_counts_the_set_up_once_in_each_time(dry_runs_report):
+    assert "baseline: 2.8 hours" in dry_runs_report
+    assert "this run: 2.3 hours" in dry_runs_report
 
 
 def test_a_dry_run_says_what_a_larger_micro_batch_would_save(dry_runs_report):

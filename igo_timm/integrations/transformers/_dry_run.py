@@ -60,9 +60,9 @@ def dry_run(
         train(trial)
     small, large = timer.cost(first), timer.cost(other)
 
-    before, after = (
-        predicted_seconds(each, small, large) for each in (run_schedule.baseline, run_schedule.timeline)
-    )
+    start_up = timer.start_up_seconds(first)
+    before = start_up + predicted_seconds(run_schedule.baseline, small, large)
+    after = start_up + predicted_seconds(run_schedule.timeline, small, large)
     peak = max(small.peak_bytes, large.peak_bytes)
     lines = [
         f"igo_timm's dry run: {run_schedule.headline}.",
@@ -95,12 +95,15 @@ def predicted_seconds(timeline: Timeline, small: Cost, large: Cost) -> float:
 
 
 class _Timer(TrainerCallback):
-    """Times each whole update from the end of the one before, and ends the run once it has enough."""
+    """Times each whole update from the end of the one before, and ends the run once it has enough.
+
+    The first is timed from when this was built, so it includes Trainer's set-up.
+    """
 
     def __init__(self, trainer: Any, sizes: set[int]) -> None:
         self._trainer, self._device = trainer, trainer.args.device
         self._costs: dict[int, list[Cost]] = {size: [] for size in sizes}
-        self._last = 0.0
+        self._last = _now(self._device)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         driver: Driver = self._trainer._igo_driver
@@ -122,6 +125,10 @@ class _Timer(TrainerCallback):
         return Cost(
             size, statistics.median(each.seconds for each in timed), max(each.peak_bytes for each in timed)
         )
+
+    def start_up_seconds(self, first_batch: int) -> float:
+        """Return how much longer the first update took than a usual one, with all that came before it."""
+        return max(self._costs[first_batch][0].seconds - self.cost(first_batch).seconds, 0.0)
 
     def _peak_bytes(self) -> int:
         """Return the device's peak since the last call. On a CPU, it is what the process holds now."""
