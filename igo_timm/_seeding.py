@@ -36,7 +36,9 @@ def reseed(*counters: int, device: torch.device | None = None, torch_first: bool
 @contextmanager
 def generators_kept(device: torch.device) -> Iterator[None]:
     """Restore the global random generators, and the device's, when the block ends."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+    if numpy_state["bit_generator"] == "MT19937":  # NumPy takes a list back many times as fast as its array.
+        numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
     devices = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
         try:
@@ -46,12 +48,17 @@ def generators_kept(device: torch.device) -> Iterator[None]:
             np.random.set_state(numpy_state)
 
 
+def reseed_own(device: torch.device, counters: Sequence[int]) -> int:
+    """Seed those generators that `generators_kept(device)` restores, and return torch's seed."""
+    seed = reseed(*counters)
+    if device.type != "cpu":
+        state = torch.Generator(device).manual_seed(seed).get_state()
+        torch.get_device_module(device).set_rng_state(state, device)
+    return seed
+
+
 @contextmanager
 def own_randomness(device: torch.device, counters: Sequence[int]) -> Iterator[int]:
     """Seed the global generators from `counters` within a block, and restore them. Yields torch's seed."""
     with generators_kept(device):
-        seed = reseed(*counters)  # Only this process's device is put back, so no other is seeded.
-        if device.type != "cpu":
-            state = torch.Generator(device).manual_seed(seed).get_state()
-            torch.get_device_module(device).set_rng_state(state, device)
-        yield seed
+        yield reseed_own(device, counters)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, default_collate, get_worker_info
 
-from igo_timm._seeding import generators_kept, reseed
+from igo_timm._seeding import reseed
 
 Collator = Callable[[list[Any]], Any]
 Job = tuple[Sequence[Any], tuple[int, ...]]  # A micro-batch's indices, and the counters of its randomness.
@@ -40,7 +40,10 @@ class Reader:
         )
 
     def read(self, jobs: Sequence[Job]) -> Iterator[Any]:
-        """Yield one collated micro-batch for each job, in order."""
+        """Yield one collated micro-batch for each job, in order.
+
+        Without workers, that seeds this process's generators, so take each one within `generators_kept`.
+        """
         if not (self._loader.num_workers or self._loader.pin_memory):  # The loader would only add its cost.
             return map(self._loader.dataset.__getitem__, jobs)
         self._jobs[:] = jobs
@@ -60,11 +63,10 @@ class _Fetcher(Dataset[Any]):
 
     def __getitem__(self, job: Job) -> Any:
         indices, counters = job
-        with generators_kept(torch.device("cpu")):
-            reseed(*counters)
-            if getattr(self.dataset, "__getitems__", None):
-                return self._collate(self.dataset.__getitems__(indices))
-            return self._collate([self.dataset[index] for index in indices])
+        reseed(*counters)
+        if getattr(self.dataset, "__getitems__", None):
+            return self._collate(self.dataset.__getitems__(indices))
+        return self._collate([self.dataset[index] for index in indices])
 
 
 def _start_worker(users_own: Callable[[int], None] | None, worker_id: int) -> None:

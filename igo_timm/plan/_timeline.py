@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -10,6 +11,7 @@ from typing import NamedTuple, Self
 from igo_timm._errors import IGOError
 
 MAX_EPOCHS = 1_000_000
+_NUMBER, _START = operator.attrgetter("number"), operator.attrgetter("start")
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ class Timeline:
         """The batch size with which the run starts."""
         return self.batches.sizes[0]
 
-    @property
+    @functools.cached_property
     def total_updates(self) -> int:
         """The number of updates in the whole run, with those before a resume."""
         return self._stretches[-1].number
@@ -143,7 +145,7 @@ class Timeline:
 
     def count_before(self, position: int) -> int:
         """Count the updates that start before sample `position`."""
-        following = bisect.bisect_right(self._stretches, position, lo=1, key=lambda update: update.start)
+        following = bisect.bisect_right(self._stretches, position, lo=1, key=_START)
         first = self._stretches[following - 1]
         begun = _divide_up(max(position - first.start, 0), first.size)
         return min(first.number + begun, self.total_updates)
@@ -155,7 +157,7 @@ class Timeline:
 
     def start_of(self, number: int) -> int:
         """Return the samples that the run has seen after `number` updates."""
-        following = bisect.bisect_right(self._stretches, number, lo=1, key=lambda update: update.number)
+        following = bisect.bisect_right(self._stretches, number, lo=1, key=_NUMBER)
         first = self._stretches[following - 1]
         return min(first.start + max(number - first.number, 0) * first.size, self.total_samples)
 

@@ -27,6 +27,8 @@ from torch.utils.data import (
 )
 
 from igo_timm import SHB, IGOError, IGOLoader, make_plan
+from igo_timm._seeding import own_randomness
+from igo_timm.integrations.loop._source import MODEL, READING
 from tests.trainer.toys import finish, start, start_ranks
 
 SAMPLES, EPOCHS = 103, 3
@@ -228,6 +230,34 @@ def test_resuming_is_exact_with_noise_everywhere(until, optimizer_first):
         part.load_state_dict(state)
     assert seen + train(*after) == expected
     assert_same_weights(after[1], whole[1], tolerance=0)
+
+
+def test_each_update_has_the_draws_of_a_loop_that_seeds_and_keeps_at_every_turn():
+    def draws():
+        return random.random(), np.random.randn(), torch.rand(()).item()
+
+    data = DataLoader(range(90), 10, collate_fn=lambda _: draws())
+    loader, _ = loader_for(data, seed=5, batch_size=30, batch_schedule="0:1x")
+    seen = [[(batch, draws()) for batch, _ in update] for update in loader]
+
+    expected, cpu = [], torch.device("cpu")
+    for number, first in enumerate(range(0, 90, 30)):
+        expected.append([])
+        with own_randomness(cpu, (5, MODEL, number, 0)):
+            for place in range(first, first + 30, 10):
+                with own_randomness(cpu, (5, READING, 0, place)):
+                    batch = draws()
+                expected[-1].append((batch, draws()))
+    assert seen == expected
+
+
+def test_an_updates_stage_is_its_own_whenever_it_is_read():
+    loader, _ = loader_for(
+        DataLoader(DATA, 10), epochs=1, schedule=lambda done: 1 - done, batch_schedule="0:1x"
+    )
+    updates = [update for update in loader if list(update)]
+    expected = [0.1 * (1 - start / SAMPLES) for start in range(0, SAMPLES, 10)]
+    assert [update.stage.lr for update in updates] == pytest.approx(expected)
 
 
 def test_the_loops_own_random_numbers_are_untouched():

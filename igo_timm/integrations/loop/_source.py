@@ -37,7 +37,8 @@ _KEPT_OPTIONS = (
 class UpdateShare(NamedTuple):
     """One process's part of an update: its micro-batches, and the weight of each one's loss.
 
-    `batches` may go on into later updates, so take only one from it for each weight.
+    `batches` may go on into later updates, so take only one from it for each weight. Taking one may seed the
+    global generators.
     """
 
     batches: Iterator[Any]

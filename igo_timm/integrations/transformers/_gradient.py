@@ -47,6 +47,8 @@ class Gradient:
         self._training_step = trainer.training_step
         self._on_substep_end = trainer.callback_handler.on_substep_end
         self._input_name = getattr(trainer.model, "main_input_name", "input_ids")
+        # Trainer counts the tokens and the operations of what it sees.
+        self._no_inputs = {self._input_name: torch.empty(0, dtype=torch.int64)}
         self._filled: deque[tuple[Weighted, bool] | None] = deque()
         self._rest: Iterator[tuple[Weighted, bool]] = iter(())
         self.steps = 1.0
@@ -74,9 +76,7 @@ class Gradient:
         first = list(itertools.islice(micro_batches, self._slots))
         self._filled = deque([*[None] * (self._slots - len(first)), *first])
         self._rest, self.steps, self.losses = micro_batches, steps, []
-        # Trainer counts the tokens and the operations of what it sees.
-        empty = {self._input_name: torch.empty(0, dtype=torch.int64)}
-        return [slot[0].inputs if slot else empty for slot in self._filled]
+        return [slot[0].inputs if slot else self._no_inputs for slot in self._filled]
 
     def rehearse(self, weighted: Weighted, *, accumulates: bool) -> None:
         """Run a micro-batch without weight between updates, so that one that cannot fit fails now.

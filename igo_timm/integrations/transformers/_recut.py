@@ -285,7 +285,8 @@ class RecutDataset(RecutSource):
             **self._workers,
         )
         indices = [index % len(loader.dataset) for index in range(size)]
-        (inputs,) = self._reader.read([(indices, (self._baseline.data_seed,))])
+        with generators_kept(_CPU):
+            (inputs,) = self._reader.read([(indices, (self._baseline.data_seed,))])
         return inputs, len(indices)
 
     def _collated_rounds(self, start: int) -> Iterator[Round]:
@@ -301,8 +302,12 @@ class RecutDataset(RecutSource):
                 )
                 for each in rounds
             ]
-            for each, inputs in zip(rounds, self._reader.read(jobs), strict=True):
+            batches = self._reader.read(jobs)
+            for each in rounds:
+                with generators_kept(_CPU):
+                    inputs = next(batches)
                 yield each._replace(inputs=inputs, epochs_done=each.places.stop / length)
+            del batches  # This epoch's workers end before the next one's start.
 
     def _place_at(self, position: int) -> Place:
         epoch, read = divmod(position - 1, self._timeline.epoch_samples)

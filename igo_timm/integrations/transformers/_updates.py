@@ -58,6 +58,8 @@ class UpdateLoop(TrainerCallback):
         self._accumulates_later = self._accumulates and rounds[0] == 1
         self._steps_taken = 0  # By the optimizer, in this call.
         self._update: Update | None = None
+        self._updates = self._run_schedule.timeline.updates(log.samples)
+        self._next_update = next(self._updates, None)
         self._until_step = contextlib.ExitStack()
         self._ends_epoch = False
         self._saved_to: str | None = None
@@ -113,6 +115,7 @@ class UpdateLoop(TrainerCallback):
         skipped = self._trainer.accelerator.optimizer_step_was_skipped
         driver.end(update, skipped=skipped)
         self.source.finish_update()
+        self._next_update = next(self._updates, None)
         state.epoch = self.source.epochs_done
         self.has_trained = True
         if not skipped:
@@ -152,7 +155,7 @@ class UpdateLoop(TrainerCallback):
         starts_epoch = iterator.is_new()
         if starts_epoch:
             self.source.begin_epoch()
-        update = next(self._run_schedule.timeline.updates(self.log.samples), None)
+        update = self._next_update
         if update is None or not self.source.has_update():
             if update is not None and starts_epoch:
                 warnings.warn(
