@@ -49,7 +49,7 @@ from igo_timm.plan._config import DEFAULT_GROWTH
 from igo_timm.trainer._model import has_fast_bf16
 
 CASES = ("adamw", "muon", "link", "fsdp", "timm", "ddp")
-ARMS = ("constant", "trade", "grown", "boosted")
+ARMS = ("constant", "trade", "grown", "boosted", "tripled")
 LINKED = {"link": "DDP", "fsdp": "FSDP2"}
 UPDATES = 240  # Of the stock run, at --size 1.
 SEQUENCES, LENGTH, HELD_OUT = 2, 64, 256  # A process's micro-batch, a sequence's bytes, and those scored.
@@ -225,15 +225,22 @@ def compare_trainers(case: str, args: argparse.Namespace) -> None:
         "trade": igo_timm.IGOConfig(method="trade"),
         "grown": igo_timm.IGOConfig(method="trade", **grown),
         "boosted": igo_timm.IGOConfig(method="trade", batch_boost=2, **grown),
+        "tripled": igo_timm.IGOConfig(method="trade", batch_boost=3, **grown),
     }
     arms = {name: partial(language_run, case, args.schedule, configs[name]) for name in ("stock", *args.arms)}
     for run in arms.values():  # Imports and kernels load on first use.
         run(8)
-    runs = {name: partial(run, round(UPDATES * args.size)) for name, run in arms.items()}
-    compare(runs, args.repeats)
-    for name in args.arms:
-        if name != "constant":
-            print(f"dry run of {name}: {spread([predicted_ratio(runs[name]) for _ in range(3)])}", flush=True)
+    predictions: dict[str, list[float]] = {name: [] for name in args.arms if name != "constant"}
+
+    def predict_and_run(name: str) -> Result:
+        run = partial(arms[name], round(UPDATES * args.size))
+        if name in predictions:  # Just before the run, since the machine's speed drifts.
+            predictions[name].append(predicted_ratio(run))
+        return run()
+
+    compare({name: partial(predict_and_run, name) for name in arms}, args.repeats)
+    for name, ratios in predictions.items():
+        print(f"dry run of {name}: {spread(ratios)}", flush=True)
 
 
 def fair_muon() -> contextlib.AbstractContextManager[Any]:
