@@ -68,7 +68,7 @@ def batch_loss(model: nn.Module, images: Tensor, labels: Tensor, weights: Tensor
 
 @dataclass(frozen=True)
 class Sharpness:
-    """An `on_epoch` callback that adds the model's sharpness to its row, halfway and at the end."""
+    """An `on_epoch` callback that adds the model's sharpness to the last epoch's row."""
 
     images: np.ndarray
     labels: np.ndarray
@@ -77,7 +77,7 @@ class Sharpness:
     def __call__(self, row: dict[str, Any], model: nn.Module) -> None:
         if row["samples"] != self.training_images:
             raise igo_timm.IGOError("sharpness is measured on training images, so train on all of them")
-        if row["epoch"] + 1 not in (row["epochs"] // 2, row["epochs"]):
+        if row["epoch"] + 1 < row["epochs"]:  # Measuring takes longer than an epoch.
             return
         model.eval()
         weights = torch.cat([parameter.detach().flatten() for parameter in model.parameters()])

@@ -72,10 +72,10 @@ def test_its_runs_at_paper_scale_are_those_of_figure_5(like_cifar, monkeypatch):
     ]
 
 
-def test_it_measures_halfway_through_the_run_and_at_its_end(like_cifar):
+def test_it_measures_only_at_the_runs_end(like_cifar):
     callback = example["Sharpness"](*example["first_images"](like_cifar))
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, 3))
     rows = [{"epoch": epoch, "epochs": 7, "samples": 24} for epoch in range(7)]
     for row in rows:
         callback(row, model)
-    assert [row["epoch"] + 1 for row in rows if "sharpness" in row] == [3, 7]
+    assert [row["epoch"] + 1 for row in rows if "sharpness" in row] == [7]
