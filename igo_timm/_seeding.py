@@ -48,17 +48,12 @@ def generators_kept(device: torch.device) -> Iterator[None]:
             np.random.set_state(numpy_state)
 
 
-def reseed_own(device: torch.device, counters: Sequence[int]) -> int:
-    """Seed those generators that `generators_kept(device)` restores, and return torch's seed."""
-    seed = reseed(*counters)
-    if device.type != "cpu":
-        state = torch.Generator(device).manual_seed(seed).get_state()
-        torch.get_device_module(device).set_rng_state(state, device)
-    return seed
-
-
 @contextmanager
 def own_randomness(device: torch.device, counters: Sequence[int]) -> Iterator[int]:
     """Seed the global generators from `counters` within a block, and restore them. Yields torch's seed."""
     with generators_kept(device):
-        yield reseed_own(device, counters)
+        seed = reseed(*counters)  # Only this process's device is put back, so no other is seeded.
+        if device.type != "cpu":
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+        yield seed

@@ -42,7 +42,7 @@ class Reader:
     def read(self, jobs: Sequence[Job]) -> Iterator[Any]:
         """Yield one collated micro-batch for each job, in order.
 
-        Without workers, that seeds this process's generators, so take each one within `generators_kept`.
+        Without workers, reading one seeds this process's generators. The caller must put them back.
         """
         if not (self._loader.num_workers or self._loader.pin_memory):  # The loader would only add its cost.
             return map(self._loader.dataset.__getitem__, jobs)

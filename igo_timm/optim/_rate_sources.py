@@ -1,6 +1,5 @@
 """One interface for the two sources of learning rates: the paper's plan, and the user's scheduler."""
 
-import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ from igo_timm.optim._rates import PlanRates
 from igo_timm.plan._config import IGOConfig, RunKind
 from igo_timm.plan._plan import Stage
 from igo_timm.plan._resume_state import ResumeState
-from igo_timm.plan._run_schedule import RunSchedule, make_run_schedule, user_stage
+from igo_timm.plan._run_schedule import RunSchedule, UserStages, make_run_schedule
 from igo_timm.plan._timeline import Update
 
 if TYPE_CHECKING:
@@ -106,6 +105,8 @@ class PaperRates(RateSource):
 class UserRates(RateSource):
     """Sets the learning rates by the user's own scheduler, under the trade or a written batch schedule."""
 
+    _stages: UserStages
+
     def __init__(self, optimizer: Optimizer, config: IGOConfig, loop: "LoopDescription", lr: float) -> None:
         super().__init__(optimizer, config, loop, lr)
         self._clock = loop.clock or loop.baseline
@@ -126,6 +127,7 @@ class UserRates(RateSource):
             if resume_state.rates and self._rates.began_at(resume_state.rates["lr"]):
                 # The optimizer was loaded before we saw it, so what it held was no starting rate.
                 self.lr = resume_state.settings.get("lr", self.lr)
+        self._stages = UserStages(self._config, rate_power)
         forecasts = self._config.kind is not RunKind.WRITTEN or (preview and not self._rates.watches_metric)
         return make_run_schedule(
             self._config,
@@ -142,10 +144,7 @@ class UserRates(RateSource):
 
     def stage(self, run_schedule: RunSchedule, update: Update, lr_used: Callable[[], float]) -> Stage:
         index = run_schedule.plan.stage_at(update.start).stage
-        rate_power = run_schedule.rate_power
-        samples = update.batch_size if rate_power is None else run_schedule.counted_samples(update)
-        stage = user_stage(self._config, rate_power, index, lr_used(), samples)
-        return dataclasses.replace(stage, batch_size=update.batch_size)
+        return self._stages.make(index, lr_used(), update.batch_size, run_schedule.counted_samples(update))
 
     def skip(self, update: Update) -> None:
         """Hold the scheduler back by one of its steps, unless this update would not have moved it."""

@@ -149,8 +149,9 @@ def make_run_schedule(
         peaks=peaks,
         rescaled_to=rescaled_to,
     )
+    user_stages = UserStages(config, rate_power)
     stages = tuple(
-        user_stage(config, rate_power, index, run_schedule.lr_at(start) if rates else math.nan, size)
+        user_stages.make(index, run_schedule.lr_at(start) if rates else math.nan, size, size)
         for index, (start, size) in enumerate(timeline.batches.entries)
     )
     plan = Plan(stages, baseline.total_samples, None, tuple(notes), uneven_starts=timeline.batches.starts)
@@ -199,19 +200,24 @@ def _timeline_after(resume_state: ResumeState | None, baseline: Timeline, batche
     return dataclasses.replace(baseline, batches=batches, origin=(resume_state.updates, position))
 
 
-def user_stage(
-    config: IGOConfig, rate_power: float | None, index: int, lr: float, batch_size: float
-) -> Stage:
-    """Build the `Stage` that logs and tables show for a batch size under the user's own scheduler.
+class UserStages:
+    """Builds the `Stage` that logs and tables show for a batch size under the user's own scheduler.
 
     Its δ is the noise that the rescaling keeps, or the paper's δ if steps are not rescaled.
     """
-    momentum = config.momentum or 0.0
-    if rate_power is None:
-        delta = choose_noise(config, momentum)[0](lr, momentum, batch_size)
-    else:
-        delta = lr / batch_size**rate_power
-    return Stage(index, lr, momentum, round(batch_size), delta, delta)
+
+    def __init__(self, config: IGOConfig, rate_power: float | None) -> None:
+        self._momentum, self._rate_power = config.momentum or 0.0, rate_power
+        if rate_power is None:
+            self._paper_noise, _ = choose_noise(config, self._momentum)
+
+    def make(self, index: int, lr: float, batch_size: int, counted_samples: float) -> Stage:
+        """Return stage number `index`, for a batch whose step is rescaled as one of `counted_samples`."""
+        if self._rate_power is None:
+            delta = self._paper_noise(lr, self._momentum, batch_size)
+        else:
+            delta = lr / counted_samples**self._rate_power
+        return Stage(index, lr, self._momentum, batch_size, delta, delta)
 
 
 def _as_run(timeline: Timeline) -> Timeline:

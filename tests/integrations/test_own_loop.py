@@ -251,6 +251,13 @@ def test_each_update_has_the_draws_of_a_loop_that_seeds_and_keeps_at_every_turn(
     assert seen == expected
 
 
+@pytest.mark.gpu
+def test_a_collator_that_draws_on_the_gpu_gets_new_numbers_in_each_update():
+    data = DataLoader(range(90), 10, collate_fn=lambda _: torch.rand((), device="cuda").item())
+    loader, _ = loader_for(data, network().cuda(), batch_schedule="0:1x")
+    assert len({batch for update in loader for batch, _ in update}) == 9
+
+
 def test_an_updates_stage_is_its_own_whenever_it_is_read():
     loader, _ = loader_for(
         DataLoader(DATA, 10), epochs=1, schedule=lambda done: 1 - done, batch_schedule="0:1x"

@@ -1,9 +1,8 @@
 """`IGOLoader`, which changes the batch size in a user's own training loop."""
 
-import functools
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.optim import Optimizer
 
 from igo_timm._checks import check_choice, check_number, check_whole
 from igo_timm._errors import IGOError
-from igo_timm._seeding import generators_kept, reseed_own
+from igo_timm._seeding import generators_kept, own_randomness, reseed
 from igo_timm.integrations.loop._replicas import Replicas
 from igo_timm.integrations.loop._source import MODEL, IndexedSource, LoaderSource, UpdateShare
 from igo_timm.integrations.loop._stream import StreamSource, is_stream
@@ -48,23 +47,17 @@ class LoadedUpdate:
         number: The update's place in the run, from 0.
         start: The samples that the run has seen before it.
         size: Its samples, over all processes. For a stream, those that the stream's length promises.
+        stage: The plan's stage, with `lr` (before warm-up), `momentum`, `batch_size` and `delta`.
+            Under your own schedule, `lr` and `delta` are this update's own.
         growth: The number of starting batches that it stands for. Raise an EMA's decay to this power.
     """
 
     def __init__(
-        self, update: Update, stage: Callable[[], Stage], growth: float, pairs: Iterator[tuple[Any, float]]
+        self, update: Update, stage: Stage, growth: float, pairs: Iterator[tuple[Any, float]]
     ) -> None:
         self.number, self.start, self.size = update.number, update.start, update.size
-        self._stage, self.growth = stage, growth
+        self.stage, self.growth = stage, growth
         self._pairs = [pairs]
-
-    @functools.cached_property
-    def stage(self) -> Stage:
-        """The plan's stage, with `lr` (before warm-up), `momentum`, `batch_size` and `delta`.
-
-        Under your own schedule, `lr` and `delta` are this update's own.
-        """
-        return self._stage()
 
     def __iter__(self) -> Iterator[tuple[Any, float]]:
         if not self._pairs:
@@ -237,7 +230,8 @@ class IGOLoader:
             self._begun, self._lr_written = True, self._lr_of_ours()
             pairs = self._pairs(update, share)
             try:
-                yield self._loaded(update, pairs)
+                growth = self._driver.run_schedule.growth(update)
+                yield LoadedUpdate(update, self._driver.stage(update), growth, pairs)
             finally:
                 self._driver.end()
             if self._position != update.end:
@@ -292,13 +286,6 @@ class IGOLoader:
     def _epoch_end(self) -> int:
         return (self.epoch + 1) * self._timeline.epoch_samples
 
-    def _loaded(self, update: Update, pairs: Iterator[tuple[Any, float]]) -> LoadedUpdate:
-        """Wrap the update that has begun. Its stage is worked out only if the loop asks for it."""
-        driver, run_schedule = self._driver, self._driver.run_schedule
-        rates = None if run_schedule.sets_rates else driver.rates_used()  # Reading may wait for a GPU.
-        stage = functools.partial(driver.stage, update, rates)
-        return LoadedUpdate(update, stage, run_schedule.growth(update), pairs)
-
     def _warn_if_lr_changed(self) -> None:
         """Warn if the loop has overwritten a learning rate that we set."""
         if self._lr_written not in (None, self._lr_of_ours()):
@@ -321,24 +308,32 @@ class IGOLoader:
         if self._position != update.start:
             raise IGOError(f"update {update.number} is read out of turn")
         parameters = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
-        device = parameters[0].device
-        with generators_kept(device), ExitStack() as stack:
-            batch = next(
-                share.batches
-            )  # Until the model's generators are seeded, reading need not keep them.
-            reseed_own(device, (self._seed, MODEL, update.number, self._replicas.rank))
+        counters = (self._seed, MODEL, update.number, self._replicas.rank)
+        batches = _read_between_passes(share.batches, counters)
+        with ExitStack() as stack:
+            stack.enter_context(own_randomness(parameters[0].device, counters))
             for optimizer in self._stepping:
                 stack.enter_context(optimizer.register_step_pre_hook(_refuse_early_step))
             for index, weight in enumerate(share.weights):
                 if index == 1:
                     _guard_gradient(parameters, stack)
-                if index:
-                    with generators_kept(torch.device("cpu")):
-                        batch = next(share.batches)
                 with self._replicas.backward_pass(syncs=index == len(share.weights) - 1):
-                    yield batch, weight
+                    yield next(batches), weight
         self._driver.scale_gradients_for_clipping()
         self._position = update.end
+
+
+def _read_between_passes(batches: Iterator[Any], counters: Sequence[int]) -> Iterator[Any]:
+    """Yield an update's micro-batches, and undo what reading each one does to the CPU's generators.
+
+    Those must have just been seeded from `counters` when the first is taken.
+    """
+    batch = next(batches)
+    reseed(*counters)  # No pass has drawn yet, and seeding again is far quicker than keeping.
+    while True:
+        yield batch
+        with generators_kept(torch.device("cpu")):
+            batch = next(batches)
 
 
 def _refuse_schedule(config: IGOConfig, schedule: Any, steps: str | None) -> None:

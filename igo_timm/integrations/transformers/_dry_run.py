@@ -60,9 +60,9 @@ def dry_run(
         train(trial)
     small, large = timer.cost(first), timer.cost(other)
 
-    start_up = timer.start_up_seconds(first)
-    before = start_up + predicted_seconds(run_schedule.baseline, small, large)
-    after = start_up + predicted_seconds(run_schedule.timeline, small, large)
+    before = predicted_seconds(run_schedule.baseline, small, large) + timer.start_up_seconds(first)
+    after = predicted_seconds(run_schedule.timeline, small, large)
+    after += sum(map(timer.start_up_seconds, {first, other}))
     peak = max(small.peak_bytes, large.peak_bytes)
     lines = [
         f"igo_timm's dry run: {run_schedule.headline}.",
@@ -126,9 +126,10 @@ class _Timer(TrainerCallback):
             size, statistics.median(each.seconds for each in timed), max(each.peak_bytes for each in timed)
         )
 
-    def start_up_seconds(self, first_batch: int) -> float:
-        """Return how much longer the first update took than a usual one, with all that came before it."""
-        return max(self._costs[first_batch][0].seconds - self.cost(first_batch).seconds, 0.0)
+    def start_up_seconds(self, size: int) -> float:
+        """Return the time that the first updates of this size took beyond the usual, as for compiling."""
+        taken = sum(each.seconds for each in self._costs[size][:_UNTIMED])
+        return max(taken - _UNTIMED * self.cost(size).seconds, 0.0)
 
     def _peak_bytes(self) -> int:
         """Return the device's peak since the last call. On a CPU, it is what the process holds now."""

@@ -47,7 +47,7 @@ class Gradient:
         self._training_step = trainer.training_step
         self._on_substep_end = trainer.callback_handler.on_substep_end
         self._input_name = getattr(trainer.model, "main_input_name", "input_ids")
-        # Trainer counts the tokens and the operations of what it sees.
+        # An empty slot shows these, since Trainer counts the tokens and the operations of what it sees.
         self._no_inputs = {self._input_name: torch.empty(0, dtype=torch.int64)}
         self._filled: deque[tuple[Weighted, bool] | None] = deque()
         self._rest: Iterator[tuple[Weighted, bool]] = iter(())
