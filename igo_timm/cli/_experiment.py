@@ -36,7 +36,7 @@ from igo_timm.trainer.experiments._summary import check_unused, output_folder
 from igo_timm.trainer.experiments._timing import hours_text
 
 _logger = logging.getLogger(__name__)
-_SHORT_EPOCHS = 30
+_SHORT_EPOCHS = 15
 _SCALES = ("paper", "short", "small_net", "cpu", "smoke")
 _ON_THE_PAPERS_NETWORKS = ("paper", "short")
 # These scales are a grid's paper scale with a few changes. BatchNorm sees a whole batch of up to 2,048.

@@ -83,7 +83,7 @@ def test_the_short_scale_is_the_papers_but_for_length_and_precision(monkeypatch,
         planned(monkeypatch, tmp_path, "reproduce", "--scale", scale, "--figures", "5")
         for scale in ("short", "small_net")
     )
-    changes = {"model": "resnet18_cifar", "epochs": 30, "precision": "auto"}
+    changes = {"model": "resnet18_cifar", "epochs": 15, "precision": "auto"}
     assert short == {name: settings | changes for name, settings in small.items()}
 
 
