@@ -3,7 +3,8 @@
 Sharpness is the largest rise of a batch's loss when each weight may move by 0.0002, averaged over 1,024
 training images in batches of 128. For scaled_sharpness, a weight may move by that share of its own size.
 probe_loss is the loss of those images before any move. If the claim holds, the constant run, whose
-smoothing never falls, ends with less sharpness than each graduated run.
+smoothing never falls, ends with less sharpness than each graduated run. If the two measures disagree, the
+claim is undecided: under BatchNorm, larger weights alone lower the unscaled one.
 """
 
 import argparse
@@ -29,6 +30,18 @@ BATCH_SIZE = 128
 RECIPE = Path(__file__).parents[1] / "recipes" / "igo_methods.py"
 # Every scale trains on the whole data set, so that the measured images are training images.
 SUBSETS = ("train_num_samples", "val_num_samples")
+# With one of these, the trainer may read or prepare its images otherwise than `first_images` does.
+OTHER_IMAGES = {
+    "--pretrained",
+    "--init-from",
+    "--model-kwargs",
+    "--img-size",
+    "--train-split",
+    "--input-key",
+    "--target-key",
+    "--dataset-config",
+    "--dataset-revision",
+}
 CHANGES: dict[str, dict[str, Any]] = {"paper": {"precision": "auto"}, "cpu": {}, "smoke": {"batch_size": 64}}
 
 
@@ -102,12 +115,25 @@ def first_images(dataset: str) -> tuple[np.ndarray, np.ndarray, int]:
     return images.transpose(0, 3, 1, 2).copy(), np.array(train[:IMAGES]["fine_label"]), len(train)
 
 
+def check_same_images(model: str, arguments: list[str]) -> None:
+    """Refuse a command whose runs may see other images than the measured ones."""
+    refused = sorted(OTHER_IMAGES.intersection(argument.partition("=")[0] for argument in arguments))
+    if ":" in model or "." in model:  # Named weights bring their own size and normalisation.
+        refused.append(f"--model {model}")
+    if refused:
+        raise igo_timm.IGOError(
+            f"{refused[0]} may change the images that the runs see, and sharpness would be measured on "
+            f"others; leave it out"
+        )
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--dataset", default="uoft-cs/cifar100")
-    flags, _ = parser.parse_known_args(argv)  # The callback needs this flag, as `run_experiment` does.
+    flags, others = parser.parse_known_args(argv)  # The callback needs this flag, as `run_experiment` does.
 
     def grid(scale: str, model: str) -> list[dict[str, Any]]:
+        check_same_images(model, others)
         changes = CHANGES[scale] | {"on_epoch": Sharpness(*first_images(flags.dataset))}
         return [
             {name: value for name, value in run.items() if name not in SUBSETS} | changes

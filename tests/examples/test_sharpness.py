@@ -51,6 +51,16 @@ def test_the_example_measures_the_images_as_the_trainer_sees_them(like_cifar, tm
     assert float(row["sharpness"]) == last["sharpness"]
 
 
+@pytest.mark.parametrize(
+    "flag", ["--pretrained", "--img-size=16", "--init-from run", "--model resnet18.a1_in1k"]
+)
+def test_a_flag_that_changes_the_images_is_refused(flag, like_cifar, tmp_path, capsys):
+    flags = ["--scale", "smoke", "--dataset", like_cifar, "--output", str(tmp_path / "out")]
+    assert example["main"]([*flags, *flag.split()]) != 0
+    assert "may change the images" in capsys.readouterr().err
+    assert not (tmp_path / "out/runs").exists()
+
+
 def test_measuring_leaves_the_model_as_it_was(like_cifar):
     model = timm.create_model("convnet_cifar_small", num_classes=3)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
