@@ -24,7 +24,8 @@ _NOTES = (
     "steps is the number of updates until the running mean of the mini-batch gradient's norm is at most ε, "
     "and sfo is steps × batch size: the mean ± the standard deviation over seeds. A batch size has them "
     "only if every seed reached ε. too_early counts the seeds whose steps do not measure training: they were "
-    "under ε as soon as it was tested, or before their loss had fallen to half of their first epoch's.",
+    "under ε as soon as it was tested, or before their loss had fallen to half of their first epoch's. "
+    "Where some seeds were too early or never reached ε, the figure marks only those.",
     "critical_batch has the least mean sfo among the batch sizes with no such seed, variance is the C² that "
     "proposition 3.1 gives for it, and grad_norm is K, the largest norm of any mini-batch gradient in the "
     "runs that did not diverge.",
