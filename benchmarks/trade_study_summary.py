@@ -103,6 +103,7 @@ def draw(rows: Rows, workloads: list[str], path: Path) -> None:
             panel.axvline(0, color="black", linewidth=0.8)
             panel.set(xlabel=f"{unit}; right is better", title="" if row else title)
     figure.savefig(path, dpi=120)
+    figure.savefig(path.with_suffix(".pdf"), metadata={"CreationDate": None})
 
 
 def markdown(header: str, rows: list[list[object]]) -> str:
@@ -111,7 +112,7 @@ def markdown(header: str, rows: list[list[object]]) -> str:
 
 
 def write_summary(table: Path, protocol: list[StudyRun], goals: Mapping[str, Goal], folder: Path) -> str:
-    """Write summary.md and updates.png, and return the former's text."""
+    """Write summary.md and its figure, and return the summary's text."""
     scale, workloads = protocol[0].scale, list(dict.fromkeys(run.workload for run in protocol))
     rows = {
         run: row
