@@ -10,6 +10,8 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 from scipy import stats
 
+from igo_timm.report._figures import save_pdf_beside
+
 TUNING_ARM = "tuning"
 _RESULT_COLUMNS = "Workload, Arm, Baseline, Updates kept, Unit, Gain over baseline, Gain over control, Goal"
 MARGINS = {"points of top-1": 0.2, "% of the loss": 0.1}
@@ -103,7 +105,7 @@ def draw(rows: Rows, workloads: list[str], path: Path) -> None:
             panel.axvline(0, color="black", linewidth=0.8)
             panel.set(xlabel=f"{unit}; right is better", title="" if row else title)
     figure.savefig(path, dpi=120)
-    figure.savefig(path.with_suffix(".pdf"), metadata={"CreationDate": None})
+    save_pdf_beside(figure, path)
 
 
 def markdown(header: str, rows: list[list[object]]) -> str:

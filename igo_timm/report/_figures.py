@@ -31,7 +31,7 @@ _LINE_WIDTH = 1.2  # In points.
 _DASH = 4  # In line widths.
 # Labels hold users' text, which is never mathematics. Tick labels are plain numbers for the same reason.
 PLAIN_TEXT: Any = {"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}
-_EMBEDDED_FONTS = {"pdf.fonttype": 42}  # Publishers refuse the default, Type 3.
+_EMBEDDED_FONTS: Any = {"pdf.fonttype": 42}  # Publishers refuse the default, Type 3.
 
 
 def plot_curves(runs: Mapping[str, Rows], path: str | Path) -> None:
@@ -50,8 +50,14 @@ def plot_panels(
     with matplotlib.rc_context(PLAIN_TEXT | _EMBEDDED_FONTS):
         figure = draw_panels(panels, min(columns, len(panels)), title)
         figure.savefig(path, dpi=110, bbox_inches="tight")
-        if with_pdf:  # Without a date, the same results give the same file.
-            figure.savefig(Path(path).with_suffix(".pdf"), metadata={"CreationDate": None})
+        if with_pdf:
+            save_pdf_beside(figure, path)
+
+
+def save_pdf_beside(figure: Figure, path: str | Path) -> None:
+    """Save a figure as a PDF beside `path`. It has no date, so that the same results give the same file."""
+    with matplotlib.rc_context(_EMBEDDED_FONTS):
+        figure.savefig(Path(path).with_suffix(".pdf"), metadata={"CreationDate": None})
 
 
 def draw_panels(panels: Sequence[Panel], columns: int, title: str = "") -> Figure:
